@@ -1,0 +1,159 @@
+"""One client's socket: reads its requests, answers them in order, and notices when it leaves."""
+
+import asyncio
+import logging
+from contextlib import aclosing, suppress
+from typing import Protocol, cast
+
+from warmlm.httpcore import writer
+from warmlm.httpcore.limits import Limits
+from warmlm.httpcore.messages import HttpError, Request, Response
+from warmlm.httpcore.parser import Continue, Parser
+
+log = logging.getLogger(__name__)
+
+_READ_AHEAD_BYTES = 1024 * 1024  # of pipelined requests, while one is being answered
+_WRITE_BYTES = 64 * 1024
+# A client that closes only its sending side looks like one that left. It has this long to get its answer.
+_HALF_CLOSE_SECONDS = 0.02
+
+
+class Application(Protocol):
+    async def respond(self, request: Request) -> Response: ...
+
+    def refuse(self, error: HttpError, request: Request | None) -> Response:
+        """The response for an error. `request` is None when not even its head could be read."""
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, application: Application, limits: Limits, peers: set["Connection"]) -> None:
+        self._application, self._limits, self._peers = application, limits, peers
+        self._parser = Parser(limits)
+        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+        self._writable.set()
+        self._received = 0
+        self._closing = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        crowded = len(self._peers) >= self._limits.connections
+        self._peers.add(self)
+        self.task = asyncio.create_task(self._run(crowded))
+        self.task.add_done_callback(lambda _: self._transport.abort())
+
+    def data_received(self, data: bytes) -> None:
+        if self._closing:
+            return
+        self._received += len(data)
+        self._parser.feed(data)
+        self._readable.set()
+        if self._parser.buffered > _READ_AHEAD_BYTES:
+            self._transport.pause_reading()
+
+    def eof_received(self) -> bool:
+        asyncio.get_running_loop().call_later(_HALF_CLOSE_SECONDS, self.task.cancel)
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._peers.discard(self)
+        self.task.cancel()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    async def _run(self, crowded: bool) -> None:
+        with suppress(TimeoutError, OSError):
+            try:
+                if crowded:
+                    message = f"there are more than {self._limits.connections} open connections"
+                    raise HttpError(503, message, {"Retry-After": "1"})
+                while (request := await self._read()) and await self._send(await self._answer(request), request):
+                    await asyncio.sleep(0)  # a pipeline must not starve other connections
+            except HttpError as error:
+                await self._send(self._application.refuse(error, self._parser.head), self._parser.head, last=True)
+            await self._linger()
+
+    async def _read(self) -> Request | None:
+        """The next request, or None once the connection has been idle for too long."""
+        now, limits = asyncio.get_running_loop().time, self._limits
+        phase, since, received = "idle", now(), self._received
+        while not isinstance(event := self._parser.next_event(), Request):
+            if isinstance(event, Continue):
+                await self._write(writer.CONTINUE)
+                continue
+            if phase != self._parser.phase:
+                phase, since = self._parser.phase, now()
+            earned = (self._received - received) / limits.body_rate
+            allowed = {"idle": limits.idle_seconds, "head": limits.head_seconds, "body": limits.body_seconds + earned}
+            self._readable.clear()
+            self._transport.resume_reading()
+            try:
+                async with asyncio.timeout_at(since + allowed[phase]):
+                    await self._readable.wait()
+            except TimeoutError:
+                if phase == "idle":
+                    return None
+                raise HttpError(408, f"the request's {phase} arrived too slowly") from None
+        self._transport.resume_reading()  # or we would not see the client leave
+        return event
+
+    async def _answer(self, request: Request) -> Response:
+        try:
+            return await self._application.respond(request)
+        except HttpError as error:
+            return self._application.refuse(error, request)
+        except Exception:
+            log.exception("a handler failed")
+            return self._application.refuse(HttpError(500, "internal error; see the server's log"), request)
+
+    async def _send(self, response: Response, request: Request | None, last: bool = False) -> bool:
+        """True if the connection can take another request."""
+        body = response.body
+        chunked = not isinstance(body, bytes) and request is not None and request.version >= (1, 1)
+        delimited = chunked or isinstance(body, bytes)
+        keep_alive = request is not None and request.keep_alive and delimited and not last
+        head = writer.head(response, chunked=chunked, keep_alive=keep_alive)
+        try:
+            if request is not None and request.method == "HEAD":
+                await self._write(head)
+            elif isinstance(body, bytes):
+                await self._write(head + body)
+            else:
+                async with aclosing(body):
+                    await self._write(head)
+                    async for data in body:
+                        await self._write(writer.chunk(data) if chunked else data)
+                await self._write(writer.LAST_CHUNK if chunked else b"")
+        except (TimeoutError, OSError):
+            raise
+        except Exception:
+            log.exception("a stream failed")  # closing without the last chunk tells the client
+            return False
+        finally:
+            if response.on_close:
+                response.on_close()
+        return keep_alive
+
+    async def _write(self, data: bytes) -> None:
+        for start in range(0, len(data), _WRITE_BYTES):
+            if self._transport.is_closing():
+                raise ConnectionResetError
+            self._transport.write(data[start : start + _WRITE_BYTES])
+            await self._drain()
+
+    async def _drain(self) -> None:
+        if not self._writable.is_set():
+            async with asyncio.timeout(self._limits.write_seconds):
+                await self._writable.wait()
+
+    async def _linger(self) -> None:
+        """Closing with unread input would reset the connection, and the client could lose our answer."""
+        self._closing = True
+        self._transport.resume_reading()
+        self._transport.set_write_buffer_limits(0)
+        await self._drain()
+        self._transport.write_eof()
+        await asyncio.sleep(self._limits.linger_seconds)

@@ -1,0 +1,46 @@
+"""JSON in request and response bodies."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from warmlm.httpcore.messages import HttpError, Response
+
+
+def parse_json(data: bytes | str, max_depth: int) -> Any:
+    """Reads UTF-8, -16 or -32, with or without a byte order mark. Raises `ValueError` with the cause."""
+    too_deep = ValueError(f"it is nested more than {max_depth} levels deep")
+    try:
+        value = json.loads(data, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise too_deep from None
+    level = [value]
+    for _ in range(max_depth + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return value
+        level = [member for item in containers for member in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep
+
+
+def read_object(body: bytes, max_depth: int) -> dict[str, Any]:
+    try:
+        value = parse_json(body, max_depth)
+    except ValueError as error:
+        raise HttpError(400, f"the request body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise HttpError(400, "the request body must be a JSON object")
+    return value
+
+
+def dump_json(value: object) -> bytes:
+    # ASCII only: some clients split streams at U+2028, and a lone surrogate has no UTF-8 form.
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(status, dump_json(value), {"Content-Type": "application/json", **(headers or {})})
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")

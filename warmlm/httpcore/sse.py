@@ -1,0 +1,17 @@
+"""Server-sent events."""
+
+from collections.abc import AsyncGenerator, Callable
+
+from warmlm.httpcore.messages import Response
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+def event(data: bytes) -> bytes:
+    """One event. Each line of `data` gets its own field, so no data can end the event early."""
+    return b"".join(b"data: %s\n" % line for line in data.splitlines() or [b""]) + b"\n"
+
+
+def event_stream(events: AsyncGenerator[bytes, None], on_close: Callable[[], None]) -> Response:
+    """The connection asks for the next event only once the socket has room for it."""
+    return Response(200, events, _HEADERS, on_close)
