@@ -1,0 +1,82 @@
+"""The cache folder as a whole: one subfolder for each model. It touches only files that have our names."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmlm.cache import files
+from warmlm.cache.tree import SNAPSHOT
+
+DRAFTS = "drafts"  # a draft model's KV, laid out like the folder above it
+
+_MODEL_FOLDER = re.compile(r"kv[0-9]+-[0-9a-f]{16}")
+_FILE = re.compile(rf"[0-9]{{7,}}-[0-9a-f]{{32}}\{files.SUFFIX}|tmp\w+\{files.UNFINISHED_SUFFIX}")
+
+
+@dataclass(frozen=True)
+class Listed:
+    path: Path
+    nbytes: int
+    used: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    model: str
+    folder: Path
+    tokens: int
+    nbytes: int
+    used: float
+
+
+def model_folder(root: Path, identity: str) -> Path:
+    return root / f"kv{files.FORMAT_VERSION}-{identity[:16]}"
+
+
+def model_folders(root: Path) -> list[Path]:
+    return [path for path in _entries(root) if _MODEL_FOLDER.fullmatch(path.name)]
+
+
+def list_files(folder: Path) -> list[Listed]:
+    """In order of their first position."""
+    found = []
+    for path in _entries(folder):
+        with suppress(OSError):  # another server may be evicting it
+            if _FILE.fullmatch(path.name) and path.is_file():
+                status = path.stat()
+                found.append(Listed(path, status.st_size, status.st_mtime))
+    return found
+
+
+def summarise(root: Path) -> list[Summary]:
+    summaries = []
+    for folder in model_folders(root) + model_folders(root / DRAFTS):
+        model, tokens, listed = "(unreadable)", 0, list_files(folder)
+        for file in listed:
+            with suppress(OSError, files.BadFile):
+                header = files.read_header(file.path)
+                model, tokens = header.model, tokens + len(header.tokens) * (header.tokens != [SNAPSHOT])
+        if listed:
+            nbytes, used = sum(file.nbytes for file in listed), max(file.used for file in listed)
+            summaries.append(Summary(model, folder, tokens, nbytes, used))
+    return summaries
+
+
+def clear(root: Path) -> int:
+    """Returns the bytes freed. A running server only sees misses."""
+    freed = 0
+    for folder in model_folders(root) + model_folders(root / DRAFTS):
+        for file in list_files(folder):
+            file.path.unlink(missing_ok=True)
+            freed += file.nbytes
+        with suppress(OSError):
+            folder.rmdir()
+    return freed
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
