@@ -1,0 +1,1 @@
+"""Messages into a prompt, and generated text into reasoning and content. No tensors."""
