@@ -1,0 +1,32 @@
+# The CPU kernels, for Linux. pyproject.toml installs warmlm without them if this fails.
+cmake_minimum_required(VERSION 3.25)
+project(warmlm LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include(warmlm/kernels/src/core.cmake)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+function(ask_python variable)
+  execute_process(COMMAND ${Python_EXECUTABLE} ${ARGN} OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${answer} PARENT_SCOPE)
+endfunction()
+ask_python(nanobind_ROOT -m nanobind --cmake_dir)
+ask_python(MLX_ROOT -m mlx --cmake-dir)
+ask_python(mlx_version -c "print(__import__('mlx.core').core.__version__)")
+find_package(nanobind CONFIG REQUIRED)
+find_package(MLX CONFIG REQUIRED)
+
+# NB_DOMAIN lets this module take and return MLX's own Python arrays.
+set(src warmlm/kernels/src)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx
+                    ${src}/module.cpp ${src}/plan.cpp ${src}/primitives.cpp)
+target_link_libraries(_native PRIVATE core mlx)
+install(TARGETS _native LIBRARY DESTINATION warmlm/kernels)
+
+# The module binds to one exact mlx. Python checks this file before it loads the module.
+file(WRITE ${CMAKE_BINARY_DIR}/_native.mlx-version ${mlx_version})
+install(FILES ${CMAKE_BINARY_DIR}/_native.mlx-version DESTINATION warmlm/kernels)

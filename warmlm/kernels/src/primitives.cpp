@@ -1,0 +1,182 @@
+#include "primitives.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "mlx/backend/cpu/encoder.h"
+
+namespace warmlm {
+namespace {
+
+// An evaluated array's memory, which MLX keeps alive until the queued task has run.
+struct View {
+  const uint8_t* data;
+  mx::Shape shape;
+  mx::Strides strides;
+  size_t item;
+  bool contiguous;
+  std::vector<uint8_t> copy;
+
+  explicit View(const mx::array& array)
+      : data(array.data<uint8_t>()),
+        shape(array.shape()),
+        strides(array.strides()),
+        item(array.itemsize()),
+        contiguous(array.flags().row_contiguous) {}
+
+  size_t rows() const {
+    size_t count = 1;
+    for (size_t axis = 0; axis + 1 < shape.size(); ++axis) count *= shape[axis];
+    return count;
+  }
+
+  void make_contiguous() {
+    if (contiguous) return;
+    const size_t width = shape.back(), count = rows();
+    copy.resize(count * width * item);
+    for (size_t row = 0; row < count; ++row) {
+      const uint8_t* from = data;
+      for (size_t axis = shape.size() - 1, rest = row; axis-- > 0; rest /= shape[axis]) {
+        from += int64_t(rest % shape[axis]) * strides[axis] * int64_t(item);
+      }
+      const size_t run = strides.back() == 1 ? width : 1;
+      for (size_t i = 0; i < width; i += run) {
+        std::memcpy(&copy[(row * width + i) * item],
+                    from + int64_t(i) * strides.back() * int64_t(item), run * item);
+      }
+    }
+    data = copy.data(), contiguous = true;
+    for (size_t axis = shape.size(), stride = 1; axis-- > 0; stride *= shape[axis]) {
+      strides[axis] = stride;
+    }
+  }
+
+  // For four axes. Leaves the rows where they are if each is contiguous, as in a slice of a cache.
+  void make_rows_contiguous() {
+    if ((strides[3] != 1 && shape[3] > 1) || strides[2] < 0) make_contiguous();
+  }
+
+  // For four axes. An axis of length one stands for any index.
+  template <class T>
+  const T* row(int a, int b, int c) const {
+    const int64_t at =
+        a % shape[0] * strides[0] + b % shape[1] * strides[1] + c % shape[2] * strides[2];
+    return (const T*)(data + at * int64_t(item));
+  }
+};
+
+template <class Task>
+void enqueue(const mx::Stream& stream, const std::vector<mx::array>& inputs, mx::array& output,
+             Task task) {
+  output.set_data(mx::allocator::malloc(output.nbytes()));
+  if (output.size() == 0) return;
+  mx::cpu::get_command_encoder(stream).dispatch(
+      [task, views = std::vector<View>(inputs.begin(), inputs.end()),
+       data = output.data<float>()]() mutable { task(views, data); });
+}
+
+mx::Stream cpu_stream() { return mx::default_stream(mx::Device::cpu); }
+
+[[noreturn]] void no_gpu() { throw std::logic_error("warmlm's kernels run on the CPU only"); }
+
+class Attention : public mx::UnaryPrimitive {
+ public:
+  struct Options {
+    const Tier* tier;
+    float scale;
+    bool causal, allowed, score_bias, sinks;
+    Float type;
+  };
+
+  explicit Attention(Options options) : UnaryPrimitive(cpu_stream()), options_(options) {}
+  void eval_gpu(const std::vector<mx::array>&, mx::array&) override { no_gpu(); }
+  const char* name() const override { return "WarmlmAttention"; }
+
+  void eval_cpu(const std::vector<mx::array>& inputs, mx::array& output) override {
+    enqueue(stream(), inputs, output,
+            [options = options_](std::vector<View>& in, float* out) { run(options, in, out); });
+  }
+
+ private:
+  static void run(const Options& options, std::vector<View>& in, float* out) {
+    for (View& view : in) view.make_rows_contiguous();
+    const View &q = in[0], &k = in[1], &v = in[2];
+    const int query_heads = q.shape[1], tokens = q.shape[2], keys = k.shape[2];
+    const int sharing = query_heads / k.shape[1];
+    std::vector<Head> heads;
+    for (int b = 0; b < q.shape[0]; ++b) {
+      for (int h = 0; h < k.shape[1]; ++h) {
+        Head& head = heads.emplace_back();
+        head.kv = {k.row<void>(b, h, 0), v.row<void>(b, h, 0), size_t(k.strides[2]),
+                   size_t(v.strides[2]), k.shape[3],           v.shape[3],
+                   options.type};
+        for (int t = 0; t < tokens; ++t) {
+          for (int i = h * sharing; i < (h + 1) * sharing; ++i) {
+            head.queries.push_back({q.row<float>(b, i, t),
+                                    out + ((size_t(b) * tokens + t) * query_heads + i) * v.shape[3],
+                                    0, options.causal ? std::max(0, keys - tokens + t + 1) : keys,
+                                    options.allowed ? in[3].row<uint8_t>(b, i, t) : nullptr,
+                                    options.score_bias ? in[3].row<float>(b, i, t) : nullptr,
+                                    options.sinks ? *in.back().row<float>(0, i, 0) : -INFINITY});
+          }
+        }
+      }
+    }
+    attention(*options.tier, heads, options.scale);
+  }
+
+  Options options_;
+};
+
+}  // namespace
+
+RowKernel::RowKernel(RowOp op, Role role)
+    : UnaryPrimitive(cpu_stream()), op(std::move(op)), role(role) {}
+
+void RowKernel::eval_gpu(const std::vector<mx::array>&, mx::array&) { no_gpu(); }
+
+void RowKernel::eval_cpu(const std::vector<mx::array>& inputs, mx::array& output) {
+  if (role != Role::one_row && role != Role::any_rows) {
+    throw std::invalid_argument("the model reads a value that is only known when the plan runs");
+  }
+  const int width = output.shape(-1), rows = output.size() / std::max(width, 1);
+  enqueue(stream(), inputs, output, [op = op, width, rows](std::vector<View>& views, float* out) {
+    std::vector<Rows> in;
+    for (View& view : views) {
+      view.make_contiguous();
+      const int size = view.shape.back();
+      in.push_back({(float*)view.data, size_t(view.rows() == 1 ? 0 : size), size});
+    }
+    op(in, {out, size_t(width), width}, {rows, nullptr});
+  });
+}
+
+mx::array apply(RowOp op, Role role, std::vector<mx::array> inputs, mx::Shape shape,
+                mx::Dtype dtype) {
+  return {std::move(shape), dtype, std::make_shared<RowKernel>(std::move(op), role),
+          std::move(inputs)};
+}
+
+mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& keys,
+                 const mx::array& values, float scale, bool causal,
+                 const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks) {
+  const bool allowed = mask && mask->dtype() == mx::bool_;
+  std::vector<mx::array> inputs = {queries, keys, values};
+  if (mask) inputs.push_back(allowed ? *mask : mx::astype(*mask, mx::float32));
+  if (sinks) inputs.push_back(mx::reshape(mx::astype(*sinks, mx::float32), {1, -1, 1, 1}));
+  const Attention::Options options = {
+      &tier, scale, causal, allowed, mask && !allowed, bool(sinks), float_type(keys)};
+  return {{queries.shape(0), queries.shape(2), queries.shape(1), values.shape(3)},
+          mx::float32,
+          std::make_shared<Attention>(options),
+          std::move(inputs)};
+}
+
+Float float_type(const mx::array& array) {
+  if (array.dtype() == mx::float32) return Float::f32;
+  if (array.dtype() == mx::float16) return Float::f16;
+  if (array.dtype() == mx::bfloat16) return Float::bf16;
+  throw std::invalid_argument("expected float32, float16 or bfloat16");
+}
+
+}  // namespace warmlm

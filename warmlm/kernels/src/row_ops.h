@@ -1,0 +1,43 @@
+// Operations that treat each token's row alike. MLX runs them one at a time (primitives.h), and
+// a plan runs a whole model's worth (plan.h), with the same result.
+#pragma once
+
+#include <functional>
+
+#include "ops.h"
+
+namespace warmlm {
+
+// One layer's keys and values for one sequence: f16, [head][slot][size].
+struct LayerCache {
+  uint16_t *keys, *values;
+  int heads, slots, key_size, value_size;
+  int base;  // the position in slot 0
+};
+
+struct Token {
+  int position;
+  const LayerCache* layers;  // of its sequence
+};
+
+struct Batch {
+  int rows;
+  const Token* tokens;  // null outside a plan
+};
+
+using RowOp = std::function<void(const std::vector<Rows>& inputs, Rows output, const Batch&)>;
+using SharedWeights = std::shared_ptr<const Weights>;
+
+// Each comment lists the operation's inputs. Those in brackets are optional.
+RowOp embedding_op(SharedWeights);                    // token id
+RowOp linear_op(SharedWeights);                       // x, [bias]
+RowOp experts_op(SharedWeights);                      // x, expert
+RowOp rms_norm_op(const Tier&, int size, float eps);  // x, [weight]
+RowOp activation_op(const Tier&, Activation);         // gate, [factor]
+RowOp arithmetic_op(const Tier&, Arithmetic);         // a, b
+RowOp rope_op(const Tier&, Rotation, float scale);    // x, position, frequencies
+RowOp store_op(const Tier&, int layer);               // keys, values
+// The result of the layer's store, queries, [sinks]. A window of 0 is no window.
+RowOp attend_op(const Tier&, int layer, int window, float scale);
+
+}  // namespace warmlm

@@ -1,0 +1,168 @@
+// Attention for queries that share a head: scores, a whole softmax, then the weighted values.
+//
+// A query's arithmetic depends only on the keys that it sees. Neighbours in its tile add keys of
+// weight zero, which change nothing, and its softmax counts lanes from its own first key.
+#pragma once
+
+#include "vector.h"
+
+namespace {
+
+constexpr int kQueryTile = 3;
+constexpr int kKeyTile = 4;
+constexpr int kValueVectors = 4;
+constexpr int kKeyBlock = 64;  // keys that stay in L1 while every tile of queries passes over them
+constexpr int kKeysAhead = 16;
+
+struct Range {
+  int first, end;
+};
+
+inline Range keys_seen(const Query* queries, int count) {
+  Range range = {queries[0].first, queries[0].end};
+  for (int i = 1; i < count; ++i) {
+    range = {least(range.first, queries[i].first), most(range.end, queries[i].end)};
+  }
+  return range;
+}
+
+template <class T>
+inline void prefetch_row(const T* row, int size) {
+  for (int i = 0; i < size; i += kCacheLine / sizeof(T)) __builtin_prefetch(row + i);
+}
+
+template <class T, int Rows>
+[[gnu::noinline]] void score_tile(const AttentionJob& job, int row, Range keys) {
+  const int size = job.kv.key_size;
+  const size_t stride = job.kv.key_stride;
+  const float* queries[Rows];
+  WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
+    queries[r] = job.queries[row + r].query;
+  for (int key = keys.first; key < keys.end; key += kKeyTile) {
+    const T* rows[kKeyTile];
+    WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
+      rows[k] = (const T*)job.kv.keys + least(key + k, keys.end - 1) * stride;
+      if (row == 0) prefetch_row(rows[k] + kKeysAhead * stride, size);
+    }
+    F32 sums[Rows][kKeyTile] = {};
+    for (int d = 0; d < size; d += kLanes) {
+      F32 query[Rows];
+      WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
+        query[r] = load(queries[r] + d);
+      WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
+        F32 part = load(rows[k] + d);
+        WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
+          sums[r][k] = fma(query[r], part, sums[r][k]);
+      }
+    }
+    WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
+      float* scores = job.scores + (row + r) * job.score_stride + key;
+      store_sums(scores, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+    }
+  }
+}
+
+// Turns one query's scores into weights that sum to one, and zeroes the rest of `tile`.
+void softmax(const Query& query, float scale, float* scores, Range tile) {
+  const int first = query.first, end = query.end;
+  if (query.allowed || query.score_bias) {
+    for (int key = first; key < end; ++key) {
+      float score = scores[key] * scale + (query.score_bias ? query.score_bias[key] : 0);
+      scores[key] = query.allowed && !query.allowed[key] ? -kInfinity : score;
+    }
+    scale = 1;
+  }
+  store(scores + end, splat(-kInfinity));
+  F32 largest = splat(-3e38f);  // finite, so that a query that sees nothing gives zeros
+  for (int key = first; key < end; key += kLanes) {
+    largest = max(largest, load(scores + key) * splat(scale));
+  }
+  const F32 shift = splat(max_of(max(largest, splat(query.sink))));
+  F32 sum = splat(0);
+  for (int key = first; key < end; key += kLanes) {
+    F32 weights = exp(load(scores + key) * splat(scale) - shift);
+    store(scores + key, weights);
+    sum += weights;
+  }
+  const float total = sum_of(sum) + exp(splat(query.sink) - shift)[0];
+  const F32 inverse = splat(total == 0 ? 0 : 1 / total);
+  for (int key = first; key < end; key += kLanes) store(scores + key, load(scores + key) * inverse);
+  for (int key = tile.first; key < first; ++key) scores[key] = 0;
+  for (int key = end; key < tile.end; ++key) scores[key] = 0;
+}
+
+template <class T, int Rows, int Vectors>
+[[gnu::noinline]] void weigh_tile(const AttentionJob& job, int row, Range keys, int column) {
+  const size_t stride = job.kv.value_stride, score_stride = job.score_stride;
+  const float* scores = job.scores + row * score_stride;
+  F32 sums[Rows][Vectors];
+  WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
+    const float* output = job.queries[row + r].output + column;
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v)
+      sums[r][v] = load(output + v * kLanes);
+  }
+  const T* values = (const T*)job.kv.values + keys.first * stride + column;
+  for (int key = keys.first; key < keys.end; ++key, values += stride) {
+    prefetch_row(values + kKeyBlock * stride, Vectors * kLanes);
+    F32 weights[Rows];
+    WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
+      weights[r] = splat(scores[r * score_stride + key]);
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) {
+      F32 part = load(values + v * kLanes);
+      WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
+        sums[r][v] = fma(weights[r], part, sums[r][v]);
+    }
+  }
+  WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
+    float* output = job.queries[row + r].output + column;
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v)
+      store(output + v * kLanes, sums[r][v]);
+  }
+}
+
+// Calls `body(rows, first row, keys)` for each tile of queries, one block of keys after another.
+template <class Body>
+inline void for_each_block(const AttentionJob& job, Body body) {
+  const Range all = keys_seen(job.queries, job.count);
+  for (int block = all.first; block < all.end; block += kKeyBlock) {
+    for (int row = 0; row < job.count; row += kQueryTile) {
+      const int rows = least(kQueryTile, job.count - row);
+      const Range tile = keys_seen(job.queries + row, rows);
+      const Range keys = {most(tile.first, block), least(tile.end, block + kKeyBlock)};
+      if (keys.first >= keys.end) continue;
+      with_count<kQueryTile>(rows, [&](auto count) { body(count, row, keys); });
+    }
+  }
+}
+
+template <class T>
+void attend_over(const AttentionJob& job) {
+  for (Query* query = job.queries; query < job.queries + job.count; ++query) {
+    __builtin_memset(query->output, 0, job.kv.value_size * sizeof(float));
+    if (!query->allowed) continue;
+    // A mask that spells out a window must give the same bits as the window itself.
+    while (query->first < query->end && !query->allowed[query->first]) ++query->first;
+    while (query->first < query->end && !query->allowed[query->end - 1]) --query->end;
+  }
+  for_each_block(job, [&](auto rows, int row, Range keys) {
+    score_tile<T, decltype(rows)::value>(job, row, keys);
+  });
+  for (int row = 0; row < job.count; ++row) {
+    const int tile = row - row % kQueryTile;
+    softmax(job.queries[row], job.scale, job.scores + row * job.score_stride,
+            keys_seen(job.queries + tile, least(kQueryTile, job.count - tile)));
+  }
+  for_each_block(job, [&](auto rows, int row, Range keys) {
+    for (int column = 0; column < job.kv.value_size; column += kValueVectors * kLanes) {
+      with_count<kValueVectors>((job.kv.value_size - column) / kLanes, [&](auto vectors) {
+        weigh_tile<T, decltype(rows)::value, decltype(vectors)::value>(job, row, keys, column);
+      });
+    }
+  });
+}
+
+void attend(const AttentionJob& job) {
+  with_type(job.kv.type, [&]<class T>(T) { attend_over<T>(job); });
+}
+
+}  // namespace

@@ -1,0 +1,124 @@
+// The vector layer: one instruction set's header, and what is built on it for all of them.
+#pragma once
+
+#include "../jobs.h"
+
+namespace {
+enum class Half : uint16_t {};
+enum class Brain : uint16_t {};
+}  // namespace
+
+#include WARMLM_VECTOR_LAYER
+
+#define WARMLM_UNROLL _Pragma("GCC unroll 16")
+
+namespace {
+
+using namespace warmlm;
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff();
+
+inline int least(int a, int b) { return a < b ? a : b; }
+inline int most(int a, int b) { return a > b ? a : b; }
+
+template <class T>
+inline T read(const void* p) {
+  T value;
+  __builtin_memcpy(&value, p, sizeof value);
+  return value;
+}
+
+inline F32 load(const float* p) { return read<F32>(p); }
+inline void store(float* p, F32 x) { __builtin_memcpy(p, &x, sizeof x); }
+inline I32 splat_word(const void* p) { return I32{} + read<int32_t>(p); }
+inline F32 to_floats(I32 x) { return __builtin_convertvector(x, F32); }
+inline F32 abs(F32 x) { return (F32)((I32)x & 0x7fffffff); }
+
+// Like `load` and `store`, for when only `count` elements may be left.
+template <class T>
+inline F32 load(const T* p, int count) {
+  if (count >= kLanes) return load(p);
+  T padded[kLanes] = {};
+  __builtin_memcpy(padded, p, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+inline void store(T* p, F32 x, int count) {
+  if (count >= kLanes) return store(p, x);
+  T padded[kLanes];
+  store(padded, x);
+  __builtin_memcpy(p, padded, count * sizeof(T));
+}
+
+inline float sum_of(F32 x) {
+  float sums[4];
+  store_sums(sums, x, x, x, x);
+  return sums[0];
+}
+
+inline float max_of(F32 x) {
+  float largest = x[0];
+  WARMLM_UNROLL for (int i = 1; i < kLanes; ++i)
+    largest = x[i] > largest ? x[i] : largest;
+  return largest;
+}
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the float.
+inline I32 nearest(F32 x) { return (I32)(x + splat(12582912.f)) - 0x4b400000; }
+
+// Exactly zero below -80, so that no denormal slows later arithmetic. NaN stays NaN.
+inline F32 exp(F32 x) {
+  F32 bounded = min(splat(80), max(splat(-80), x));
+  I32 twos = nearest(bounded * splat(1.44269504f));
+  F32 n = to_floats(twos);
+  F32 rest = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), bounded));
+  F32 series = splat(1.f / 720);
+  constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  WARMLM_UNROLL for (float term : kTerms)
+    series = fma(series, rest, splat(term));
+  return (F32)((I32)(series * (F32)((twos + 127) << 23)) & ~(x < splat(-80)));
+}
+
+struct Turn {
+  F32 sine, cosine;
+};
+
+inline Turn turn_by(F32 angle) {
+  I32 halves = nearest(angle * splat(0.318309886f));
+  F32 n = to_floats(halves);
+  // Pi in two parts, so that the remainder stays accurate at positions in the millions.
+  F32 rest = fma(n, splat(8.74227766e-8f), fma(n, splat(-3.14159274f), angle));
+  F32 square = rest * rest, sine = splat(1), cosine = splat(1);
+  WARMLM_UNROLL for (int k = 14; k > 0; k -= 2) {
+    sine = fma(sine * square, splat(-1.f / (k * (k + 1))), splat(1));
+    cosine = fma(cosine * square, splat(-1.f / (k * (k - 1))), splat(1));
+  }
+  I32 sign = halves << 31;
+  return {(F32)((I32)(sine * rest) ^ sign), (F32)((I32)cosine ^ sign)};
+}
+
+template <int N>
+struct Count {
+  static constexpr int value = N;
+};
+
+// Calls `body` with `count`, which is 1 to Max, as a compile-time constant.
+template <int Max, class Body>
+inline void with_count(int count, Body body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_count<Max - 1>(count, body);
+  }
+  body(Count<Max>{});
+}
+
+// Calls `body` with a value of the C++ type that stands for `type`.
+template <class Body>
+inline void with_type(Float type, Body body) {
+  if (type == Float::f32) return body(float{});
+  if (type == Float::f16) return body(Half{});
+  body(Brain{});
+}
+
+}  // namespace
