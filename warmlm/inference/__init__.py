@@ -1,0 +1,1 @@
+"""The inference thread: model loading, scheduling, sampling and drafting."""

@@ -1,0 +1,105 @@
+"""Owns the inference thread, which loads the model and then runs the engine. Importing this is cheap."""
+
+import logging
+import resource
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from warmlm.chat.prompt import Prompter
+from warmlm.errors import StartupError, one_line
+from warmlm.inference.request import Sampling
+from warmlm.settings import Settings
+
+if TYPE_CHECKING:
+    from warmlm.inference.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Served:
+    """A loaded model, as the dialects see it."""
+
+    name: str
+    engine: "Engine"
+    prompter: Prompter
+    defaults: Sampling
+    token_count: int  # ids below this are valid
+    kernels: str
+    mode: str
+
+
+class Host:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._stopping = False
+        self.loaded: Future[Served] = Future()
+        self.ended: Future[None] = Future()  # with an exception, if the loop died
+        for future in (self.loaded, self.ended):
+            future.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
+        # A daemon, since nothing can interrupt a download.
+        self._thread = threading.Thread(target=self._run, name="warmlm-inference", daemon=True)
+
+    @property
+    def served(self) -> Served | None:
+        return self.loaded.result() if self.loaded.done() and not self.loaded.exception() else None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Returns once the cache is flushed, or at once while the model is still loading."""
+        self._stopping = True
+        if served := self.served:
+            served.engine.stop()
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._load_and_serve()
+        except BaseException as error:
+            if not self.loaded.done():
+                log.debug("loading failed", exc_info=True)
+                if not isinstance(error, StartupError):
+                    error = StartupError(f"loading {self._settings.model} failed: {one_line(error)}.")
+                self.loaded.set_exception(error)
+            self.ended.set_exception(error)
+        else:
+            self.ended.set_result(None)
+
+    def _load_and_serve(self) -> None:
+        from warmlm.inference.hub import find_folder
+
+        folder = find_folder(
+            self._settings.model, self._settings.revision
+        )  # a typo is reported before the slow imports
+        import_mlx_lm()
+        import mlx.core as mx
+
+        from warmlm.inference.loading import load
+        from warmlm.kernels.backend import choose_backend
+
+        backend = choose_backend(self._settings.device)
+        try:
+            with mx.stream(backend.device):
+                served = load(self._settings, folder, backend)
+                self.loaded.set_result(served)
+                if self._stopping:
+                    served.engine.stop()
+                served.engine.run()
+        finally:
+            mx.clear_streams()
+
+
+def import_mlx_lm() -> None:
+    """Importing it sets the process's open-file limit, and raises if it may not."""
+    real: Callable[..., Any] = resource.setrlimit
+    resource.setrlimit = lambda *_: None
+    try:
+        import_module("mlx_lm")
+    finally:
+        resource.setrlimit = real

@@ -1,0 +1,146 @@
+"""A request inside the engine, and the sequence that each of its choices becomes."""
+
+import logging
+import time
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from warmlm.cache.prefix_cache import Hit
+from warmlm.cache.respell import Edit, apply_edits, move_positions
+from warmlm.chat.prompt import Prompt
+from warmlm.errors import RequestError
+from warmlm.inference.request import Failure, Logprob, Request, Sink, Usage
+from warmlm.inference.sampler import Sampler
+from warmlm.inference.stop import StopDetector
+
+if TYPE_CHECKING:
+    from warmlm.inference.drafters.base import Draft
+    from warmlm.inference.state import Mark, State
+
+log = logging.getLogger("warmlm")
+
+
+@dataclass(eq=False)
+class Sequence:
+    job: "Job"
+    choice: int
+    prompt: Prompt
+    tokens: list[int]  # the prompt, then the reply so far
+    limit: int  # on the reply's tokens
+    sampler: Sampler
+    detector: StopDetector
+    checkpoints: list[int]  # where prefill pauses for a snapshot
+    hit: Hit | None = None  # while it is being read from disk
+    state: "State | None" = None  # None before the cached prefix is in, and after the end
+    mark: "Mark | None" = None  # from before the latest pass
+    kept: int = 0  # tokens that have been offered to the cache
+    ahead: Any = None  # its next token, if a pass that is still running samples it
+    draft: "Draft | None" = None
+    prompt_scores: list[Logprob] = field(default_factory=list)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def computed(self) -> int:
+        return self.state.length if self.state else 0
+
+    @property
+    def prefilling(self) -> bool:
+        return self.state is not None and not self.generated
+
+    @property
+    def decoding(self) -> bool:
+        return self.state is not None and self.generated > 0
+
+
+class Job:
+    """Any thread may `cancel`. The rest belongs to the inference thread."""
+
+    def __init__(self, request: Request, sink: Sink, wake: Callable[[], None]) -> None:
+        self.request, self.sink, self._wake = request, sink, wake
+        self.prompts = list(request.prompts)
+        self.choices = len(self.prompts) * request.n
+        self.admitted = self.finished = 0  # choices
+        self.cancelled = self.ended = False
+        self.generated = self.drafted = self.accepted = 0
+        self._submitted = time.perf_counter()
+        self._started = self._first_token = self._last_token = 0.0
+        self._from_memory = self._from_disk = self._prefilled = 0
+        self._differs_in: int | None = None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._wake()
+
+    def note_start(self, sequence: Sequence, hit: Hit) -> None:
+        self._started = self._started or time.perf_counter()
+        if sequence.choice % self.request.n == 0:  # usage counts each prompt once
+            self._from_memory += hit.from_memory
+            self._from_disk += hit.length - hit.from_memory
+            ends = sequence.prompt.message_ends
+            if hit.differs_at is not None and (message := bisect_right(ends, hit.differs_at)) < len(ends):
+                self._differs_in = message
+
+    def note_prefill(self, count: int) -> None:
+        self._prefilled += 0 if self._first_token else count
+
+    def note_token(self) -> None:
+        self._last_token = time.perf_counter()
+        self._first_token = self._first_token or self._last_token
+        self.generated += 1
+
+    def succeed(self) -> None:
+        usage = self._usage()
+        self._end("done", usage)
+        self.sink(usage)
+
+    def fail(self, error: RequestError) -> None:
+        if not self.ended:
+            self._end("cancelled" if self.cancelled else "failed", self._usage())
+            self.sink(Failure(error))
+
+    def _usage(self) -> Usage:
+        first = self._first_token or time.perf_counter()
+        decoding = self._last_token - self._first_token
+        return Usage(
+            prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
+            cached_tokens=self._from_memory + self._from_disk,
+            completion_tokens=self.generated,
+            prefill_tps=round(self._prefilled / (first - self._started), 2) if self._prefilled else 0.0,
+            decode_tps=round((self.generated - 1) / decoding, 2) if decoding else 0.0,
+            first_token_ms=round(1000 * (first - self._submitted), 1),
+            drafted=self.drafted,
+            accepted=self.accepted,
+        )
+
+    def _end(self, outcome: str, usage: Usage) -> None:
+        self.ended = True
+        partial = usage.cached_tokens and self._differs_in is not None
+        log.info(
+            "%s: prompt %d (%d from memory, %d from disk%s) at %.0f tok/s; "
+            "reply %d at %.1f tok/s%s; first token %.0f ms",
+            outcome,
+            usage.prompt_tokens,
+            self._from_memory,
+            self._from_disk,
+            f", first change in messages[{self._differs_in}]" if partial else "",
+            usage.prefill_tps,
+            usage.completion_tokens,
+            usage.decode_tps,
+            f" ({usage.accepted} of {usage.drafted} drafted accepted)" if usage.drafted else "",
+            usage.first_token_ms,
+        )
+
+
+def respelled(prompt: Prompt, edits: tuple[Edit, ...]) -> Prompt:
+    return replace(
+        prompt,
+        tokens=apply_edits(prompt.tokens, edits),
+        message_ends=tuple(move_positions(prompt.message_ends, edits)),
+        checkpoints=tuple(move_positions(prompt.checkpoints, edits)),
+        replies=(),
+    )

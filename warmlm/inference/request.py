@@ -1,0 +1,91 @@
+"""The one request that every dialect builds, and the events that it gets back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warmlm.chat.prompt import Prompt
+from warmlm.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: tuple[Prompt, ...]
+    sampling: Sampling = field(default_factory=Sampling)
+    n: int = 1  # choices for each prompt; they are numbered prompt by prompt
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None  # None for no logprobs at all
+    score_prompt: bool = False  # needs the logits of every prompt token, so the cache can't help
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: int
+    value: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class Text:
+    choice: int
+    text: str
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    choice: int
+    text: str
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    choice: int
+    logprobs: tuple[Logprob, ...]  # from the second token on
+
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Finish:
+    choice: int
+    reason: FinishReason
+    stop: str | None = None  # the stop string that ended it
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    prefill_tps: float
+    decode_tps: float
+    first_token_ms: float
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: RequestError
+
+
+# A request's last event is its `Usage` or a `Failure`.
+Event = Text | Reasoning | PromptScores | Finish | Usage | Failure
+Sink = Callable[[Event], None]  # called on the inference thread, so it must not block

@@ -1,0 +1,70 @@
+"""Turns one choice's tokens into events, and decides where its reply ends."""
+
+import codecs
+from collections import deque
+from collections.abc import Iterable
+
+from warmlm.chat.markers import MarkerScanner
+from warmlm.chat.reply import ReplyFormat, ReplySplitter, Thought
+from warmlm.chat.vocabulary import Vocabulary
+from warmlm.inference.request import Finish, FinishReason, Logprob, Reasoning, Request, Sink, Text
+
+
+class StopDetector:
+    """Works on text, so a stop string may start or end inside a token. It is looked for in content only."""
+
+    def __init__(self, vocabulary: Vocabulary, request: Request, form: ReplyFormat, choice: int, sink: Sink) -> None:
+        self._vocabulary, self._choice, self._sink = vocabulary, choice, sink
+        stops = (*request.stop, *form.stops)
+        self._eos = frozenset() if request.ignore_eos else vocabulary.eos
+        # Control tokens are left out of the text, except those that the splitter or a stop string needs.
+        wanted = (*form.markers, *stops)
+        self._shown = {token for text, token in vocabulary.added.items() if any(text in each for each in wanted)}
+        # Holds a character's first bytes until the rest arrive, and drops bytes that never make one.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        self._splitter, self._stops = ReplySplitter(form), MarkerScanner(stops)
+        self._taken = self._released = 0  # characters of content
+        self._logprobs: deque[tuple[int, Logprob]] = deque()  # each with the place of its token in the content
+        self.finish: Finish | None = None
+
+    def feed(self, token: int, logprob: Logprob | None = None) -> None:
+        if token in self._eos:
+            self.end("stop")
+            return
+        data = self._vocabulary.bytes_of(token) if token in self._shown else self._vocabulary.text_bytes_of(token)
+        if logprob:
+            self._logprobs.append((self._taken, logprob))
+        self._route(self._splitter.feed(self._decoder.decode(data)))
+
+    def end(self, reason: FinishReason) -> None:
+        """Releases what was held back. Does nothing if the reply has ended."""
+        if not self.finish:
+            self._route(self._splitter.finish())
+        if not self.finish:
+            self._taken += 1  # so that tokens with no text of their own are reported too
+            self._release(self._stops.flush(), self._taken)
+            self._close(Finish(self._choice, reason))
+
+    def _route(self, parts: Iterable[str | Thought]) -> None:
+        for part in parts:
+            if isinstance(part, Thought):
+                self._logprobs.clear()
+                self._sink(Reasoning(self._choice, part.text))
+                continue
+            self._taken += len(part)
+            text, stop = self._stops.feed(part)
+            self._release(text, self._released + len(text))
+            if stop:
+                self._close(Finish(self._choice, "stop", stop))
+                return
+
+    def _release(self, text: str, up_to: int) -> None:
+        self._released, logprobs = up_to, []
+        while self._logprobs and self._logprobs[0][0] < up_to:
+            logprobs.append(self._logprobs.popleft()[1])
+        if text or logprobs:
+            self._sink(Text(self._choice, text, tuple(logprobs)))
+
+    def _close(self, finish: Finish) -> None:
+        self.finish = finish
+        self._sink(finish)

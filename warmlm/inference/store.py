@@ -1,0 +1,57 @@
+"""Moves KV between the prefix cache, where it rests, and the states of running sequences."""
+
+from collections.abc import Callable
+
+from warmlm.cache.prefix_cache import Hit, PrefixCache
+from warmlm.cache.tree import shared_length
+from warmlm.inference.runner import Runner
+from warmlm.inference.state import State
+
+
+class Store:
+    def __init__(self, runner: Runner, cache: PrefixCache) -> None:
+        self.cache, self._runner = cache, runner
+        # The last finished sequence's buffers, which save its next turn a copy. They count against the budget.
+        self._spare: tuple[list[int], State] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.cache.memory.nbytes + (self._spare[1].nbytes if self._spare else 0)
+
+    def find(self, tokens: list[int], on_read: Callable[[], None]) -> Hit:
+        """The last token is always computed, for its logits."""
+        return self.cache.find(tokens[:-1], on_read)
+
+    def resume(self, tokens: list[int], hit: Hit) -> State | None:
+        """The state after the hit, which must be ready. None if a file was bad: `find` again."""
+        if (parts := hit.parts()) is None:
+            return None
+        spare, self._spare = self._spare, None
+        kept = min(hit.length, shared_length(spare[0], tokens)) if spare else 0
+        state = spare[1] if spare and kept else self._runner.new_state()
+        snapshot = parts.pop() if hit.has_snapshot else None
+        state.restore(kept, parts, snapshot, room=len(tokens))
+        return state
+
+    def keep(self, tokens: list[int], state: State, *, snapshot: bool = False) -> None:
+        """Caches what `state` has computed of `tokens`."""
+        if not (state.layout.known and state.length):
+            return
+        self.cache.keep(tokens[: state.length], state.rows)
+        if snapshot and state.layout.needs_snapshots:
+            self.cache.keep_snapshot(tokens[: state.length], state.snapshot)
+        self._fit_spare()
+
+    def release(self, tokens: list[int], state: State) -> None:
+        self.keep(tokens, state, snapshot=True)
+        if state.layout.known:
+            self._spare = (tokens[: state.length], state)
+            self._fit_spare()
+
+    def close(self) -> None:
+        self._spare = None
+        self.cache.close()
+
+    def _fit_spare(self) -> None:
+        if self.nbytes > self.cache.memory.budget:
+            self._spare = None

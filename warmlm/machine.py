@@ -1,0 +1,50 @@
+"""How much of this machine the process may use."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def cpu_count(root: Path = Path("/")) -> int:
+    """Physical cores that we may run on, within any cgroup quota. A core's second thread slows our kernels."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    count = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
+    for folder in _cgroups(root, "cpu"):
+        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
+        if quota.isdigit() and period.isdigit():
+            count = min(count, max(1, math.floor(int(quota) / int(period))))
+    return count
+
+
+def memory_bytes(root: Path = Path("/")) -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            total = min(total, int(limit))
+    return total
+
+
+def cache_folder() -> Path:
+    usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "warmlm"
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup's folder and each above it, since any of them may set the limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / part for part in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,45 @@
+"""What the user chose. None means: decide from the model or the machine."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    unix_socket: Path | None = None
+    api_key: str | None = field(default=None, repr=False)
+    allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
+
+    model: str = DEFAULT_MODEL
+    tokenizer: str | None = None
+    revision: str | None = None
+    chat_template: Path | None = None
+    quantize: int | None = None
+    max_seq_len: int | None = None
+    trust_remote_code: bool = False
+
+    device: str = "auto"
+    threads: int | None = None
+    parallel: int = 8
+
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+    cache_memory: int | None = None
+    cache_disk: int = 5 * 2**30
+    cache_dir: Path | None = None
+
+    draft: str = "lookup"
+    block_size: int | None = None
+
+    @property
+    def model_name(self) -> str:
+        """What clients see. A folder's path stays private."""
+        path = Path(self.model).expanduser()
+        return path.absolute().name if path.is_dir() else self.model
