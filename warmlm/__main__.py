@@ -1,0 +1,7 @@
+"""`python -m warmlm`."""
+
+import sys
+
+from warmlm.cli import main
+
+sys.exit(main())

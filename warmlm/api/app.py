@@ -1,0 +1,50 @@
+"""The routes, and what wraps them all: access, CORS and the shape of errors."""
+
+from dataclasses import replace
+
+from warmlm.api import openai, tokens
+from warmlm.api.access import Access
+from warmlm.api.openai_chat import ChatExchange
+from warmlm.api.openai_completions import CompletionExchange
+from warmlm.api.service import Service
+from warmlm.api.status import Status
+from warmlm.errors import RequestError
+from warmlm.httpcore.json_body import json_response
+from warmlm.httpcore.messages import HttpError, Request, Response
+from warmlm.httpcore.router import Router
+
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+class App:
+    def __init__(self, service: Service, status: Status, access: Access) -> None:
+        self._access, self._router = access, Router()
+        self._router.add("GET", "/", status.root)
+        for method, path, handler in (
+            ("GET", "/health", status.health),
+            ("GET", "/models", status.models),
+            ("GET", "/models/*", status.model),
+            ("POST", "/chat/completions", service.generating(ChatExchange)),
+            ("POST", "/completions", service.generating(CompletionExchange)),
+            ("POST", "/tokenize", service.plain(tokens.tokenize)),
+            ("POST", "/detokenize", service.plain(tokens.detokenize)),
+        ):
+            for prefix in ("", "/v1"):  # people give clients a base URL with it or without
+                self._router.add(method, prefix + path, handler)
+
+    async def respond(self, request: Request) -> Response:
+        try:
+            self._access.check(request)
+            return self._with_cors(await self._router(request), request)
+        except RequestError as error:
+            return self._error(error, request, {})
+
+    def refuse(self, error: HttpError, request: Request | None) -> Response:
+        return self._error(RequestError(str(error), status=error.status), request, error.headers)
+
+    def _error(self, error: RequestError, request: Request | None, headers: dict[str, str]) -> Response:
+        response = json_response(openai.error_body(error), error.status, _ERROR_HEADERS.get(error.status, {}) | headers)
+        return self._with_cors(response, request) if request else response
+
+    def _with_cors(self, response: Response, request: Request) -> Response:
+        return replace(response, headers={**response.headers, **self._access.cors_headers(request)})

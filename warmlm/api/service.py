@@ -1,0 +1,110 @@
+"""What every dialect's handler does the same way: validate off the I/O thread, submit, and follow the events."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+from warmlm.api.fields import Fields
+from warmlm.errors import RequestError, StartupError
+from warmlm.httpcore import messages as http
+from warmlm.httpcore.json_body import json_response, read_object
+from warmlm.httpcore.limits import Limits
+from warmlm.httpcore.sse import event_stream
+from warmlm.inference.host import Host, Served
+from warmlm.inference.request import Event, Failure, Request, Usage
+
+HEARTBEAT_SECONDS = 5.0
+
+_T = TypeVar("_T")
+
+
+class Exchange(Protocol):
+    """One validated request in some dialect, which formats the reply."""
+
+    request: Request
+    stream: bool
+
+    def opening(self) -> Iterable[bytes]: ...
+
+    def translate(self, event: Event) -> Iterable[bytes]: ...
+
+    def heartbeat(self) -> bytes:
+        """A real event of the dialect that says nothing. Some clients ignore SSE comments, and some fail on them."""
+
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        """The reply that is not streamed. The events end with `Usage`."""
+
+
+class Service:
+    def __init__(self, host: Host, limits: Limits) -> None:
+        self._host, self._limits = host, limits
+        self._workers = ThreadPoolExecutor(4, "warmlm-request")
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+
+    def plain(self, answer: Callable[[Fields, Served], dict[str, Any]]) -> http.Handler:
+        """A handler for a request that needs the tokenizer, and not the model."""
+
+        async def handle(request: http.Request) -> http.Response:
+            return (await self._read(request, lambda fields, served: json_response(answer(fields, served))))[0]
+
+        return handle
+
+    def generating(self, read: Callable[[Fields, Served], Exchange]) -> http.Handler:
+        async def handle(request: http.Request) -> http.Response:
+            exchange, served = await self._read(request, read)
+            loop, queue = asyncio.get_running_loop(), asyncio.Queue[Event]()
+            events: list[Event] = []
+
+            def sink(event: Event) -> None:
+                if not exchange.stream and not isinstance(event, Usage | Failure):
+                    events.append(event)  # nobody need wake for it
+                    return
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(queue.put_nowait, event)
+
+            job = served.engine.submit(exchange.request, sink)
+            if exchange.stream:
+                return event_stream(_stream(exchange, queue), job.cancel)
+            try:
+                last = await queue.get()
+            finally:
+                job.cancel()
+            if isinstance(last, Failure):
+                raise last.error
+            return await loop.run_in_executor(self._workers, lambda: json_response(exchange.whole([*events, last])))
+
+        return handle
+
+    async def _read(self, request: http.Request, read: Callable[[Fields, Served], _T]) -> tuple[_T, Served]:
+        """A request that comes while the model loads waits for it."""
+        try:
+            served = self._host.served or await asyncio.wrap_future(self._host.loaded)
+        except StartupError:
+            raise RequestError("the model failed to load", status=503) from None
+        result = await asyncio.get_running_loop().run_in_executor(
+            self._workers, lambda: read(Fields(read_object(request.body, self._limits.json_depth)), served)
+        )
+        return result, served
+
+
+async def _stream(exchange: Exchange, queue: asyncio.Queue[Event]) -> AsyncGenerator[bytes, None]:
+    yield b"".join(exchange.opening())
+    now = asyncio.get_running_loop().time
+    due = now() + HEARTBEAT_SECONDS
+    while True:
+        try:
+            async with asyncio.timeout_at(due):
+                event = await queue.get()
+        except TimeoutError:
+            data, last = exchange.heartbeat(), False
+        else:
+            data, last = b"".join(exchange.translate(event)), isinstance(event, Usage | Failure)
+        if data:
+            yield data
+            due = now() + HEARTBEAT_SECONDS
+        if last:
+            return

@@ -1,0 +1,81 @@
+"""Wires settings, engine, routes and listener together."""
+
+import asyncio
+import errno
+import logging
+import os
+import shlex
+import socket
+from typing import Any
+
+from warmlm.api.access import Access, is_loopback
+from warmlm.api.app import App
+from warmlm.api.service import Service
+from warmlm.api.status import Status
+from warmlm.errors import StartupError
+from warmlm.httpcore.limits import Limits
+from warmlm.httpcore.listener import Listener
+from warmlm.inference.host import Host, Served
+from warmlm.settings import Settings
+
+log = logging.getLogger("warmlm")
+
+
+async def serve(settings: Settings, stop: asyncio.Event) -> None:
+    """Serves until `stop` is set. Raises `StartupError`, or what killed the inference thread."""
+    host, limits = Host(settings), Limits()
+    service = Service(host, limits)
+    listener = Listener(App(service, Status(host, settings.model_name), Access(settings)), limits)
+    stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
+    try:
+        url = await listen(listener, settings)
+        log.info("warmlm listening on %s", url)
+        if not (settings.unix_socket or settings.api_key or is_loopback(settings.host)):
+            log.warning("WARNING: anyone who can reach this machine can use the server; set --api-key")
+        host.start()
+        host.loaded.add_done_callback(lambda _: _announce(host.served, settings, url))
+        ended = asyncio.wrap_future(host.ended)
+        await asyncio.wait([stopped, ended], return_when=asyncio.FIRST_COMPLETED)
+        if ended.done():
+            ended.result()
+    finally:
+        stopped.cancel()
+        await listener.close()
+        await asyncio.to_thread(host.stop)
+        service.close()
+
+
+async def listen(listener: Listener, settings: Settings) -> str:
+    where, flag = (
+        (settings.unix_socket, "--unix-socket")
+        if settings.unix_socket
+        else (f"{settings.host}:{settings.port}", "--port")
+    )
+    try:
+        if settings.unix_socket:
+            await listener.listen_unix(settings.unix_socket)
+            return f"unix:{settings.unix_socket}"
+        return await listener.listen_tcp(settings.host, settings.port)
+    except (socket.gaierror, UnicodeError):
+        raise StartupError(f"--host {settings.host} is not an address or a name that this machine knows.") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"{where} is in use; stop what is using it, or pick another with {flag}.") from None
+        raise StartupError(f"can't listen on {where}: {os.strerror(error.errno) if error.errno else error}.") from None
+
+
+def _announce(served: Served | None, settings: Settings, url: str) -> None:
+    if not served:
+        return
+    target = f"--unix-socket {shlex.quote(str(settings.unix_socket))} http://localhost" if settings.unix_socket else url
+    key = ' -H "Authorization: Bearer $WARMLM_API_KEY"' if settings.api_key else ""
+    log.info(
+        "serving %s (kernels %s, mode %s, context %d)",
+        served.name,
+        served.kernels,
+        served.mode,
+        served.prompter.maximum + 1,
+    )
+    log.info(
+        """try: curl %s/v1/chat/completions%s -d '{"messages": [{"role": "user", "content": "Hello"}]}'""", target, key
+    )
