@@ -61,6 +61,7 @@ class KVLayer(KVCache):
     def __init__(self, shape: LayerShape) -> None:
         self.shape = shape
         self.base = self.offset = 0  # the positions of slot 0, and of the next token
+        self._fetched_from = 0
         self.keys, self.values = self._allocate(0, shape.key_size), self._allocate(0, shape.value_size)
 
     @property
@@ -79,11 +80,15 @@ class KVLayer(KVCache):
         self.keys, self.values, self.base = keys, values, first
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        first = self.first_visible
+        self._fetched_from = self.first_visible
         if keys.dtype == mx.float32 and self.shape.dtype == mx.float16:
             keys, values = (mx.clip(part, -_HALF_MAX, _HALF_MAX) for part in (keys, values))
         self._append(keys, values)
-        return self._slice(first, self.offset)
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        """What the latest update fetched. Layers that share this one's KV ask again."""
+        return self._slice(self._fetched_from, self.offset)
 
     def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> Any:
         keys = self.offset - self.first_visible + count

@@ -1,7 +1,7 @@
 """Moves a model's weights into our kernels' layout, by swapping the class of each layer that has them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -15,11 +15,13 @@ _PARTS = ("weight", "scales", "biases")
 
 @dataclass
 class _Storage:
+    kind: type
     originals: dict[str, mx.array]
     rows: int
     columns: int
     packed: Any = None  # None during the rehearsal
-    read_by_model: set[str] = field(default_factory=set)
+    read_by_model: bool = False
+    written_by_model: bool = False
 
 
 class _Packed(nn.Module):
@@ -29,13 +31,19 @@ class _Packed(nn.Module):
 
     def __missing__(self, name: str) -> mx.array:
         original = self.storage.originals[name]
-        self.storage.read_by_model.add(name)
+        self.storage.read_by_model = True
         return original
 
     def __getattr__(self, name: str) -> Any:
         if name in _PARTS and name in self.storage.originals:
             return self[name]
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _PARTS:
+            self.storage.written_by_model = True
+        else:
+            super().__setattr__(name, value)
 
     def as_linear(self, x: mx.array) -> Any:
         storage = self.storage
@@ -88,10 +96,15 @@ def repack(model: nn.Module, tier: Any, rehearse: Callable[[], object]) -> int:
     for layer in layers:
         originals = {name: part for name in _PARTS if (part := layer.pop(name, None)) is not None}
         rows, stored = originals["weight"].shape[-2:]
+        layer.storage = _Storage(type(layer), originals, rows, stored * 32 // getattr(layer, "bits", 32))
         layer.__class__ = _REPLACEMENTS[type(layer)]
-        layer.storage = _Storage(originals, rows, stored * 32 // getattr(layer, "bits", 32))
     model.set_dtype(mx.float32)
     rehearse()
+    for layer in layers:
+        if layer.storage.written_by_model:  # a packed copy would go stale, so it stays MLX's
+            layer.__class__ = layer.storage.kind
+            dict.update(layer, layer.storage.originals)
+    layers = [layer for layer in layers if isinstance(layer, _Packed)]
     # `modules` lists the last layer first. Packing in running order keeps a pass's reads sequential.
     for layer in reversed(layers):
         storage = layer.storage

@@ -17,7 +17,10 @@ enum class Arithmetic { add, multiply, divide };
 // A weight matrix is cut into panels of `Tier::panel_rows` output rows, and each vector lane
 // computes one row. No sum crosses lanes, so a result can't depend on how work is tiled.
 //
-// A float panel is [column][row]. A quantised panel is one record for each group of columns:
+// A float panel is [column][row]. In bf16, rows i and i + panel_rows / 2 share a word, so that one
+// instruction widens either.
+//
+// A quantised panel is one record for each group of columns:
 //   codes [word][row][4 bytes], scales [row], biases [row]
 // At 8 bits a word holds 4 columns, stored as code - 128. At 4 bits it holds 8: the first 4 in
 // the low halves of its bytes and the next 4 in the high halves.

@@ -60,13 +60,18 @@ uint32_t interleave_nibbles(uint32_t word) {
   return word ^ swap ^ swap << 4;
 }
 
+int float_slot(Float type, int lane, int lanes) {
+  return type == Float::bf16 ? lane % (lanes / 2) * 2 + lane / (lanes / 2) : lane;
+}
+
 // Copies one row into its lane of a panel. T is an integer as wide as the source's floats.
 template <class T>
 void pack_row(const Source& source, const Format& format, size_t row, uint8_t* panel, int lane,
               int lanes) {
   if (!format.bits) {
     const T* values = (const T*)source.weights + row * source.columns;
-    for (int i = 0; i < source.columns; ++i) ((T*)panel)[size_t(i) * lanes + lane] = values[i];
+    T* slot = (T*)panel + float_slot(format.type, lane, lanes);
+    for (int i = 0; i < source.columns; ++i) slot[size_t(i) * lanes] = values[i];
     return;
   }
   const int words = format.group * format.bits / 32;
@@ -114,7 +119,8 @@ void Weights::read_row(int row, float* out) const {
     for (int first = 0; first < format.columns; first += kRun) {
       const int run = std::min(kRun, format.columns - first);
       for (int i = 0; i < run; ++i, record += format.record_bytes) {
-        std::memcpy(gathered + i * size, record + lane * size, size);
+        std::memcpy(gathered + i * size, record + float_slot(format.type, lane, lanes) * size,
+                    size);
       }
       tier.to_float(format.type, gathered, out + first, run);
     }

@@ -134,6 +134,17 @@ template <int Bits, int Group, bool Unpacked, int Rows>
 
 constexpr int kFloatColumnsAStep = 16;
 
+template <class T>
+inline F32 load_weights(const T* column, int vector) {
+  return load(column + vector * kLanes);
+}
+
+inline F32 load_weights(const Brain* column, int vector) {
+  constexpr int kHalf = kPanelVectors / 2;
+  const I32 pairs = read<I32>(column + vector % kHalf * 2 * kLanes);
+  return (F32)(vector < kHalf ? pairs << 16 : pairs & -65536);
+}
+
 template <class T, int Rows>
 [[gnu::noinline]] void float_tile(const PanelJob& job, int first, Prefetcher& shared) {
   const int columns = job.format->columns;
@@ -145,7 +156,7 @@ template <class T, int Rows>
   auto add_column = [&](size_t column) __attribute__((always_inline)) {
     F32 weights[kPanelVectors];
     WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      weights[v] = load(panel + column * kPanelRows + v * kLanes);
+      weights[v] = load_weights(panel + column * kPanelRows, v);
     }
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
       F32 input = splat(inputs[r * stride + column]);
