@@ -7,6 +7,7 @@ _CHUNK_SECONDS = 1.0  # the longest that a cancel or a new request waits behind 
 _CHUNK_STEPS = 6  # the pause that a prefill may cause a stream, in that stream's usual steps
 _MAX_DRAFTED = 64  # tokens in one pass
 _WORTHWHILE = 1.04  # a draft's expected gain must beat the estimate's noise
+_PREFILL_MARGIN = 0.95
 _KNOTS = 9  # the cost curve has one at each power of two
 _PRIOR_ROW_COST = 0.1  # of a one-row step, for each further row
 
@@ -22,13 +23,18 @@ class Pacing:
         self._steps = 0
 
     def step_seconds(self, rows: int) -> float:
+        """No pass beats prefill's rate, which tells us what large ones cost before we have tried any."""
+        return max(self._on_curve(rows), _PREFILL_MARGIN * rows * self._token_seconds)
+
+    def _on_curve(self, rows: int) -> float:
         index, part = _between_knots(rows)
         return math.exp(self._base + self._curve[index] * (1 - part) + self._curve[index + 1] * part)
 
     def observe_step(self, rows: int, seconds: float) -> None:
         self._steps += 1
+        self.observe_chunk(rows, seconds, full=False)
         # Bounded, since a step that lost its core says little. The first steps are trusted more.
-        error = math.log(max(seconds, 1e-6) / self.step_seconds(rows))
+        error = math.log(max(seconds, 1e-6) / self._on_curve(rows))
         error = max(-1.0, min(0.4, error))
         self._base += error * max(0.15, 1 / self._steps if rows == 1 else 0)
         index, part = _between_knots(rows)
@@ -44,8 +50,11 @@ class Pacing:
 
     def observe_chunk(self, rows: int, seconds: float, *, full: bool) -> None:
         """A chunk that was short for lack of tokens is mostly overhead, and can only be good news."""
-        if full or seconds / rows < self._token_seconds:
-            self._token_seconds = math.sqrt(self._token_seconds * max(seconds, 1e-6) / rows)
+        each = max(seconds, 1e-6) / rows
+        if each < self._token_seconds:
+            self._token_seconds = each
+        elif full:
+            self._token_seconds = math.sqrt(self._token_seconds * each)
 
     def draft_lengths(self, chances: Sequence[Sequence[float]], drafting: Callable[[int], float]) -> list[int]:
         """The lengths that give the most tokens a second.
