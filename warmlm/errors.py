@@ -13,10 +13,13 @@ class RequestError(Exception):
         self.param, self.status, self.code = param, status, code
 
 
-def context_overflow(tokens: int, maximum: int, param: str, *, estimated: bool = False) -> RequestError:
+class ContextOverflow(RequestError):
     """Agents match on this message and code, to know when to shorten their history."""
-    message = f"prompt is too long: {tokens} tokens > {maximum} maximum"
-    return RequestError(message + " (estimated)" * estimated, param, code="context_length_exceeded")
+
+    def __init__(self, tokens: int, maximum: int, param: str, *, estimated: bool = False) -> None:
+        message = f"prompt is too long: {tokens} tokens > {maximum} maximum"
+        super().__init__(message + " (estimated)" * estimated, param, code="context_length_exceeded")
+        self.tokens = tokens
 
 
 def one_line(error: BaseException) -> str:

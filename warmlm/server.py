@@ -6,6 +6,8 @@ import logging
 import os
 import shlex
 import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from warmlm.api.access import Access, is_loopback
@@ -21,31 +23,40 @@ from warmlm.settings import Settings
 log = logging.getLogger("warmlm")
 
 
-async def serve(settings: Settings, stop: asyncio.Event) -> None:
-    """Serves until `stop` is set. Raises `StartupError`, or what killed the inference thread."""
-    host, limits = Host(settings), Limits()
+@asynccontextmanager
+async def listening(settings: Settings, host: Host) -> AsyncIterator[str]:
+    """Answers HTTP for `host`'s model, and gives the URL."""
+    limits = Limits()
     service = Service(host, limits)
     listener = Listener(App(service, Status(host, settings.model_name), Access(settings)), limits)
-    stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
     try:
-        url = await listen(listener, settings)
-        log.info("warmlm listening on %s", url)
-        if not (settings.unix_socket or settings.api_key or is_loopback(settings.host)):
-            log.warning("WARNING: anyone who can reach this machine can use the server; set --api-key")
-        host.start()
-        host.loaded.add_done_callback(lambda _: _announce(host.served, settings, url))
-        ended = asyncio.wrap_future(host.ended)
-        await asyncio.wait([stopped, ended], return_when=asyncio.FIRST_COMPLETED)
-        if ended.done():
-            ended.result()
+        yield await _bind(listener, settings)
     finally:
-        stopped.cancel()
         await listener.close()
-        await asyncio.to_thread(host.stop)
         service.close()
 
 
-async def listen(listener: Listener, settings: Settings) -> str:
+async def serve(settings: Settings, stop: asyncio.Event) -> None:
+    """Serves until `stop` is set. Raises `StartupError`, or what killed the inference thread."""
+    host = Host(settings)
+    stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
+    try:
+        async with listening(settings, host) as url:
+            log.info("warmlm listening on %s", url)
+            if not (settings.unix_socket or settings.api_key or is_loopback(settings.host)):
+                log.warning("WARNING: anyone who can reach this machine can use the server; set --api-key")
+            host.start()
+            host.loaded.add_done_callback(lambda _: _announce(host.served, settings, url))
+            ended = asyncio.wrap_future(host.ended)
+            await asyncio.wait([stopped, ended], return_when=asyncio.FIRST_COMPLETED)
+            if ended.done():
+                ended.result()
+    finally:
+        stopped.cancel()
+        await asyncio.to_thread(host.stop)
+
+
+async def _bind(listener: Listener, settings: Settings) -> str:
     where, flag = (
         (settings.unix_socket, "--unix-socket")
         if settings.unix_socket

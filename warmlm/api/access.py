@@ -55,7 +55,7 @@ class Access:
             "Vary": "Origin",
         }
         if request.method == "OPTIONS":
-            headers["Access-Control-Allow-Methods"] = "GET, HEAD, POST, OPTIONS"
+            headers["Access-Control-Allow-Methods"] = "GET, HEAD, POST, DELETE, OPTIONS"
             headers["Access-Control-Allow-Headers"] = request.headers.get("access-control-request-headers", "*")
             headers["Access-Control-Allow-Private-Network"] = "true"
             headers["Access-Control-Max-Age"] = "600"

@@ -1,11 +1,14 @@
 """The routes, and what wraps them all: access, CORS and the shape of errors."""
 
 from dataclasses import replace
+from functools import partial
 
-from warmlm.api import openai, tokens
+from warmlm.api import anthropic, openai, tokens
 from warmlm.api.access import Access
 from warmlm.api.openai_chat import ChatExchange
 from warmlm.api.openai_completions import CompletionExchange
+from warmlm.api.response_store import ResponseStore
+from warmlm.api.responses import ResponseExchange
 from warmlm.api.service import Service
 from warmlm.api.status import Status
 from warmlm.errors import RequestError
@@ -19,6 +22,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}
 class App:
     def __init__(self, service: Service, status: Status, access: Access) -> None:
         self._access, self._router = access, Router()
+        store = ResponseStore()
         self._router.add("GET", "/", status.root)
         for method, path, handler in (
             ("GET", "/health", status.health),
@@ -26,6 +30,12 @@ class App:
             ("GET", "/models/*", status.model),
             ("POST", "/chat/completions", service.generating(ChatExchange)),
             ("POST", "/completions", service.generating(CompletionExchange)),
+            ("POST", "/responses", service.generating(partial(ResponseExchange, store))),
+            ("GET", "/responses", _refuse_upgrade),
+            ("GET", "/responses/*", store.retrieve),
+            ("DELETE", "/responses/*", store.delete),
+            ("POST", "/messages", service.generating(anthropic.MessageExchange)),
+            ("POST", "/messages/count_tokens", service.plain(anthropic.count_tokens)),
             ("POST", "/tokenize", service.plain(tokens.tokenize)),
             ("POST", "/detokenize", service.plain(tokens.detokenize)),
         ):
@@ -43,8 +53,22 @@ class App:
         return self._error(RequestError(str(error), status=error.status), request, error.headers)
 
     def _error(self, error: RequestError, request: Request | None, headers: dict[str, str]) -> Response:
-        response = json_response(openai.error_body(error), error.status, _ERROR_HEADERS.get(error.status, {}) | headers)
+        is_anthropic = request and (
+            request.path.removeprefix("/v1").startswith("/messages") or "anthropic-version" in request.headers
+        )
+        response = json_response(
+            (anthropic if is_anthropic else openai).error_body(error),
+            error.status,
+            _ERROR_HEADERS.get(error.status, {}) | headers,
+        )
         return self._with_cors(response, request) if request else response
 
     def _with_cors(self, response: Response, request: Request) -> Response:
         return replace(response, headers={**response.headers, **self._access.cors_headers(request)})
+
+
+async def _refuse_upgrade(request: Request) -> Response:
+    """Codex tries a WebSocket first, and falls back to HTTP on this status only."""
+    if "websocket" in request.header_list("upgrade"):
+        raise HttpError(426, "WebSockets are not served; POST the request", {"Upgrade": "HTTP/1.1"})
+    raise HttpError(405, f"{request.path} takes POST, not {request.method}", {"Allow": "POST, OPTIONS"})

@@ -35,3 +35,17 @@ def read_arguments(fields: Fields, name: str) -> dict[str, Any]:
     except ValueError:  # refusing another model's broken call would end the agent's whole session
         parsed = value
     return parsed if isinstance(parsed, dict) else {"input": parsed}
+
+
+def read_tool_result(fields: Fields, name: str) -> str:
+    """An agent can't take back a screenshot that a tool returned, so what we can't read becomes a placeholder."""
+    if not isinstance(fields.get(name), list):
+        return read_text(fields, name)
+    texts = []
+    for part in fields.objects(name, MAX_PARTS):
+        kind = part.string("type") or "text"
+        kind_name = "image" if "image" in kind else kind[:40]
+        texts.append(
+            read_text_part(part) if kind in _TEXT_PARTS else f"[{kind_name} omitted: this model reads only text]"
+        )
+    return join_parts(texts)

@@ -2,15 +2,16 @@
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from warmlm.api.fields import Fields
+from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.host import Served
-from warmlm.inference.request import Event, Failure, Finish, Request, Usage
+from warmlm.inference.request import Event, Failure, Finish, Logprob, Request, Usage
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 
@@ -30,8 +31,16 @@ def timings(usage: Usage) -> dict[str, Any]:
     }
 
 
+def token_logprobs(vocabulary: Vocabulary, logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
+    def entry(token: int, value: float) -> dict[str, Any]:
+        return {"token": vocabulary.label_of(token), "logprob": value, "bytes": list(vocabulary.bytes_of(token))}
+
+    return [entry(each.token, each.value) | {"top_logprobs": [entry(*top) for top in each.top]} for each in logprobs]
+
+
 class OpenAIExchange:
     request: Request
+    refusal: RequestError | None = None
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -97,5 +106,6 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }

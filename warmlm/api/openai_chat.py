@@ -4,13 +4,24 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, cast
 
-from warmlm.api.content import read_arguments, read_text
+from warmlm.api.agent import (
+    MAX_TOOLS,
+    arguments_text,
+    chat_request,
+    in_deltas,
+    read_openai_tool_choice,
+    read_schema,
+    read_tool,
+    read_variables,
+    with_tools,
+)
+from warmlm.api.content import read_arguments, read_text, read_tool_result
 from warmlm.api.fields import Fields
-from warmlm.api.openai import OpenAIExchange
-from warmlm.api.options import MAX_MESSAGES, MAX_PARTS, MAX_TOP_LOGPROBS, read_request, refuse_lacking
-from warmlm.chat.messages import Conversation, Message, Role, ToolCall
+from warmlm.api.openai import OpenAIExchange, new_id, token_logprobs
+from warmlm.api.options import MAX_MESSAGES, MAX_PARTS, MAX_TOP_LOGPROBS
+from warmlm.chat.messages import Conversation, Message, Role, Tool, ToolCall
 from warmlm.inference.host import Served
-from warmlm.inference.request import Event, Finish, Logprob, Reasoning, Text
+from warmlm.inference.request import Call, Event, Finish, Logprob, Reasoning, Text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -19,12 +30,27 @@ def read_conversation(fields: Fields) -> Conversation:
     messages = tuple(map(_read_message, fields.objects("messages", MAX_MESSAGES)))
     if not messages:
         fields.invalid("messages", "a list of at least one message")
-    if fields.get("tools") and fields.get("tool_choice") != "none":
-        fields.refuse("tools", "is not supported")
-    if fields.object("response_format").get("type") not in (None, "text"):
-        fields.refuse("response_format", "is not supported")
-    variables = dict(fields.object("chat_template_kwargs").values)
-    return Conversation(messages, variables)
+    last = messages[-1]
+    continues = fields.flag(
+        "continue_final_message",
+        last.role == "assistant" and not last.tool_calls and not fields.flag("add_generation_prompt"),
+    )
+    if continues and (last.role != "assistant" or last.tool_calls):
+        fields.refuse("continue_final_message", "needs the last message to be the assistant's, without tool calls")
+    if not continues and not fields.flag("add_generation_prompt", True):
+        fields.refuse("add_generation_prompt", "can be false only when the last message is continued")
+    variables = read_variables(fields, fields.string("reasoning_effort"))
+    conversation = Conversation(
+        messages, variables, schema=read_schema(fields.object("response_format")), continues=continues
+    )
+    tools = [_read_tool(tool) for tool in fields.objects("tools", MAX_TOOLS)]
+    mode, names, named = read_openai_tool_choice(fields)
+    return with_tools(conversation, tools, mode, names, parallel=fields.flag("parallel_tool_calls", True) and not named)
+
+
+def _read_tool(fields: Fields) -> Tool:
+    fields.one_of("type", ("function",), "function")
+    return read_tool(fields.object("function", required=True), "parameters")
 
 
 def _read_message(fields: Fields) -> Message:
@@ -36,7 +62,7 @@ def _read_message(fields: Fields) -> Message:
         )
     return Message(
         cast(Role, fields.one_of("role", _ROLES)),
-        read_text(fields, "content"),
+        (read_tool_result if fields.get("role") == "tool" else read_text)(fields, "content"),
         fields.string("name"),
         fields.string("reasoning_content") or fields.string("reasoning"),
         tuple(calls),
@@ -49,12 +75,11 @@ class ChatExchange(OpenAIExchange):
 
     def __init__(self, fields: Fields, served: Served) -> None:
         super().__init__(fields, served)
-        refuse_lacking(fields)
         top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS)
         if top and not fields.flag("logprobs"):
             fields.refuse("top_logprobs", "needs logprobs to be true")
         caps = [fields.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
-        request = read_request(fields, served, [served.prompter.chat(read_conversation(fields))])
+        request = chat_request(fields, served, read_conversation(fields), "response_format")
         self.request = replace(
             request, max_tokens=caps[0] or caps[1], top_logprobs=(top or 0) if fields.flag("logprobs") else None
         )
@@ -65,6 +90,14 @@ class ChatExchange(OpenAIExchange):
 
     def silence(self, choice: int) -> dict[str, Any]:
         return {"index": choice, "delta": {}, "logprobs": None, "finish_reason": None}
+
+    def translate(self, event: Event) -> Iterator[bytes]:
+        if not isinstance(event, Call):
+            yield from super().translate(event)
+            return
+        pieces = ({"function": {"arguments": piece}} for piece in in_deltas(arguments_text(event.arguments)))
+        for call in (_call(event.name, ""), *pieces):
+            yield self.chunk([self.silence(event.choice) | {"delta": {"tool_calls": [{"index": event.index, **call}]}}])
 
     def delta(self, event: Event) -> dict[str, Any] | None:
         match event:
@@ -85,6 +118,8 @@ class ChatExchange(OpenAIExchange):
         }
         if reasoning := "".join(event.text for event in events if isinstance(event, Reasoning)):
             message["reasoning_content"] = reasoning
+        if calls := [_call(event.name, arguments_text(event.arguments)) for event in events if isinstance(event, Call)]:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
         return {
             "index": choice,
             "message": message,
@@ -95,15 +130,8 @@ class ChatExchange(OpenAIExchange):
     def _logprobs(self, logprobs: Iterable[Logprob]) -> dict[str, Any] | None:
         if self.request.top_logprobs is None:
             return None
+        return {"content": token_logprobs(self._vocabulary, logprobs), "refusal": None}
 
-        def entry(token: int, value: float) -> dict[str, Any]:
-            return {
-                "token": self._vocabulary.label_of(token),
-                "logprob": value,
-                "bytes": list(self._vocabulary.bytes_of(token)),
-            }
 
-        content = [
-            entry(each.token, each.value) | {"top_logprobs": [entry(*top) for top in each.top]} for each in logprobs
-        ]
-        return {"content": content, "refusal": None}
+def _call(name: str, arguments: str) -> dict[str, Any]:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}

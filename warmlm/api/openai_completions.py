@@ -21,6 +21,9 @@ class CompletionExchange(OpenAIExchange):
         super().__init__(fields, served)
         refuse_lacking(fields)
         request = read_request(fields, served, [])
+        for name in ("tools", "response_format"):
+            if fields.get(name) not in (None, [], {"type": "text"}):
+                fields.refuse(name, "needs messages; send it to /v1/chat/completions")
         if (fields.integer("best_of", 1) or 1) > request.n:
             fields.refuse("best_of", "above n is not supported; ask for n choices with logprobs, and pick one")
         given = _read_prompts(fields, served.token_count, MAX_CHOICES // request.n)

@@ -25,6 +25,7 @@ class Exchange(Protocol):
 
     request: Request
     stream: bool
+    refusal: RequestError | None  # for a dialect that wants an error as an event of its stream
 
     def opening(self) -> Iterable[bytes]: ...
 
@@ -66,6 +67,9 @@ class Service:
                 with suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(queue.put_nowait, event)
 
+            if exchange.refusal:
+                queue.put_nowait(Failure(exchange.refusal))
+                return event_stream(_stream(exchange, queue), lambda: None)
             job = served.engine.submit(exchange.request, sink)
             if exchange.stream:
                 return event_stream(_stream(exchange, queue), job.cancel)

@@ -34,3 +34,28 @@ def _partial_start(text: str, marker: str) -> int:
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)
     return len(text) if at < 0 else at
+
+
+class Trimmer:
+    """Holds blank space back until more text follows it, since it may turn out to border on a marker."""
+
+    def __init__(self, *, at_start: bool) -> None:
+        self._skipping, self._held = at_start, ""
+        self.has_text = False
+
+    def feed(self, text: str) -> str:
+        text = text.lstrip() if self._skipping else text
+        if not (body := text.rstrip()):
+            self._held += text
+            return ""
+        released, self._held = (self._held if self.has_text or not self._skipping else "") + body, text[len(body) :]
+        self._skipping, self.has_text = False, True
+        return released
+
+    def skip_blank_space(self) -> None:
+        """Drops what comes next. What is held is kept only to part earlier text from later."""
+        self._skipping = True
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return "" if self._skipping else held

@@ -25,9 +25,22 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]  # a JSON schema
+    strict: bool = False
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    tools: tuple[Tool, ...] = ()
+    must_call: tuple[Tool, ...] = ()  # the reply has to call one of these
+    parallel_calls: bool = True
+    schema: Mapping[str, Any] | None = None  # that the reply's content has to fit
+    continues: bool = False  # the reply goes on from the last message, which is the assistant's
 
 
 def join_parts(parts: Iterable[str]) -> str:

@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from warmlm.chat.messages import Conversation, Message, ToolCall
+from warmlm.chat.call_formats import DESCRIBED, HARMONY, CallFormat
+from warmlm.chat.grammar import reply_grammar
+from warmlm.chat.messages import Conversation, Message, Tool, ToolCall
 from warmlm.chat.reply import ReplyFormat, thinking_markers
 from warmlm.chat.template import FALLBACK, FALLBACK_STOPS, Template
 from warmlm.chat.vocabulary import Vocabulary
-from warmlm.errors import context_overflow
+from warmlm.errors import ContextOverflow, RequestError
 
 # A Unicode noncharacter. It goes inside each control token that a user wrote, and the text is tokenised
 # apart on its two sides, so the tokenizer never sees that token.
 _BREAK = "\ufdd0"
+_CUT = "\ufdd1"  # marks where a message that is to be continued ends
 _RECENT_MESSAGES = 2  # whose starts are likely places to resume from
 _SEARCH_LIMIT = 256  # messages that may be looked for in vain, each through the whole prompt
 
@@ -27,6 +30,8 @@ class Prompt:
     replies: tuple[range, ...] = ()  # around each assistant message
     checkpoints: tuple[int, ...] = ()  # ascending: where a later prompt is likely to part from this one
     reply_format: ReplyFormat = ReplyFormat()  # noqa: RUF009  (it is frozen)
+    grammar: str | None = None
+    begun: str = ""  # content that the reply continues, and that the grammar covers too
 
 
 class Prompter:
@@ -47,16 +52,66 @@ class Prompter:
             prompt = self.vocabulary.encode_document(prompt) or self._document_start()
         return Prompt(self._within_context(prompt, "prompt"), checkpoints=(len(prompt) - 1,))
 
+    def count(self, conversation: Conversation) -> int:
+        """Also for a conversation that does not fit: agents ask in order to find that out."""
+        try:
+            return len(self.chat(conversation).tokens)
+        except ContextOverflow as overflow:
+            return overflow.tokens
+
     def chat(self, conversation: Conversation) -> Prompt:
-        safe = self._escaped(conversation)
-        text = self.template.render(safe)
+        if conversation.continues and not conversation.messages[-1].content:
+            conversation = replace(conversation, messages=conversation.messages[:-1], continues=False)
+        safe, calls = self._escaped(conversation), self.template.call_format
+        try:
+            text, opening = self._render(safe, calls)
+        except RequestError:  # templates choke on schemas that their authors did not foresee
+            text, opening = self._render(safe, calls := DESCRIBED)
         self.vocabulary.refuse_if_far_over(text, self.maximum, "messages")
-        tokens = self._within_context(self._encode(text), "messages")
-        history = _common_start(text, self.template.render(safe, generation_prompt=False))
-        thinking = self._thinking and text[len(history) :].rstrip().endswith(self._thinking[0])
-        stops = FALLBACK_STOPS if self.template.source == FALLBACK else ()
-        prompt = Prompt(tokens, reply_format=ReplyFormat(self._thinking, bool(thinking), stops))
-        return self._with_places(prompt, conversation.messages, len(text[len(history) :].encode(errors="replace")))
+        form = self._reply_format(conversation, calls, opening)
+        prompt = Prompt(
+            self._within_context(self._encode(text), "messages"),
+            reply_format=form,
+            grammar=reply_grammar(conversation, form),
+            begun=conversation.messages[-1].content if conversation.continues and form.begins_in == "content" else "",
+        )
+        return self._with_places(prompt, conversation.messages, len(opening.encode(errors="replace")))
+
+    def _render(self, conversation: Conversation, calls: CallFormat) -> tuple[str, str]:
+        """The prompt, and the end of it that opens the reply."""
+        if conversation.continues:
+            *earlier, last = conversation.messages
+            marked = replace(conversation, messages=(*earlier, replace(last, content=last.content + _CUT)))
+            text, found, _ = self.template.render(marked, calls, generation_prompt=False).rpartition(_CUT)
+            if not found:
+                raise RequestError("the model's chat template drops the message that is to be continued", "messages")
+            return text, last.content
+        text = self.template.render(conversation, calls)
+        history = _common_start(text, self.template.render(conversation, calls, generation_prompt=False))
+        return text, text[len(history) :]
+
+    def _reply_format(self, conversation: Conversation, calls: CallFormat, opening: str) -> ReplyFormat:
+        opened, closed = (opening.rfind(marker) for marker in self._thinking) if self._thinking else (-1, -1)
+        harmony = self.template.call_format is HARMONY
+        strict = (
+            conversation.must_call or conversation.schema is not None or any(each.strict for each in conversation.tools)
+        )
+        return ReplyFormat(
+            thinking=self._thinking,
+            harmony=harmony,
+            begins_in="thinking"
+            if opened > closed
+            else "content"
+            if closed >= 0 or conversation.continues
+            else "start",
+            stops=FALLBACK_STOPS if self.template.source == FALLBACK else (),
+            calls=(HARMONY if harmony else calls) if conversation.tools else None,
+            tools=conversation.tools,
+            parallel_calls=conversation.parallel_calls,
+            # Where calls have a marker, one without it would slip past the grammar.
+            bare_calls=calls.bare and not (strict and calls.start),
+            json_content=conversation.schema is not None,
+        )
 
     def _document_start(self) -> list[int]:
         start = self.vocabulary.tokenizer.bos_token_id
@@ -64,7 +119,7 @@ class Prompter:
 
     def _within_context(self, tokens: list[int], param: str) -> list[int]:
         if len(tokens) > self.maximum:
-            raise context_overflow(len(tokens), self.maximum, param)
+            raise ContextOverflow(len(tokens), self.maximum, param)
         return tokens
 
     def _encode(self, text: str) -> list[int]:
@@ -92,7 +147,11 @@ class Prompter:
                 deep(message.tool_call_id),
             )
 
-        return Conversation(tuple(map(escaped, conversation.messages)), deep(conversation.variables))
+        tools = tuple(
+            Tool(deep(each.name), deep(each.description), deep(each.parameters)) for each in conversation.tools
+        )
+        messages = tuple(map(escaped, conversation.messages))
+        return replace(conversation, messages=messages, variables=deep(conversation.variables), tools=tools)
 
     def _with_places(self, prompt: Prompt, messages: tuple[Message, ...], generation_prompt_bytes: int) -> Prompt:
         """Finds each message's text among the tokens. A wrong guess can only cost a cache miss."""

@@ -2,11 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
-from warmlm.chat.messages import Conversation, Message, ToolCall, join_parts
+from warmlm.chat.call_formats import DESCRIBED, HARMONY, CallFormat, as_function, formats_for
+from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, join_parts
+from warmlm.chat.reply import ReplyFormat, ReplySplitter
 from warmlm.errors import RequestError, one_line
 
 # For a model with no template. A reply's own leading space is kept, so that the next turn matches the cache.
@@ -16,6 +19,18 @@ FALLBACK = (
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 FALLBACK_STOPS = ("\n\nUser:", "\nUser:")
+
+_TOOLS_DESCRIBED = """You can call functions. These are their signatures:
+<tools>
+{tools}
+</tools>
+
+When a request needs one of them, reply with only the call, in exactly this format:
+<tool_call>
+{{"name": "function_name", "arguments": {{"parameter": "value"}}}}
+</tool_call>
+
+The result comes back between <tool_response> tags. Use it to answer the user in plain words."""
 
 # Claude Code starts its system prompt with a line that is new in each request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -27,69 +42,124 @@ class Template:
     def __init__(self, render: Render, source: str, reserved: Iterable[str]) -> None:
         """`reserved` are the names that `render` would take as options, and not pass to the template."""
         self.source = source
-        self._render, self._reserved = render, {*reserved, "messages"}
+        self._render, self._reserved = render, {*reserved, "messages", "tools"}
         system, user, reply = Message("system", "<1>"), Message("user", "<2>"), Message("assistant", "<3>")
-        call = Message("assistant", tool_calls=(ToolCall("a1b2c3d4e", "probe_4", {"key": "value"}),))
-        result = Message("tool", "<5>", name="probe_4", tool_call_id="a1b2c3d4e")
         self._takes_system = self._shows([system, user], "<1>")
-        self._takes_late_system = self._shows([user, reply, system, Message("user", "<6>")], "<3>", "<1>", "<6>")
+        self._takes_late_system = self._shows([user, reply, system, Message("user", "<4>")], "<3>", "<1>", "<4>")
         self._takes_developer = "developer" in source and self._shows([Message("developer", "<1>"), user], "<1>")
-        self._takes_calls = self._shows([user, call, result], "probe_4", "<5>")
+        self.call_format = next(filter(self._writes, formats_for(source)), DESCRIBED)
 
-    def render(self, conversation: Conversation, *, generation_prompt: bool = True) -> str:
+    def render(self, conversation: Conversation, calls: CallFormat, *, generation_prompt: bool = True) -> str:
+        """`calls` is `call_format`, or `DESCRIBED` to keep the tools away from the template."""
         if clash := self._reserved & conversation.variables.keys():
             raise RequestError(f"chat_template_kwargs can't set {min(clash)}", "chat_template_kwargs")
-        messages = self._adapt(conversation.messages)
+        messages, tools = list(_numbered(_without_billing(conversation.messages), calls)), conversation.tools
+        if calls is DESCRIBED:
+            messages, tools = _described(messages, tools), ()
+        messages = self._with_known_roles(messages)
         try:
             try:
-                return self._apply(messages, conversation.variables, generation_prompt)
+                return self._apply(messages, tools, conversation.variables, generation_prompt)
             except Exception:  # many templates want the roles to alternate
-                return self._apply(_merge_neighbours(messages), conversation.variables, generation_prompt)
+                return self._apply(_merge_neighbours(messages), tools, conversation.variables, generation_prompt)
         except Exception as error:
-            raise RequestError(
-                f"the model's chat template refused the messages: {one_line(error)}", "messages"
-            ) from None
+            message = f"the model's chat template refused the messages: {one_line(error)}"
+            raise RequestError(message, "messages") from None
 
-    def _apply(self, messages: list[Message], variables: Mapping[str, Any], generation_prompt: bool) -> str:
-        return self._render([_as_dict(each) for each in messages], add_generation_prompt=generation_prompt, **variables)
+    def _apply(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any], opens: bool) -> str:
+        options = {"tools": [as_function(tool) for tool in tools]} if tools else {}
+        return self._render([_as_dict(each) for each in messages], add_generation_prompt=opens, **options, **variables)
+
+    def _probe(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
+        try:
+            return self._apply(messages, tools, {}, True)
+        except Exception:
+            return ""
 
     def _shows(self, messages: list[Message], *texts: str) -> bool:
         """Whether the template renders these texts, in this order. Some drop or move what they don't expect."""
-        try:
-            return bool(re.search(".*".join(texts), self._apply(messages, {}, True), re.DOTALL))
-        except Exception:
-            return False
+        return bool(re.search(".*".join(texts), self._probe(messages), re.DOTALL))
 
-    def _adapt(self, messages: Iterable[Message]) -> list[Message]:
+    def _writes(self, calls: CallFormat) -> bool:
+        """Whether the template shows tools and results, and writes a call that `calls` reads back."""
+        properties = {"city": {"type": "string", "description": "c"}, "days": {"type": "integer", "description": "d"}}
+        tool = Tool("probe", "<1>", {"type": "object", "properties": properties, "required": ["city"]})
+        call = ToolCall("a", "probe", {"city": "Oslo", "days": 3})
+        messages = [
+            Message("user", "<2>"),
+            Message("assistant", tool_calls=(call,)),
+            Message("tool", "<3>", tool_call_id="a"),
+        ]
+        text = self._probe(list(_numbered(messages, calls)), [tool])
+        if not re.search("<2>.*Oslo.*<3>", text, re.DOTALL) or not re.search(r"<1>|\\u003c1", text):
+            return False
+        written = text[text.rindex("<2>") : text.index("<3>")]
+        if calls is HARMONY:
+            return True
+        start = written.rfind(calls.start or '{"name"', 0, written.index("Oslo"))
+        # Without a closing marker, a call ends with its last bracket.
+        end = len(written) if calls.end else written.rfind("}") + 1
+        splitter = ReplySplitter(ReplyFormat(calls=calls, tools=(tool,), bare_calls=calls.bare))
+        parts = [*splitter.feed(written[start:end]), *splitter.finish(cut_off=False)] if start >= 0 else []
+        return parts[:1] == [replace(call, id="")]
+
+    def _with_known_roles(self, messages: Iterable[Message]) -> list[Message]:
         adapted: list[Message] = []
-        names: dict[str | None, str] = {}
         for message in messages:
-            names |= {call.id: call.name for call in message.tool_calls}
             if message.role == "developer" and (adapted or not self._takes_developer):
                 message = replace(message, role="system")
             if message.role == "system":
-                if not (content := _BILLING_LINE.sub("", message.content)) and message.content:
-                    continue
-                message = replace(message, content=content)
                 if len(adapted) == 1 and adapted[0].role in ("system", "developer") and not self._takes_late_system:
-                    adapted[0] = replace(adapted[0], content=join_parts([adapted[0].content, content]))
-                    continue
-                if not (self._takes_late_system if adapted else self._takes_system):
-                    message = Message("user", content)  # left in its place: moving it would wipe the cache
-            if message.role == "tool":
-                message = replace(message, name=message.name or names.get(message.tool_call_id))
-            adapted.append(message if self._takes_calls else _calls_as_text(message))
+                    message = replace(adapted[0], content=join_parts([adapted.pop().content, message.content]))
+                elif not (self._takes_late_system if adapted else self._takes_system):
+                    message = Message("user", message.content)  # left in its place: moving it would wipe the cache
+            adapted.append(message)
         return adapted
 
 
-def _calls_as_text(message: Message) -> Message:
-    if message.role == "tool":
-        return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-    calls = [
-        json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in message.tool_calls
-    ]
-    texts = [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return replace(message, content="\n".join(filter(None, texts)), tool_calls=())
+def _without_billing(messages: Iterable[Message]) -> Iterator[Message]:
+    for message in messages:
+        if message.role not in ("system", "developer") or not _BILLING_LINE.match(message.content):
+            yield message
+        elif content := _BILLING_LINE.sub("", message.content):
+            yield replace(message, content=content)
+
+
+def _numbered(messages: Iterable[Message], calls: CallFormat) -> Iterator[Message]:
+    """Gives calls the ids that the template wants. Clients' own would also make each dialect's prompt differ."""
+    renamed: dict[str | None, ToolCall] = {}
+    indexes = count()
+    for message in messages:
+        numbered = []
+        for call in message.tool_calls:
+            renamed[call.id] = replace(call, id=calls.call_id.format(name=call.name, index=next(indexes)))
+            numbered.append(renamed[call.id])
+        if message.role == "tool" and (answered := renamed.get(message.tool_call_id)):
+            message = replace(message, name=answered.name, tool_call_id=answered.id)
+        yield replace(message, tool_calls=tuple(numbered))
+
+
+def _described(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+    """The tools, calls and results as text, in roles that every template has."""
+    plain: list[Message] = []
+    for previous, message in zip([None, *messages], messages, strict=False):
+        if message.role == "tool":
+            earlier = [plain.pop().content] if previous and previous.role == "tool" else []
+            plain.append(
+                Message("user", "\n".join([*earlier, f"<tool_response>\n{message.content}\n</tool_response>"]))
+            )
+            continue
+        calls = [
+            json.dumps({"name": each.name, "arguments": each.arguments}, ensure_ascii=False)
+            for each in message.tool_calls
+        ]
+        texts = [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+        plain.append(replace(message, content="\n".join(filter(None, texts)), tool_calls=()))
+    if not tools:
+        return plain
+    listed = "\n".join(json.dumps(as_function(tool), ensure_ascii=False) for tool in tools)
+    system = plain.pop(0) if plain and plain[0].role in ("system", "developer") else Message("system")
+    return [replace(system, content=join_parts([system.content, _TOOLS_DESCRIBED.format(tools=listed)])), *plain]
 
 
 def _merge_neighbours(messages: list[Message]) -> list[Message]:
@@ -111,11 +181,9 @@ def _as_dict(message: Message) -> dict[str, Any]:
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning,
+        # gpt-oss's name for it. Its template refuses a call that has both this and content.
+        "thinking": None if calls and message.content else message.reasoning,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
-    return {
-        "role": message.role,
-        "content": message.content,
-        **{key: value for key, value in optional.items() if value},
-    }
+    return {"role": message.role, "content": message.content, **{key: each for key, each in optional.items() if each}}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from warmlm.errors import context_overflow
+from warmlm.errors import ContextOverflow
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -37,6 +37,10 @@ class Vocabulary:
     def text_bytes_of(self, token: int) -> bytes:
         return b"" if token in self.special else self.bytes_of(token)
 
+    def special_within(self, texts: Iterable[str]) -> frozenset[int]:
+        joined = "\0".join(texts)
+        return frozenset(token for text, token in self.added.items() if token in self.special and text in joined)
+
     def label_of(self, token: int) -> str:
         """For logprobs. Part of a character shows as its bytes' escapes."""
         return self.bytes_of(token).decode(errors="backslashreplace")
@@ -64,7 +68,7 @@ class Vocabulary:
         size = (maximum + 256) * _CHARACTERS_A_TOKEN
         while 2 * size < len(text):
             if (count := len(self.encode(text[:size]))) > maximum + 256:
-                raise context_overflow(count * len(text) // size, maximum, param, estimated=True)
+                raise ContextOverflow(count * len(text) // size, maximum, param, estimated=True)
             size *= 2
 
 

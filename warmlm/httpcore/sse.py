@@ -7,9 +7,10 @@ from warmlm.httpcore.messages import Response
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def event(data: bytes) -> bytes:
+def event(data: bytes, name: str | None = None) -> bytes:
     """One event. Each line of `data` gets its own field, so no data can end the event early."""
-    return b"".join(b"data: %s\n" % line for line in data.splitlines() or [b""]) + b"\n"
+    head = b"event: %s\n" % name.encode() if name else b""
+    return head + b"".join(b"data: %s\n" % line for line in data.splitlines() or [b""]) + b"\n"
 
 
 def event_stream(events: AsyncGenerator[bytes, None], on_close: Callable[[], None]) -> Response:

@@ -37,15 +37,24 @@ class Admission:
             if edits and len((edited := respelled(prompt, edits)).tokens) < self._context:
                 prompt = job.prompts[index] = edited
         room = self._context - len(prompt.tokens)
+        closing = prompt.reply_format.end_of_thinking if request.thinking_budget else ""
         return Sequence(
             job,
             choice,
             prompt,
             list(prompt.tokens),
             room if request.max_tokens is None else min(room, request.max_tokens),
-            Sampler(self._runner.xp, request.sampling, sibling, prompt.tokens, self._runner.width),
+            Sampler(
+                self._runner.xp,
+                request.sampling,
+                sibling,
+                prompt.tokens,
+                self._runner.width,
+                request.constraint and request.constraint.copy(),
+            ),
             StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink),
             list(prompt.checkpoints) if self._runner.layout.needs_snapshots else [],
+            self._vocabulary.encode_continuation(closing) if closing else [],
         )
 
     def start(self, sequence: Sequence) -> bool:

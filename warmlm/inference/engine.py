@@ -131,11 +131,7 @@ class Engine:
                 self._fail([sequence.job], error)
 
     def _schedule(self) -> list[Work]:
-        decoding = [
-            sequence
-            for sequence in self.scheduler.running
-            if sequence.decoding and sequence.generated + (sequence.ahead is not None) < sequence.limit
-        ]
+        decoding = [sequence for sequence in self.scheduler.running if sequence.decoding]
         self._chunk_budget = min(self.runner.max_rows, self._pacing.chunk_tokens(len(decoding)))
         chunks = self.scheduler.chunks(self._chunk_budget)
         drafts = [[] for _ in decoding] if self._flights else self._drafts(decoding)
@@ -144,6 +140,8 @@ class Engine:
 
     def _decode(self, sequence: Sequence, draft: list[int]) -> Work:
         assert sequence.state
+        if draft and sequence.sampler.constraint:
+            draft = sequence.sampler.constraint.allowed_start(draft)
         tokens = sequence.tokens[sequence.computed :] + draft if sequence.ahead is None else sequence.ahead[None]
         return Work(sequence, Span(sequence.state, tokens, 1 + len(draft)), draft=draft)
 
@@ -160,7 +158,7 @@ class Engine:
             return [0] * len(decoding)
         chances = [
             # A recurrent model that has undone a draft catches up before it tries another.
-            sequence.draft.chances()[: max(0, sequence.limit - sequence.generated - 1)]
+            sequence.draft.chances()[: max(0, sequence.horizon - 1)]
             if sequence.draft and sequence.computed >= len(sequence.tokens) - 1
             else []
             for sequence in decoding
@@ -175,7 +173,8 @@ class Engine:
 
     def _can_run_ahead(self) -> bool:
         started = [sequence for sequence in self.scheduler.running if sequence.state]
-        return all(sequence.ahead is not None for sequence in started) and not any(self._draft_lengths(started))
+        blind = all(each.ahead is not None and each.horizon > 1 and not each.sampler.constraint for each in started)
+        return blind and not any(self._draft_lengths(started))
 
     def _launch(self, works: list[Work]) -> Flight:
         since, spans = time.perf_counter(), [work.span for work in works]
@@ -235,16 +234,17 @@ class Engine:
             sequence.prompt_scores += [scores.read() for scores in work.prompt_scores]
             if work.samples and job.request.score_prompt:
                 job.sink(PromptScores(sequence.choice, tuple(sequence.prompt_scores)))
-        if not work.samples:
+        if not work.samples or job.ended:
             return
         if sequence.ahead is work.draws[0]:
             sequence.ahead = None
         accepted = 0
         for index, draw in enumerate(work.draws[: sequence.limit - sequence.generated]):
-            sequence.tokens.append(token := draw.item())
-            sequence.sampler.accept(token)
-            job.note_token()
-            sequence.detector.feed(token, work.scores[index].read() if work.scores else None)
+            if sequence.sampler.constraint and (error := sequence.sampler.constraint.error):
+                job.fail(error)
+                job.cancel()
+                return
+            sequence.append(token := draw.item(), work.scores[index].read() if work.scores else None)
             accepted += work.draft[index : index + 1] == [token]
             if sequence.detector.finish or accepted == index:
                 break

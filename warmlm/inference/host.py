@@ -15,6 +15,7 @@ from warmlm.inference.request import Sampling
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
+    from warmlm.inference.constraint import Grammars
     from warmlm.inference.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Served:
     name: str
     engine: "Engine"
     prompter: Prompter
+    grammars: "Grammars"
     defaults: Sampling
     token_count: int  # ids below this are valid
     kernels: str

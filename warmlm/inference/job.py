@@ -32,6 +32,7 @@ class Sequence:
     sampler: Sampler
     detector: StopDetector
     checkpoints: list[int]  # where prefill pauses for a snapshot
+    end_of_thinking: list[int]  # to force when the thinking budget is spent; empty if there is none
     hit: Hit | None = None  # while it is being read from disk
     state: "State | None" = None  # None before the cached prefix is in, and after the end
     mark: "Mark | None" = None  # from before the latest pass
@@ -43,6 +44,22 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.prompt.tokens)
+
+    @property
+    def horizon(self) -> int:
+        """How many tokens may be drawn before the host has to look at them."""
+        budget = self.job.request.thinking_budget or 0
+        limit = min(self.limit, budget) if self.end_of_thinking and self.generated < budget else self.limit
+        return 1 if self.sampler.forced else limit - self.generated
+
+    def append(self, token: int, logprob: Logprob | None) -> None:
+        self.tokens.append(token)
+        self.sampler.accept(token)
+        self.job.note_token()
+        self.detector.feed(token, logprob)
+        self.job.reasoned += self.detector.thinking
+        if self.generated == self.job.request.thinking_budget and self.detector.thinking:
+            self.sampler.forced.extend(self.end_of_thinking)
 
     @property
     def computed(self) -> int:
@@ -66,7 +83,7 @@ class Job:
         self.choices = len(self.prompts) * request.n
         self.admitted = self.finished = 0  # choices
         self.cancelled = self.ended = False
-        self.generated = self.drafted = self.accepted = 0
+        self.generated = self.reasoned = self.drafted = self.accepted = 0
         self._submitted = time.perf_counter()
         self._started = self._first_token = self._last_token = 0.0
         self._from_memory = self._from_disk = self._prefilled = 0
@@ -110,6 +127,7 @@ class Job:
             prompt_tokens=sum(len(prompt.tokens) for prompt in self.prompts),
             cached_tokens=self._from_memory + self._from_disk,
             completion_tokens=self.generated,
+            reasoning_tokens=self.reasoned,
             prefill_tps=round(self._prefilled / (first - self._started), 2) if self._prefilled else 0.0,
             decode_tps=round((self.generated - 1) / decoding, 2) if decoding else 0.0,
             first_token_ms=round(1000 * (first - self._submitted), 1),

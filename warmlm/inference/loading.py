@@ -17,6 +17,7 @@ from warmlm.cache.prefix_cache import PrefixCache
 from warmlm.chat.prompt import Prompter
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import StartupError
+from warmlm.inference.constraint import Grammars
 from warmlm.inference.drafters.base import Drafter
 from warmlm.inference.drafters.dflash import DFlashDrafter, TappedModel
 from warmlm.inference.drafters.lookup import LookupDrafter
@@ -99,6 +100,7 @@ def load(settings: Settings, folder: Path, backend: Backend) -> Served:
         name=settings.model_name,
         engine=engine,
         prompter=prompter,
+        grammars=Grammars(vocabulary, runner.width),
         defaults=defaults,
         token_count=min(len(vocabulary), runner.width),
         kernels=backend.name,

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import RequestError
+
+if TYPE_CHECKING:
+    from warmlm.inference.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Request:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None for no logprobs at all
+    constraint: "Constraint | None" = None  # the prompt's grammar, compiled
+    thinking_budget: int | None = None  # tokens, after which a think block is closed for the model
     score_prompt: bool = False  # needs the logits of every prompt token, so the cache can't help
 
 
@@ -54,12 +59,20 @@ class Reasoning:
 
 
 @dataclass(frozen=True)
+class Call:
+    choice: int
+    index: int  # among its choice's calls
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class PromptScores:
     choice: int
     logprobs: tuple[Logprob, ...]  # from the second token on
 
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # of those
     prefill_tps: float
     decode_tps: float
     first_token_ms: float
@@ -87,5 +101,5 @@ class Failure:
 
 
 # A request's last event is its `Usage` or a `Failure`.
-Event = Text | Reasoning | PromptScores | Finish | Usage | Failure
+Event = Text | Reasoning | Call | PromptScores | Finish | Usage | Failure
 Sink = Callable[[Event], None]  # called on the inference thread, so it must not block

@@ -3,13 +3,17 @@
 import hashlib
 import math
 import secrets
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from warmlm.inference.request import Logprob, Sampling
+
+if TYPE_CHECKING:
+    from warmlm.inference.constraint import Constraint
 
 _GREEDY_BELOW = 1e-5  # temperatures that would overflow, and that leave no choice anyway
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -19,10 +23,20 @@ _BLOCK = 256
 class Sampler:
     """One choice's sampler. `xp` is the module of the logits' type: numpy or mlx.core."""
 
-    def __init__(self, xp: Any, sampling: Sampling, choice: int, prompt: list[int], width: int) -> None:
+    def __init__(
+        self,
+        xp: Any,
+        sampling: Sampling,
+        choice: int,
+        prompt: list[int],
+        width: int,
+        constraint: "Constraint | None" = None,
+    ) -> None:
         self._xp, self._sampling = xp, sampling
         self._key = f"{secrets.randbits(64) if sampling.seed is None else sampling.seed} {choice}"
         self._position = 0
+        self.constraint = constraint
+        self.forced: deque[int] = deque()  # the next tokens, whatever the logits say
         self._bias = self._counts = None
         if sampling.logit_bias:
             bias = np.zeros(width, np.float32)
@@ -35,16 +49,24 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         self._position += 1
+        if self.forced:
+            self.forced.popleft()
+        if self.constraint:
+            self.constraint.accept(token)
         if self._counts is not None:
             self._counts[token] += 1
 
     def draw(self, logits: Any, unsettled: list[Any]) -> Any:
         """The token that follows those accepted and then `unsettled`: drafts, or a token still being computed."""
         xp, sampling = self._xp, self._sampling
+        if self.forced:
+            return xp.array(self.forced[0])
         if self._bias is not None:
             logits = logits + self._bias
         if self._counts is not None:
             logits = self._penalise(logits, unsettled)
+        if self.constraint:
+            logits = xp.where(xp.array(self.constraint.allowed(unsettled)), logits, -math.inf)
         if sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1:
             return xp.argmax(logits)
         logits = logits.astype(xp.float32)

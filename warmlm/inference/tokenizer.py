@@ -46,13 +46,13 @@ def load_template(wrapper: Any, override: Path | None) -> Template:
     source = _read_template(override) if override else tokenizer.chat_template
     if source is None and wrapper.has_chat_template:  # a template written in Python
         return Template(partial(wrapper.apply_chat_template, tokenize=False), "", reserved)
-    if isinstance(source, dict):
-        source = source.get("tool_use") or source.get("default")
+    if isinstance(source, dict):  # transformers picks among them, by whether there are tools
+        return Template(partial(tokenizer.apply_chat_template, tokenize=False), "".join(source.values()), reserved)
     source = source or FALLBACK
     template = Template(partial(tokenizer.apply_chat_template, chat_template=source, tokenize=False), source, reserved)
     try:
         if override:
-            template.render(Conversation((Message("user", "Hello"),)))
+            template.render(Conversation((Message("user", "Hello"),)), template.call_format)
     except RequestError as error:
         raise StartupError(f"--chat-template {override} does not work: {error}.") from None
     return template
