@@ -1,0 +1,59 @@
+import pytest
+from support.servers import CHAT, in_process, user
+
+ASK = {"messages": [user("a")], "max_tokens": 1, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny):
+    with in_process(tiny(), api_key="key", allow_origin=("https://app.example",), allow_host=("box",)) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 401),
+        ({"Authorization": "Bearer kez"}, 401),
+        ({"x-api-key": "é"}, 401),
+        ({"Authorization": "bearer key"}, 200),
+        ({"x-api-key": "key"}, 200),
+    ],
+)
+def test_the_key_guards_all_but_health(guarded, headers, status):
+    assert [guarded.send("GET", path, headers=headers).status for path in ("/v1/models", "/health")] == [status, 200]
+
+
+@pytest.mark.parametrize(
+    "origin", ["http://localhost:3000", "http://[::1]:5", "app://obsidian.md", "https://app.example"]
+)
+def test_an_allowed_origin_gets_cors_on_preflights_errors_and_streams(guarded, origin):
+    preflight = guarded.send("OPTIONS", CHAT, headers={"Origin": origin, "Access-Control-Request-Headers": "x-novel"})
+    assert preflight.headers["Access-Control-Allow-Headers"] == "x-novel"
+    keyed = {"Origin": origin, "x-api-key": "key"}
+    responses = [
+        preflight,
+        guarded.send("POST", CHAT, ASK, {"Origin": origin}),
+        guarded.send("POST", CHAT, b"{", keyed),
+        guarded.send("POST", CHAT, ASK, keyed),
+    ]
+    assert [(each.status, each.headers["Access-Control-Allow-Origin"]) for each in responses] == [
+        (status, origin) for status in (204, 401, 400, 200)
+    ]
+
+
+@pytest.mark.parametrize("origin", ["https://evil.example", "http://localhost.evil.example", "null", "http://["])
+def test_a_foreign_page_is_refused_with_the_flag_that_would_allow_it(client, origin):
+    response = client.send("POST", CHAT, ASK, {"Origin": origin})
+    assert (response.status, response.headers["Access-Control-Allow-Origin"]) == (
+        403,
+        None,
+    ) and b"--allow-origin" in response.data
+
+
+@pytest.mark.parametrize(
+    ("host", "status"), [("evil.example:80", 403), ("host.docker.internal:8080", 200), ("BOX", 200), ("[::1]", 200)]
+)
+def test_an_unknown_host_name_is_refused(guarded, host, status):
+    response = guarded.send("GET", "/health", headers={"Host": host})
+    assert response.status == status and (b"--allow-host" in response.data) == (status == 403)

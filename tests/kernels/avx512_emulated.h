@@ -1,0 +1,36 @@
+// The AVX-512 vector layer over SIMDe's portable intrinsics, for a CPU that has only AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+// Debian's SIMDe lacks these three. Each is two of its AVX2 form.
+#define _mm512_cvtph_ps emulated_cvtph_ps
+#define _mm512_cvtps_ph(x, rounding) emulated_cvtps_ph(x)
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+
+template <class Whole, class Part>
+inline Whole joined(Part low, Part high) {
+  const Part parts[2] = {low, high};
+  Whole whole;
+  __builtin_memcpy(&whole, parts, sizeof whole);
+  return whole;
+}
+
+inline __m512 emulated_cvtph_ps(__m256i x) {
+  return joined<__m512>(_mm256_cvtph_ps(_mm256_castsi256_si128(x)), _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)));
+}
+
+inline __m256i emulated_cvtps_ph(__m512 x) {
+  __m256 halves[2];
+  __builtin_memcpy(halves, &x, sizeof x);
+  return joined<__m256i>(_mm256_cvtps_ph(halves[0], 0), _mm256_cvtps_ph(halves[1], 0));
+}
+
+inline __m512i emulated_cvtepu16_epi32(__m256i x) {
+  return joined<__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)), _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)));
+}
+
+#include "tier/avx512.h"

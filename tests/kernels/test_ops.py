@@ -1,0 +1,190 @@
+"""Each kernel against MLX's own op, over odd shapes, in each tier that this CPU runs."""
+
+import os
+import threading
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx import nn
+from mlx_lm.models.switch_layers import SwitchLinear
+from support.engines import TIERS, backend, needs_kernels
+
+from warmlm.kernels import hooks
+from warmlm.kernels.backend import native
+from warmlm.kernels.layers import repack
+from warmlm.kernels.ops import overrides_for
+
+FORMATS = [
+    (bits, group, dtype) for bits in (4, 8) for group, dtype in ((32, mx.float16), (64, mx.bfloat16), (128, mx.float32))
+]
+FORMATS += [(0, 0, dtype) for dtype in (mx.float32, mx.float16, mx.bfloat16)]
+
+
+@pytest.fixture(params=TIERS)
+def tier(request):
+    mx.random.seed(1)
+    native().set_threads(3)
+    return backend(request.param).tier
+
+
+def close(ours, theirs, tolerance=1e-5):
+    assert ours.shape == theirs.shape
+    assert mx.max(mx.abs(ours - theirs)).item() <= tolerance * max(1, mx.max(mx.abs(theirs)).item())
+
+
+def pair(tier, make, bits, group, dtype):
+    """One layer twice: packed, and as MLX has it in f32."""
+    layers = []
+    for _ in range(2):
+        mx.random.seed(2)
+        layer = make()
+        layer.set_dtype(dtype)
+        layers.append(layer.to_quantized(group, bits) if bits else layer)
+    assert repack(layers[0], tier, lambda: None)
+    layers[1].set_dtype(mx.float32)
+    return layers
+
+
+def whole_numbers(*shape):
+    """Activations that int8 holds exactly, so that the only error left is f32's."""
+    x = np.random.default_rng(0).integers(-127, 128, shape).astype(np.float32)
+    x[..., ::32] = 127
+    return mx.array(x)
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="a user's machine may have no compiler")
+def test_the_kernels_loaded():
+    assert TIERS
+
+
+@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
+def test_matmul(tier, bits, group, dtype):
+    columns = 3 * group or 37
+    ours, theirs = pair(tier, lambda: nn.Linear(columns, 53), bits, group, dtype)
+    for rows in (1, 2, 5, 9, 16, 17, 43):
+        close(ours(whole_numbers(rows, columns)), theirs(whole_numbers(rows, columns)))
+    x = mx.random.normal((columns, 3, 2)).T
+    close(ours(x), theirs(x), 2e-2 if bits else 1e-5)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("word", [0, 0xFFFFFFFF])
+def test_the_largest_products_do_not_overflow(tier, bits, word):
+    weight, scales = mx.full((16, 8 * bits), word, mx.uint32), mx.ones((16, 4))
+    x = mx.array([[1.0] * 256, [-1.0] * 256])
+    ours = tier.pack(weight, scales, scales, bits, 64).linear(x, None)
+    close(ours, mx.quantized_matmul(x, weight, scales, scales, group_size=64, bits=bits))
+
+
+@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(tier, bits, group, dtype):
+    layer, _ = pair(tier, lambda: nn.Linear(256, 200), bits, group, dtype)
+    x = mx.random.normal((50, 256))
+    together = np.array(layer(x))
+    native().set_threads(1)
+    for size in (1, 7, 20):
+        apart = mx.concatenate([layer(x[start : start + size]) for start in range(0, 50, size)])
+        assert np.array_equal(np.array(apart), together)
+
+
+@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
+def test_embedding(tier, bits, group, dtype):
+    ours, theirs = pair(tier, lambda: nn.Embedding(45, 384), bits, group, dtype)
+    ids = mx.array([[0, 44, 17], [9, 31, 9]])
+    close(ours(ids), theirs(ids))
+    close(ours.as_linear(whole_numbers(2, 384)), theirs.as_linear(whole_numbers(2, 384)))
+
+
+@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
+def test_experts(tier, bits, group, dtype):
+    ours, theirs = pair(tier, lambda: SwitchLinear(128, 21, 5), bits, group, dtype)
+    ours.bias = theirs.bias = mx.random.normal((5, 21))
+    x, chosen = whole_numbers(2, 7, 1, 1, 128), mx.random.randint(0, 5, (2, 7, 3)).astype(mx.uint32)
+    close(ours(x, chosen), theirs(x, chosen))
+
+
+def test_other_quantisations_stay_with_mlx(tier):
+    assert repack(nn.QuantizedLinear(64, 64, bits=3), tier, lambda: None) == 0
+
+
+def test_a_model_may_read_or_rewrite_a_layers_weight(tier):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False)), mx.ones((1, 8))
+    first, second = model.layers
+    expected = x @ first.weight.T @ mx.abs(second.weight).T
+
+    def run():
+        second.weight = mx.abs(second.weight)
+        return second(x @ first.weight.T)
+
+    repack(model, tier, run)
+    close(run(), expected)
+
+
+@pytest.mark.parametrize("size", [16, 64, 80, 128, 256])
+@pytest.mark.parametrize(
+    ("heads", "shared", "queries", "keys"), [(4, 4, 1, 1), (9, 3, 1, 131), (8, 1, 5, 70), (2, 2, 67, 67)]
+)
+@pytest.mark.parametrize("mask", ["none", "causal", "boolean", "additive"])
+def test_attention(tier, size, heads, shared, queries, keys, mask):
+    dtype = {16: mx.float32, 80: mx.bfloat16}.get(size, mx.float16)
+    q = mx.random.normal((2, queries, heads, size)).swapaxes(1, 2)
+    k, v = (mx.random.normal((2, shared, keys + 9, each)).astype(dtype)[:, :, :keys] for each in (size, 48))
+    allowed = (mx.random.uniform(shape=(queries, keys)) > 0.5) | (mx.arange(keys) == keys // 2)
+    masks = {"none": None, "causal": "causal", "boolean": allowed, "additive": mx.random.normal((2, heads, 1, keys))}
+    options = {"scale": size**-0.5, "mask": masks[mask], "sinks": mx.random.normal((heads,)) if heads == 8 else None}
+    theirs = mx.fast.scaled_dot_product_attention(q, k.astype(mx.float32), v.astype(mx.float32), **options)
+    close(overrides_for(tier)[hooks.ATTENTION](q, k, v, **options), theirs)
+
+
+@pytest.mark.parametrize("size", [1, 7, 64, 577])
+def test_norms_and_activations(tier, size):
+    ours, x, other = overrides_for(tier), 30 * mx.random.normal((3, 5, size)), mx.random.normal((3, 5, size))
+    for weight in (None, other[0, 0]):
+        close(ours["rms_norm"](x.swapaxes(0, 1), weight, 1e-5), mx.fast.rms_norm(x.swapaxes(0, 1), weight, 1e-5))
+    with hooks.uncompiled():
+        close(ours["swiglu"](x, other), nn.silu(x) * other)
+        close(ours["silu"](x), nn.silu(x))
+        close(ours["gelu_approx"](x), nn.gelu_approx(x))
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+@pytest.mark.parametrize(("size", "dims"), [(64, 64), (80, 20), (6, 6)])
+@pytest.mark.parametrize("offset", [0, 100_000, [3, 700]])
+def test_rope(tier, traditional, size, dims, offset):
+    x = mx.random.normal((2, 3, 5, size))
+    options = {
+        "traditional": traditional,
+        "scale": 0.5,
+        "offset": mx.array(offset) if isinstance(offset, list) else offset,
+    }
+    rope = overrides_for(tier)["rope"]
+    # Powers of two give both sides the same angles, however far they turn.
+    exact = {"base": None, "freqs": mx.array([2.0 ** (index % 9) for index in range(dims // 2)])}
+    close(rope(x, dims, **options, **exact), mx.fast.rope(x, dims, **options, **exact))
+    if offset != 100_000:
+        close(rope(x, dims, **options, base=1e4), mx.fast.rope(x, dims, **options, base=1e4), 1e-4)
+
+
+def test_what_a_kernel_lacks_falls_through_to_mlx(tier):
+    x = mx.random.normal((1, 2, 3, 10))
+    expected = mx.fast.scaled_dot_product_attention(x, x, x, scale=1)
+    with hooks.overriding(overrides_for(tier)):
+        assert mx.array_equal(mx.fast.scaled_dot_product_attention(x, x, x, scale=1), expected)
+        assert mx.fast.rms_norm(x.astype(mx.float16), None, 1e-5).dtype == mx.float16
+
+
+@needs_kernels
+def test_hooks_leave_other_threads_and_later_calls_alone():
+    seen = []
+
+    def look():
+        seen.append(round(mx.fast.rms_norm(mx.ones((1,)), None, 0).item()))
+
+    with hooks.overriding({"rms_norm": lambda *_: mx.array(7)}):
+        look()
+        thread = threading.Thread(target=look)
+        thread.start()
+        thread.join()
+    look()
+    assert seen == [7, 1, 1]

@@ -1,0 +1,135 @@
+"""Real servers on real sockets: in this process, or as the command that a user runs."""
+
+import asyncio
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import anthropic
+import openai
+
+from warmlm.inference.host import Host
+from warmlm.server import listening
+from warmlm.settings import Settings
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = "/v1/chat/completions"
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return result
+
+
+class Client:
+    def __init__(self, url):
+        self.url, self.address = url, (urlsplit(url).hostname, urlsplit(url).port)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key="key", max_retries=0)
+
+    def send(self, method, path, body=None, headers=None):
+        link = http.client.HTTPConnection(*self.address, timeout=120)
+        try:
+            link.request(method, path, body if isinstance(body, bytes | None) else json.dumps(body), headers or {})
+            response = link.getresponse()
+            response.data = response.read()
+            return response
+        finally:
+            link.close()
+
+    def post(self, path, status=200, **body):
+        response = self.send("POST", path, body)
+        assert response.status == status, response.data
+        return json.loads(response.data)
+
+    def get(self, path):
+        return json.loads(self.send("GET", path).data)
+
+    def chat(self, status=200, **body):
+        return self.post(CHAT, status, **{"messages": [user("Hi")], "max_tokens": 400, "temperature": 0, **body})
+
+    def events(self, path, **body):
+        response = self.send("POST", path, {**body, "stream": True})
+        assert response.status == 200, response.data
+        lines = [line[6:] for line in response.data.decode().split("\n") if line.startswith("data: ")]
+        return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+    def chunks(self, **body):
+        *chunks, last = self.events(CHAT, **{"messages": [user("Hi")], "max_tokens": 400, "temperature": 0, **body})
+        assert last == "[DONE]"
+        return chunks
+
+
+def joined(chunks, field="content"):
+    return "".join(choice["delta"].get(field) or "" for chunk in chunks for choice in chunk["choices"])
+
+
+@contextmanager
+def on_a_loop(manager):
+    """Holds an async context manager open on a thread of its own."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield asyncio.run_coroutine_threadsafe(manager.__aenter__(), loop).result()
+    finally:
+        asyncio.run_coroutine_threadsafe(manager.__aexit__(None, None, None), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@contextmanager
+def in_process(model, start=True, **options):
+    settings = Settings(model=str(model), **{"port": 0, "cache_disk": 0, **options})
+    host = Host(settings)
+    try:
+        with on_a_loop(listening(settings, host)) as url:
+            client = Client(url)
+            client.host = host
+            if start:
+                host.start()
+                client.served = host.loaded.result()
+            yield client
+    finally:
+        host.stop()
+
+
+def warmlm(*arguments, **environment):
+    command = [sys.executable, "-m", "warmlm", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, env=os.environ | environment)
+
+
+@contextmanager
+def as_process(*arguments, prefix=(), **environment):
+    with tempfile.NamedTemporaryFile() as output:
+        command = [*prefix, sys.executable, "-m", "warmlm", "serve", "--port", "0", *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
+        log = Path(output.name).read_text
+        try:
+            wait_until(lambda: "try: curl" in log() or process.poll() is not None, 600)
+            assert process.poll() is None, log()
+            client = Client(re.search(r"warmlm listening on (\S+)", log())[1])
+            client.process, client.log = process, log
+            yield client
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
