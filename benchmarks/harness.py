@@ -30,6 +30,7 @@ class Reply:
     started: float
     times: list[float]  # of each piece of text
     usage: dict[str, Any]
+    finish_reason: str | None
 
     @property
     def first_token_seconds(self) -> float:
@@ -94,17 +95,20 @@ class Server:
 
     def stream(self, path: str, **body: Any) -> Reply:
         body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}, **body}
-        started, text, times, usage = time.perf_counter(), "", [], {}
+        started, text, times, usage, reason = time.perf_counter(), "", [], {}, None
         with self._request("POST", path, json.dumps(body)) as response:
             if response.status != 200:
                 raise RuntimeError(f"{self.name}: {response.status} {response.read().decode()}")
             for chunk in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
                 usage = chunk.get("usage") or usage
+                if "error" in chunk:
+                    raise RuntimeError(f"{self.name}: {chunk['error']}")
                 for choice in chunk["choices"]:
+                    reason = choice.get("finish_reason") or reason
                     if piece := choice.get("text") or choice.get("delta", {}).get("content"):
                         text += piece
                         times.append(time.perf_counter())
-        return Reply(text, started, times or [time.perf_counter()], usage)
+        return Reply(text, started, times or [time.perf_counter()], usage, reason)
 
     @contextmanager
     def _request(self, method: str, path: str, body: str | None = None) -> Iterator[http.client.HTTPResponse]:

@@ -55,6 +55,23 @@ def rename(server: Server, lines: int) -> dict[str, float]:
     return {"file with a name changed, tokens/s": reply.decode_tps, "  its lines": reply.text.count("\n")}
 
 
+def constrained(server: Server, tokens: int) -> dict[str, float]:
+    item = {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["name", "age"],
+    }
+    form = {
+        "type": "json_schema",
+        "json_schema": {"name": "pets", "schema": {"type": "array", "items": item, "minItems": 50}},
+    }
+    ask = [{"role": "user", "content": "List fifty pets with their names and ages, as JSON."}]
+    return {
+        "free decode, tokens/s": server.chat(ask, tokens, ignore_eos=True).decode_tps,
+        "decode under a schema, tokens/s": server.chat(ask, tokens, response_format=form).decode_tps,
+    }
+
+
 def pause(server: Server, tokens: int) -> dict[str, float]:
     usual = 1 / server.complete("Once upon a time,", 32).decode_tps
     with ThreadPoolExecutor(1) as pool:
@@ -79,7 +96,9 @@ def bandwidth(server: Server, threads: int) -> dict[str, float]:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (prefill, decode, clients, chat, rename, pause, memory, bandwidth)}
+    measures = {
+        each.__name__: each for each in (prefill, decode, clients, chat, rename, constrained, pause, memory, bandwidth)
+    }
     parser = parser_for(__doc__)
     parser.add_argument("--measure", default="prefill:512,decode:0", help=f"NAME:SIZE,... of {', '.join(measures)}")
     arguments = parser.parse_args()

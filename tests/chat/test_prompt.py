@@ -116,7 +116,7 @@ def test_tools_are_described_to_a_template_that_knows_none(prompter):
         tools=(Tool("clock", "Tells the time", {}),),
     )
     assert text.startswith("<|im_start|>system\n") and "Tells the time" in text
-    assert '{"name": "clock", "arguments": {"zone": "UTC"}}' in text and "user\n<tool_response>\nnoon" in text
+    assert '{"name": "clock", "arguments": {"zone": "UTC"}}' in text and "user\nThe result of clock is: noon" in text
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes():

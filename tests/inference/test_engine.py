@@ -136,6 +136,7 @@ def test_a_model_drafting_for_itself_is_always_right(tiny, always_draft, name):
 def test_a_cache_hit_restores_what_dflash_reads(tiny, dflash, tmp_path, kernels):
     def block_logits():
         driven = Driven(tiny(), kernels, draft=str(dflash), cache_dir=tmp_path, cache_disk=10**8)
+        assert bool(driven.engine.runner.plan) == (kernels != "stock")
         reply = driven.submit(TOKENS)
         while not reply.job.generated:
             driven.engine.step()

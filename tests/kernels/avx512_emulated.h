@@ -20,7 +20,8 @@ inline Whole joined(Part low, Part high) {
 }
 
 inline __m512 emulated_cvtph_ps(__m256i x) {
-  return joined<__m512>(_mm256_cvtph_ps(_mm256_castsi256_si128(x)), _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)));
+  return joined<__m512>(_mm256_cvtph_ps(_mm256_castsi256_si128(x)),
+                        _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)));
 }
 
 inline __m256i emulated_cvtps_ph(__m512 x) {
@@ -30,7 +31,8 @@ inline __m256i emulated_cvtps_ph(__m512 x) {
 }
 
 inline __m512i emulated_cvtepu16_epi32(__m256i x) {
-  return joined<__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)), _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)));
+  return joined<__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)),
+                         _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)));
 }
 
 #include "tier/avx512.h"

@@ -58,7 +58,8 @@ void check_matmul(int bits, int group, Float type, uint32_t fill) {
   };
   const auto first = stored(floats, type), second = stored(biases, type);
   const void* data = bits ? (const void*)codes.data() : first.data();
-  const Weights weights(tier, {data, first.data(), second.data(), bits, group, type, 1, width, columns});
+  const Weights weights(tier,
+                        {data, first.data(), second.data(), bits, group, type, 1, width, columns});
   std::vector<float> embedding(columns);
   weights.read_row(width - 2, embedding.data());
   for (int i = 0; i < columns; ++i) expect("embedding", embedding[i], weight(width - 2, i), 0);
@@ -86,9 +87,11 @@ void check_attention(int size, Float type) {
   auto q = numbers(count * size), k = numbers(keys * size), v = numbers(keys * size);
   const auto stored_keys = stored(k, type), stored_values = stored(v, type);
   std::vector<float> out(count * size), alone(size);
-  Head head = {{stored_keys.data(), stored_values.data(), size_t(size), size_t(size), size, size, type}, {}};
+  Head head = {
+      {stored_keys.data(), stored_values.data(), size_t(size), size_t(size), size, size, type}, {}};
   for (int i = 0; i < count; ++i) {
-    head.queries.push_back({&q[i * size], &out[i * size], 5 * i, 3 + 21 * i, nullptr, nullptr, i % 2 ? 1 : -INFINITY});
+    head.queries.push_back(
+        {&q[i * size], &out[i * size], 5 * i, 3 + 21 * i, nullptr, nullptr, i % 2 ? 1 : -INFINITY});
   }
   attention(tier, {&head, 1}, 0.1f);
   for (const Query& query : head.queries) {
@@ -116,7 +119,8 @@ void check_rowwise(int size) {
   double squares = 0;
   for (float value : x) squares += value * value;
   tier.rms_norm(x.data(), w.data(), 0.5f, y.data(), size);
-  for (int i = 0; i < size; ++i) expect("norm", y[i], x[i] * w[i] / std::sqrt(squares / size + 0.5), 1e-5);
+  for (int i = 0; i < size; ++i)
+    expect("norm", y[i], x[i] * w[i] / std::sqrt(squares / size + 0.5), 1e-5);
   tier.activate(Activation::silu, x.data(), w.data(), y.data(), size);
   for (int i = 0; i < size; ++i) expect("swiglu", y[i], x[i] * w[i] / (1 + std::exp(-x[i])), 1e-5);
   tier.combine(Arithmetic::add, x.data(), w.data(), y.data(), size);

@@ -35,6 +35,7 @@ _ERROR_TYPES = {
     504: "timeout_error",
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ENDING = ("stop_reason", "stop_sequence", "stop_details", "container")
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
@@ -119,9 +120,8 @@ class MessageExchange:
             "role": "assistant",
             "model": served.name,
             "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": _usage(len(request.prompts[0].tokens), 0, 0),
+            **dict.fromkeys(_ENDING),
+            "usage": _usage(len(request.prompts[0].tokens), 0),
         }
 
     def opening(self) -> Iterator[bytes]:
@@ -141,11 +141,12 @@ class MessageExchange:
     def _events(self, event: Event) -> Iterator[dict[str, Any]]:
         match event:
             case Text(text=text):
-                yield from self._extend({"type": "text", "text": ""}, text)
+                yield from self._extend({"type": "text", "text": "", "citations": None}, text)
             case Reasoning(text=text):
                 yield from self._extend({"type": "thinking", "thinking": "", "signature": ""}, text)
             case Call(name=name, arguments=arguments):
-                yield from self._start({"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}})
+                block = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}
+                yield from self._start(block | {"caller": {"type": "direct"}})
                 self._blocks[-1]["input"] = arguments
                 for piece in in_deltas(arguments_text(arguments)):
                     yield self._delta({"type": "input_json_delta", "partial_json": piece})
@@ -157,8 +158,10 @@ class MessageExchange:
                     "stop_sequence": stop,
                 }
             case Usage():
-                self._message["usage"] = _usage(event.prompt_tokens, event.cached_tokens, event.completion_tokens)
-                delta = {name: self._message[name] for name in ("stop_reason", "stop_sequence")}
+                self._message["usage"] = _usage(
+                    event.prompt_tokens, event.cached_tokens, event.completion_tokens, event.reasoning_tokens
+                )
+                delta = {name: self._message[name] for name in _ENDING}
                 yield {"type": "message_delta", "delta": delta, "usage": self._message["usage"]}
                 yield {"type": "message_stop"}
             case Failure(error):
@@ -191,11 +194,13 @@ def _event(data: dict[str, Any]) -> bytes:
     return sse.event(dump_json(data), data["type"])
 
 
-def _usage(prompt: int, cached: int, output: int) -> dict[str, int]:
+def _usage(prompt: int, cached: int, output: int = 0, thinking: int = 0) -> dict[str, Any]:
     """The three input counts don't overlap."""
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": output,
+        "output_tokens_details": {"thinking_tokens": thinking},
+        **dict.fromkeys(("cache_creation", "inference_geo", "server_tool_use", "service_tier")),
     }

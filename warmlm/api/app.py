@@ -32,6 +32,7 @@ class App:
             ("POST", "/completions", service.generating(CompletionExchange)),
             ("POST", "/responses", service.generating(partial(ResponseExchange, store))),
             ("GET", "/responses", _refuse_upgrade),
+            ("POST", "/responses/compact", _refuse_compaction),
             ("GET", "/responses/*", store.retrieve),
             ("DELETE", "/responses/*", store.delete),
             ("POST", "/messages", service.generating(anthropic.MessageExchange)),
@@ -65,6 +66,10 @@ class App:
 
     def _with_cors(self, response: Response, request: Request) -> Response:
         return replace(response, headers={**response.headers, **self._access.cors_headers(request)})
+
+
+async def _refuse_compaction(request: Request) -> Response:
+    raise HttpError(404, "compaction is a feature of OpenAI's own service; shorten the history in the client")
 
 
 async def _refuse_upgrade(request: Request) -> Response:

@@ -115,6 +115,7 @@ class ChatExchange(OpenAIExchange):
             "role": "assistant",
             "content": "".join(each.text for each in texts),
             "refusal": None,
+            "annotations": [],
         }
         if reasoning := "".join(event.text for event in events if isinstance(event, Reasoning)):
             message["reasoning_content"] = reasoning

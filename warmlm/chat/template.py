@@ -20,17 +20,23 @@ FALLBACK = (
 )
 FALLBACK_STOPS = ("\n\nUser:", "\nUser:")
 
-_TOOLS_DESCRIBED = """You can call functions. These are their signatures:
+# Small models need the example, and the last line: without them they call again, or repeat the result's markup.
+_TOOLS_DESCRIBED = """Answer in plain words when you can. When you need one of these functions, call it:
 <tools>
 {tools}
 </tools>
 
-When a request needs one of them, reply with only the call, in exactly this format:
-<tool_call>
-{{"name": "function_name", "arguments": {{"parameter": "value"}}}}
+For example, if there were a function get_time:
+User: What time is it in Rome?
+Assistant: <tool_call>
+{{"name": "get_time", "arguments": {{"city": "Rome"}}}}
 </tool_call>
-
-The result comes back between <tool_response> tags. Use it to answer the user in plain words."""
+User: The result of get_time is: 14:05
+Assistant: It is 14:05 in Rome.
+User: Thanks! What is the capital of Spain?
+Assistant: The capital of Spain is Madrid."""
+_RESULT = "The result of {name} is: {content}\n\n"
+_AFTER_RESULTS = "If that is all you need, tell me the answer in a sentence."
 
 # Claude Code starts its system prompt with a line that is new in each request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -144,10 +150,9 @@ def _described(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
     plain: list[Message] = []
     for previous, message in zip([None, *messages], messages, strict=False):
         if message.role == "tool":
-            earlier = [plain.pop().content] if previous and previous.role == "tool" else []
-            plain.append(
-                Message("user", "\n".join([*earlier, f"<tool_response>\n{message.content}\n</tool_response>"]))
-            )
+            earlier = plain.pop().content.removesuffix(_AFTER_RESULTS) if previous and previous.role == "tool" else ""
+            result = _RESULT.format(name=message.name or "the call", content=message.content)
+            plain.append(Message("user", earlier + result + _AFTER_RESULTS))
             continue
         calls = [
             json.dumps({"name": each.name, "arguments": each.arguments}, ensure_ascii=False)
@@ -158,7 +163,11 @@ def _described(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
     if not tools:
         return plain
     listed = "\n".join(json.dumps(as_function(tool), ensure_ascii=False) for tool in tools)
-    system = plain.pop(0) if plain and plain[0].role in ("system", "developer") else Message("system")
+    system = (
+        plain.pop(0)
+        if plain and plain[0].role in ("system", "developer")
+        else Message("system", "You are a helpful assistant.")
+    )
     return [replace(system, content=join_parts([system.content, _TOOLS_DESCRIBED.format(tools=listed)])), *plain]
 
 

@@ -95,6 +95,8 @@ class Plan::Recorder {
     if (kArithmetic.contains(name) && array.dtype() == mx::float32) {
       return step(arithmetic_op(tier_, kArithmetic.at(name)), array);
     }
+    if (name == "Concatenate" && array.size() == size_t(array.shape(-1)))
+      return step(join_op(), array);
     const int offset = offset_in_input(array, name);
     const Value whole = value_of(array.inputs()[0]);
     return {whole.buffer, whole.offset + offset, int(array.size())};

@@ -84,6 +84,15 @@ RowOp rope_op(const Tier& tier, Rotation shape, float scale) {
   };
 }
 
+RowOp join_op() {
+  return [](Inputs in, Rows out, const Batch& batch) {
+    for_each_row(batch, out.width, [&](int row) {
+      float* next = out[row];
+      for (const Rows& part : in) next = std::copy_n(part[row], part.width, next);
+    });
+  };
+}
+
 RowOp store_op(const Tier& tier, int layer) {
   return [=, &tier](Inputs in, Rows, const Batch& batch) {
     for_each_row(batch, in[0].width, [&](int row) {

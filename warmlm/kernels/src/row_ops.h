@@ -36,6 +36,7 @@ RowOp rms_norm_op(const Tier&, int size, float eps);  // x, [weight]
 RowOp activation_op(const Tier&, Activation);         // gate, [factor]
 RowOp arithmetic_op(const Tier&, Arithmetic);         // a, b
 RowOp rope_op(const Tier&, Rotation, float scale);    // x, position, frequencies
+RowOp join_op();                                      // any number, laid end to end
 RowOp store_op(const Tier&, int layer);               // keys, values
 // The result of the layer's store, queries, [sinks]. A window of 0 is no window.
 RowOp attend_op(const Tier&, int layer, int window, float scale);

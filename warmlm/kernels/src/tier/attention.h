@@ -11,7 +11,7 @@ namespace {
 constexpr int kQueryTile = 3;
 constexpr int kKeyTile = 4;
 constexpr int kValueVectors = 4;
-constexpr int kKeyBlock = 64;  // keys that stay in L1 while every tile of queries passes over them
+constexpr int kKeyBlock = 96;  // keys that stay in L1 while every tile of queries passes over them
 constexpr int kKeysAhead = 16;
 
 struct Range {
@@ -31,17 +31,20 @@ inline void prefetch_row(const T* row, int size) {
   for (int i = 0; i < size; i += kCacheLine / sizeof(T)) __builtin_prefetch(row + i);
 }
 
-template <class T, int Rows>
+// Size is the head size, or 0 for any. At 64 the loop is so short that its upkeep shows.
+template <class T, int Rows, int Size>
 [[gnu::noinline]] void score_tile(const AttentionJob& job, int row, Range keys) {
-  const int size = job.kv.key_size;
-  const size_t stride = job.kv.key_stride;
+  const int size = Size ? Size : job.kv.key_size;
+  const size_t stride = job.kv.key_stride, score_stride = job.score_stride;
+  const T* const all_keys = (const T*)job.kv.keys;
+  float* const scores = job.scores + row * score_stride;
   const float* queries[Rows];
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
     queries[r] = job.queries[row + r].query;
   for (int key = keys.first; key < keys.end; key += kKeyTile) {
     const T* rows[kKeyTile];
     WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
-      rows[k] = (const T*)job.kv.keys + least(key + k, keys.end - 1) * stride;
+      rows[k] = all_keys + least(key + k, keys.end - 1) * stride;
       if (row == 0) prefetch_row(rows[k] + kKeysAhead * stride, size);
     }
     F32 sums[Rows][kKeyTile] = {};
@@ -56,8 +59,7 @@ template <class T, int Rows>
       }
     }
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
-      float* scores = job.scores + (row + r) * job.score_stride + key;
-      store_sums(scores, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+      store_sums(scores + r * score_stride + key, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
     }
   }
 }
@@ -103,7 +105,7 @@ template <class T, int Rows, int Vectors>
   }
   const T* values = (const T*)job.kv.values + keys.first * stride + column;
   for (int key = keys.first; key < keys.end; ++key, values += stride) {
-    prefetch_row(values + kKeyBlock * stride, Vectors * kLanes);
+    if (row == 0) prefetch_row(values + kKeyBlock * stride, Vectors * kLanes);
     F32 weights[Rows];
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
       weights[r] = splat(scores[r * score_stride + key]);
@@ -145,7 +147,8 @@ void attend_over(const AttentionJob& job) {
     while (query->first < query->end && !query->allowed[query->end - 1]) --query->end;
   }
   for_each_block(job, [&](auto rows, int row, Range keys) {
-    score_tile<T, decltype(rows)::value>(job, row, keys);
+    constexpr int kRows = decltype(rows)::value;
+    (job.kv.key_size == 64 ? score_tile<T, kRows, 64> : score_tile<T, kRows, 0>)(job, row, keys);
   });
   for (int row = 0; row < job.count; ++row) {
     const int tile = row - row % kQueryTile;
