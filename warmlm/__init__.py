@@ -1,3 +1,8 @@
-"""A small, fast LLM server on MLX. The command line and the HTTP routes are its public surface."""
+"""A small, fast LLM server on MLX. These names, the command line and the HTTP routes are its public surface."""
 
-__version__ = "0.1.0"
+from warmlm.errors import RequestError, StartupError
+from warmlm.model import Model, Reply, Stream
+from warmlm.version import VERSION
+
+__version__ = VERSION
+__all__ = ["Model", "Reply", "RequestError", "StartupError", "Stream"]

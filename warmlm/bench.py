@@ -27,7 +27,7 @@ def bench(settings: Settings) -> Iterator[str]:
     host.start()
     try:
         served = host.loaded.result()
-        threads, weights = settings.threads or machine.cpu_count(), served.engine.runner.weight_bytes
+        threads, weights = settings.threads or machine.cpu_count(), served.local.engine.runner.weight_bytes
         yield f"{served.name}: {weights / 1e6:.0f} MB of weights, kernels {served.kernels}, {threads} cores"
         room = served.prompter.maximum // 2
         trial = _run(served, _random_tokens(served, min(8, room)), 3)

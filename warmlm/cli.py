@@ -10,10 +10,10 @@ import threading
 import time
 from contextlib import suppress
 
-from warmlm import __version__, machine
 from warmlm.errors import StartupError
 from warmlm.flags import add_flags, read_settings
 from warmlm.settings import DEFAULT_MODEL, Settings
+from warmlm.version import VERSION
 
 _OPEN_FILES = 4096  # room for every connection that the listener allows
 
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warmlm", description="A small, fast LLM server on MLX.")
-    parser.add_argument("--version", action="version", version=f"warmlm {__version__}")
+    parser.add_argument("--version", action="version", version=f"warmlm {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     variables = "Each flag also reads a variable: --cache-dir reads WARMLM_CACHE_DIR."
     for name, command, flags, about in (
@@ -49,6 +49,10 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("positional", nargs="?", metavar="MODEL", help=f"a Hub id or a folder ({DEFAULT_MODEL})")
         add_flags(sub, flags)
         sub.set_defaults(command=command)
+    about = "run models for another program, over stdin and stdout"
+    sub = commands.add_parser("bridge", help=about, description=about, epilog=variables, allow_abbrev=False)
+    add_flags(sub, ("quantize", "trust_remote_code", "device", "threads", "parallel", "cache_memory", "cache_dir"))
+    sub.set_defaults(command=_bridge)
     actions = commands.add_parser("cache", help="list or clear the disk cache").add_subparsers(required=True)
     for name, command, about in (
         ("list", _cache_list, "show what is stored"),
@@ -87,6 +91,13 @@ def _serve(settings: Settings) -> None:
     asyncio.run(until_signal())
 
 
+def _bridge(settings: Settings) -> None:
+    from warmlm.api.bridge import Bridge
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it flushes the cache
+    Bridge(settings).run()
+
+
 def _bench(settings: Settings) -> None:
     from warmlm.bench import bench
 
@@ -97,7 +108,7 @@ def _bench(settings: Settings) -> None:
 def _cache_list(settings: Settings) -> None:
     from warmlm.cache.folder import summarise
 
-    root = settings.cache_dir or machine.cache_folder()
+    root = settings.cache_root
     summaries = summarise(root)
     if summaries:
         print(f"{'SIZE':>10}  {'TOKENS':>9}  {'LAST USED':16}  MODEL")
@@ -111,7 +122,7 @@ def _cache_list(settings: Settings) -> None:
 def _cache_clear(settings: Settings) -> None:
     from warmlm.cache.folder import clear
 
-    root = settings.cache_dir or machine.cache_folder()
+    root = settings.cache_root
     try:
         print(f"removed {_megabytes(clear(root))} from {root}")
     except OSError as error:

@@ -72,6 +72,7 @@ GROUPS = {
         Flag("--port", "PORT", _within(int, 0, 65535), "port to listen on (8080; 0 picks one)"),
         Flag("--unix-socket", "PATH", _path, "listen here, and not on TCP"),
         Flag("--api-key", "KEY", str, "key that clients must send"),
+        Flag("--request-timeout", "SECONDS", _within(float, 0.001, 10**7), "end a request with 504 after this long"),
         Flag("--allow-origin", "ORIGIN", _names, "web origins to allow beside local ones; * for all"),
         Flag("--allow-host", "NAME", _names, "host names to answer to on loopback; * for all"),
     ],
@@ -79,6 +80,8 @@ GROUPS = {
         Flag("--model --target", "MODEL", str, "the same as MODEL"),
         Flag("--tokenizer", "MODEL", str, "take the tokenizer from here"),
         Flag("--revision", "REV", str, "branch, tag or commit on the Hub"),
+        Flag("--adapter", "PATH", _path, "folder of a LoRA adapter from mlx-lm"),
+        Flag("--idle-unload", "SECONDS", _within(float, 0.001, 10**7), "free the model after this long without work"),
         Flag("--chat-template", "FILE", _path, "Jinja template to use in place of the model's"),
         Flag("--quantize", "4|8", _one_of({"4": 4, "8": 8}), "quantise the weights while loading"),
         Flag("--max-seq-len", "N", _within(int, 2), "context length (the model's)"),
@@ -87,6 +90,7 @@ GROUPS = {
     "compute": [
         Flag("--device", "auto|cpu|gpu", _one_of({"auto": "auto", "cpu": "cpu", "gpu": "gpu"}), "where to run (auto)"),
         Flag("--threads --nthreads", "N", _within(int, 1, 1024), "threads of the CPU kernels (the usable cores)"),
+        Flag("--sock", "PATH", _path, "generate with the outside engine on this Unix socket"),
         Flag("--parallel", "N", _within(int, 1, 256), "replies to generate at once (8)"),
     ],
     "sampling defaults": [

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,14 @@ def memory_bytes(root: Path = Path("/")) -> int:
         if limit.isdigit():
             total = min(total, int(limit))
     return total
+
+
+def resident_bytes() -> tuple[int, int]:
+    """This process's memory now, and at its peak. Without /proc, both are the peak."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    pages = _read(Path("/proc/self/statm")).split()
+    now = int(pages[1]) * os.sysconf("SC_PAGE_SIZE") if pages else peak
+    return now, max(now, peak)
 
 
 def cache_folder() -> Path:

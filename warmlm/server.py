@@ -6,9 +6,10 @@ import logging
 import os
 import shlex
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Any, TypeVar
 
 from warmlm.api.access import Access, is_loopback
 from warmlm.api.app import App
@@ -21,19 +22,38 @@ from warmlm.inference.host import Host, Served
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
+_T = TypeVar("_T")
 
 
 @asynccontextmanager
 async def listening(settings: Settings, host: Host) -> AsyncIterator[str]:
     """Answers HTTP for `host`'s model, and gives the URL."""
     limits = Limits()
-    service = Service(host, limits)
-    listener = Listener(App(service, Status(host, settings.model_name), Access(settings)), limits)
+    service = Service(host, limits, settings.request_timeout)
+    listener = Listener(App(service, Status(host, settings), Access(settings)), limits)
     try:
         yield await _bind(listener, settings)
     finally:
         await listener.close()
         service.close()
+
+
+@contextmanager
+def in_background(manager: AbstractAsyncContextManager[_T]) -> Iterator[_T]:
+    """Holds `manager` open on an event loop in a thread of its own."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="warmlm-http", daemon=True)
+    thread.start()
+    try:
+        value = asyncio.run_coroutine_threadsafe(manager.__aenter__(), loop).result()
+        try:
+            yield value
+        finally:
+            asyncio.run_coroutine_threadsafe(manager.__aexit__(None, None, None), loop).result()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
 
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:

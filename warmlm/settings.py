@@ -1,7 +1,11 @@
 """What the user chose. None means: decide from the model or the machine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from warmlm import machine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -15,7 +19,14 @@ class Settings:
     allow_origin: tuple[str, ...] = ()
     allow_host: tuple[str, ...] = ()
 
+    request_timeout: float | None = None
+
     model: str = DEFAULT_MODEL
+    adapter: Path | None = None
+    idle_unload: float | None = None
+    sock: Path | None = None
+    model_config: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer_config: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: str | None = None
     revision: str | None = None
     chat_template: Path | None = None
@@ -34,9 +45,14 @@ class Settings:
     cache_memory: int | None = None
     cache_disk: int = 5 * 2**30
     cache_dir: Path | None = None
+    cache_entries: int | None = None  # conversations on disk
 
     draft: str = "lookup"
     block_size: int | None = None
+
+    @property
+    def cache_root(self) -> Path:
+        return self.cache_dir or machine.cache_folder()
 
     @property
     def model_name(self) -> str:

@@ -5,7 +5,7 @@ import time
 from contextlib import asynccontextmanager, contextmanager
 
 import pytest
-from support.servers import on_a_loop, wait_until
+from support.servers import wait_until
 
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import parse_json
@@ -13,6 +13,7 @@ from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.listener import Listener
 from warmlm.httpcore.messages import Response
 from warmlm.httpcore.router import Router
+from warmlm.server import in_background
 
 
 class Echo:
@@ -55,7 +56,7 @@ def serving(host="127.0.0.1", path=None, **limits):
         yield await (listener.listen_unix(path) if path else listener.listen_tcp(host, 0))
         await listener.close()
 
-    with on_a_loop(listening()) as url:
+    with in_background(listening()) as url:
         application.connect = lambda: socket.create_connection((host, int(url.rpartition(":")[2])), 10)
         yield application
 

@@ -53,13 +53,15 @@ def test_penalties(xp):
     assert draws(xp, 5, temperature=0, presence_penalty=2) == [3, 300, 301, 699, 3]
     assert draws(xp, 4, temperature=0, frequency_penalty=0.4) == [3, 3, 300, 3]
     assert draws(xp, 2, temperature=0, repetition_penalty=2, prompt=[3]) == [300, 3]
+    assert draws(xp, 4, temperature=0, repetition_penalty=9, repetition_context_size=2) == [3, 300, 301, 3]
     assert draws(xp, 1, temperature=0, presence_penalty=2, prompt=[3]) == [3]
 
 
 @BOTH
 def test_a_draw_after_unsettled_tokens_is_the_draw_after_accepting_them(xp):
-    expected = draws(xp, 12, frequency_penalty=0.5)
-    sampler = Sampler(xp, Sampling(seed=1, frequency_penalty=0.5), 0, [0], 700)
+    penalties = {"frequency_penalty": 0.5, "repetition_penalty": 3, "repetition_context_size": 2}
+    expected = draws(xp, 12, **penalties)
+    sampler = Sampler(xp, Sampling(seed=1, **penalties), 0, [0], 700)
     assert [sampler.draw(logits(xp), expected[:count]).item() for count in range(12)] == expected
 
 

@@ -1,6 +1,7 @@
 """An engine that the test steps itself, on its own thread."""
 
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -57,9 +58,15 @@ class Reply:
 
 class Driven:
     def __init__(self, folder, kernels=BACKENDS[0], **settings):
-        settings = {"cache_disk": 0, "draft": "none", "threads": 2, **settings}
+        settings = {
+            "cache_disk": 0,
+            "draft": "none",
+            "threads": 2,
+            "cache_dir": Path(os.environ["WARMLM_CACHE_DIR"]),
+            **settings,
+        }
         self.served = load(Settings(model=str(folder), **settings), folder, backend(kernels))
-        self.engine = self.served.engine
+        self.engine = self.served.local.engine
         self.cache = self.engine.store.cache
 
     def prompt(self, *turns, system=None):
@@ -71,7 +78,7 @@ class Driven:
         options = {"top_logprobs": 3, "ignore_eos": True, **options}
         reply = Reply()
         request = Request((prompt,), sampling or Sampling(temperature=0), max_tokens=max_tokens, **options)
-        reply.job = self.engine.submit(request, reply.events.append)
+        reply.job = self.served.engine.submit(request, reply.events.append)
         return reply
 
     def finish(self, *replies):
@@ -84,8 +91,8 @@ class Driven:
         return self.finish(self.submit(*arguments, **options))
 
     def close(self):
-        self.engine.stop()
-        self.engine.run()
+        self.served.engine.stop()
+        self.served.engine.run()
 
 
 def assert_same(a, b, exact):

@@ -1,6 +1,5 @@
 """Real servers on real sockets: in this process, or as the command that a user runs."""
 
-import asyncio
 import http.client
 import json
 import os
@@ -8,7 +7,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +16,7 @@ import anthropic
 import openai
 
 from warmlm.inference.host import Host
-from warmlm.server import listening
+from warmlm.server import in_background, listening
 from warmlm.settings import Settings
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,26 +79,11 @@ def joined(chunks, field="content"):
 
 
 @contextmanager
-def on_a_loop(manager):
-    """Holds an async context manager open on a thread of its own."""
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    try:
-        yield asyncio.run_coroutine_threadsafe(manager.__aenter__(), loop).result()
-    finally:
-        asyncio.run_coroutine_threadsafe(manager.__aexit__(None, None, None), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
-
-
-@contextmanager
 def in_process(model, start=True, **options):
     settings = Settings(model=str(model), **{"port": 0, "cache_disk": 0, **options})
     host = Host(settings)
     try:
-        with on_a_loop(listening(settings, host)) as url:
+        with in_background(listening(settings, host)) as url:
             client = Client(url)
             client.host = host
             if start:

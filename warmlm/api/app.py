@@ -6,10 +6,10 @@ from functools import partial
 from warmlm.api import anthropic, openai, tokens
 from warmlm.api.access import Access
 from warmlm.api.openai_chat import ChatExchange
-from warmlm.api.openai_completions import CompletionExchange
 from warmlm.api.response_store import ResponseStore
 from warmlm.api.responses import ResponseExchange
 from warmlm.api.service import Service
+from warmlm.api.socket_completions import completion_exchange
 from warmlm.api.status import Status
 from warmlm.errors import RequestError
 from warmlm.httpcore.json_body import json_response
@@ -29,7 +29,7 @@ class App:
             ("GET", "/models", status.models),
             ("GET", "/models/*", status.model),
             ("POST", "/chat/completions", service.generating(ChatExchange)),
-            ("POST", "/completions", service.generating(CompletionExchange)),
+            ("POST", "/completions", service.generating(completion_exchange)),
             ("POST", "/responses", service.generating(partial(ResponseExchange, store))),
             ("GET", "/responses", _refuse_upgrade),
             ("POST", "/responses/compact", _refuse_compaction),

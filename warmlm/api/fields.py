@@ -86,7 +86,7 @@ class Fields:
 
 
 def shown(value: Any) -> str:
-    text = json.dumps(value[:80] if isinstance(value, str | list) else value)
+    text = json.dumps(value[:80] if isinstance(value, str | list) else value, default=repr)
     return text if len(text) <= 80 else text[:77] + "..."
 
 

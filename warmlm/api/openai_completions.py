@@ -7,6 +7,7 @@ from typing import Any
 from warmlm.api.fields import Fields
 from warmlm.api.openai import OpenAIExchange
 from warmlm.api.options import MAX_TOP_LOGPROBS, read_request, refuse_lacking
+from warmlm.chat.prompt import Prompt
 from warmlm.inference.host import Served
 from warmlm.inference.request import Event, Finish, Logprob, PromptScores, Text
 
@@ -16,6 +17,7 @@ _LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 class CompletionExchange(OpenAIExchange):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    default_cap: int | None = None
 
     def __init__(self, fields: Fields, served: Served) -> None:
         super().__init__(fields, served)
@@ -34,8 +36,8 @@ class CompletionExchange(OpenAIExchange):
         caps = [cap for name in ("max_completion_tokens", "max_tokens") if (cap := fields.integer(name, 0)) is not None]
         self.request = replace(
             request,
-            prompts=tuple(map(served.prompter.text, given)),
-            max_tokens=caps[0] if caps else None,
+            prompts=tuple(self.prompt_for(each, served) for each in given),
+            max_tokens=caps[0] if caps else self.default_cap,
             top_logprobs=top,
             score_prompt=echo and top is not None,
         )
@@ -43,6 +45,9 @@ class CompletionExchange(OpenAIExchange):
             [each if isinstance(each, str) else self._vocabulary.decode(each) for each in given] if echo else []
         )
         self._offsets = [0] * len(self.choices)
+
+    def prompt_for(self, given: str | list[int], served: Served) -> Prompt:
+        return served.prompter.text(given)
 
     def opening(self) -> Iterator[bytes]:
         for choice in self.choices if self._echoes and not self.request.score_prompt else ():

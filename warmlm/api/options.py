@@ -71,6 +71,7 @@ def _read_sampling(fields: Fields, served: Served) -> Sampling:
         # The second is llama.cpp's name for it.
         "repetition_penalty": fields.number("repetition_penalty", 0.01, 100)
         or fields.number("repeat_penalty", 0.01, 100),
+        "repetition_context_size": fields.integer("repetition_context_size", 0, 2**31),
         "logit_bias": _read_bias(fields, served.token_count),
     }
     return replace(served.defaults, **{name: value for name, value in stated.items() if value is not None})

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol, TypeVar
 
 from warmlm.api.fields import Fields
@@ -39,8 +39,8 @@ class Exchange(Protocol):
 
 
 class Service:
-    def __init__(self, host: Host, limits: Limits) -> None:
-        self._host, self._limits = host, limits
+    def __init__(self, host: Host, limits: Limits, timeout: float | None) -> None:
+        self._host, self._limits, self._timeout = host, limits, timeout
         self._workers = ThreadPoolExecutor(4, "warmlm-request")
 
     def close(self) -> None:
@@ -71,15 +71,22 @@ class Service:
                 queue.put_nowait(Failure(exchange.refusal))
                 return event_stream(_stream(exchange, queue), lambda: None)
             job = served.engine.submit(exchange.request, sink)
-            if exchange.stream:
-                return event_stream(_stream(exchange, queue), job.cancel)
-            try:
-                last = await queue.get()
-            finally:
-                job.cancel()
-            if isinstance(last, Failure):
-                raise last.error
-            return await loop.run_in_executor(self._workers, lambda: json_response(exchange.whole([*events, last])))
+            late = Failure(RequestError(f"the request took more than --request-timeout, {self._timeout} s", status=504))
+            timer = loop.call_later(self._timeout, queue.put_nowait, late) if self._timeout else None
+            with ExitStack() as running:
+                running.callback(job.cancel)
+                running.callback(timer.cancel if timer else lambda: None)
+                first = None
+                if not exchange.stream or served.mode == "socket":
+                    # An outside engine has no stream to lose, and by waiting we can give its faults their status.
+                    with suppress(TimeoutError):
+                        first = await asyncio.wait_for(queue.get(), HEARTBEAT_SECONDS if exchange.stream else None)
+                if isinstance(first, Failure):
+                    raise first.error
+                if exchange.stream or not first:
+                    return event_stream(_stream(exchange, queue, first), running.pop_all().close)
+            events.append(first)
+            return await loop.run_in_executor(self._workers, lambda: json_response(exchange.whole(events)))
 
         return handle
 
@@ -95,14 +102,16 @@ class Service:
         return result, served
 
 
-async def _stream(exchange: Exchange, queue: asyncio.Queue[Event]) -> AsyncGenerator[bytes, None]:
+async def _stream(
+    exchange: Exchange, queue: asyncio.Queue[Event], first: Event | None = None
+) -> AsyncGenerator[bytes, None]:
     yield b"".join(exchange.opening())
     now = asyncio.get_running_loop().time
     due = now() + HEARTBEAT_SECONDS
     while True:
         try:
             async with asyncio.timeout_at(due):
-                event = await queue.get()
+                event, first = first or await queue.get(), None
         except TimeoutError:
             data, last = exchange.heartbeat(), False
         else:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from bisect import bisect_right
 from collections import defaultdict, deque
@@ -43,17 +44,23 @@ class DiskSegment:
 
 
 class DiskCache:
-    def __init__(self, root: Path, budget: int, identity: str, model: str) -> None:
+    def __init__(self, root: Path, budget: int, identity: str, model: str, conversations: int | None = None) -> None:
+        self._conversations = conversations
         self.tree: RadixTree[DiskSegment] = RadixTree(budget, self._delete)
         self._root, self._identity, self._model = root, identity, model
         self._folder = folder.model_folder(root, identity)
-        self._writer = ThreadPoolExecutor(1, "warmlm-disk-write")
+        self._writer = ThreadPoolExecutor(1, "warmlm-disk-write", _yield_to_inference)
         self._readers = ThreadPoolExecutor(2, "warmlm-disk-read")
         self._queued = self._written = 0  # bytes; each is changed by one thread only
         self._lost: deque[File] = deque()
         self._retry_at = 0.0
         self._scan()
         self.tree.make_room(0, ())
+        self._limit_conversations()
+
+    def conversations(self) -> list[Node[DiskSegment]]:
+        """The node that each ends in, the least recently used first."""
+        return [node for node in self.tree if node.tokens[0] >= 0 and node.children.keys() <= {SNAPSHOT}]
 
     @property
     def failing(self) -> bool:
@@ -80,6 +87,7 @@ class DiskCache:
             return True
         finally:
             self.tree.touch(node)
+            self._limit_conversations()
 
     def read(self, node: Node[DiskSegment], start: int, end: int, done: Callable[[], None]) -> Future[Rows | None]:
         """The rows for positions `start` to `end`, or None if the file turns out to be bad."""
@@ -104,7 +112,7 @@ class DiskCache:
         self._writer.submit(lambda: None).result()
 
     def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
+        self._readers.shutdown()
         self._writer.shutdown()
 
     def _write(self, file: File, header: Header, rows: Rows) -> None:
@@ -132,6 +140,12 @@ class DiskCache:
         except (OSError, MemoryError, files.BadFile):
             self._lost.append(file)
             return None
+
+    def _limit_conversations(self) -> None:
+        for node in self.conversations()[: -self._conversations] if self._conversations else ():
+            while node.parent and node.parent.children.keys() - {SNAPSHOT} == {node.tokens[0]}:
+                node = node.parent
+            self.tree.remove(node)
 
     def _delete(self, segment: DiskSegment) -> None:
         if segment.nbytes:
@@ -182,6 +196,13 @@ class DiskCache:
                     if str(longer := prefix.extended(tokens[header.start : start])) in following:
                         frontier.append((tokens[:start], longer))
         return used
+
+
+def _yield_to_inference() -> None:
+    """The kernels wait for any of their threads that loses its core. Only on Linux is niceness a thread's own."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(10)
 
 
 def _quietly(operation: Callable[[Path], None], path: Path) -> None:

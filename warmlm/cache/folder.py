@@ -1,6 +1,7 @@
 """The cache folder as a whole: one subfolder for each model. It touches only files that have our names."""
 
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from warmlm.cache.tree import SNAPSHOT
 
 DRAFTS = "drafts"  # a draft model's KV, laid out like the folder above it
 
+_QUANTIZED = "quantized"
+_QUANTIZED_FOLDER = re.compile(r"[0-9a-f]{32}-q[0-9](\.\w+)?")  # with a suffix while it is being written
 _MODEL_FOLDER = re.compile(r"kv[0-9]+-[0-9a-f]{16}")
 _FILE = re.compile(rf"[0-9]{{7,}}-[0-9a-f]{{32}}\{files.SUFFIX}|tmp\w+\{files.UNFINISHED_SUFFIX}")
 
@@ -32,6 +35,10 @@ class Summary:
 
 def model_folder(root: Path, identity: str) -> Path:
     return root / f"kv{files.FORMAT_VERSION}-{identity[:16]}"
+
+
+def quantized_folder(root: Path, digest: str, bits: int) -> Path:
+    return root / _QUANTIZED / f"{digest[:32]}-q{bits}"
 
 
 def model_folders(root: Path) -> list[Path]:
@@ -60,12 +67,15 @@ def summarise(root: Path) -> list[Summary]:
         if listed:
             nbytes, used = sum(file.nbytes for file in listed), max(file.used for file in listed)
             summaries.append(Summary(model, folder, tokens, nbytes, used))
-    return summaries
+    return summaries + _quantized(root)
 
 
 def clear(root: Path) -> int:
     """Returns the bytes freed. A running server only sees misses."""
     freed = 0
+    for weights in _quantized(root):
+        shutil.rmtree(weights.folder)
+        freed += weights.nbytes
     for folder in model_folders(root) + model_folders(root / DRAFTS):
         for file in list_files(folder):
             file.path.unlink(missing_ok=True)
@@ -73,6 +83,16 @@ def clear(root: Path) -> int:
         with suppress(OSError):
             folder.rmdir()
     return freed
+
+
+def _quantized(root: Path) -> list[Summary]:
+    summaries = []
+    for folder in _entries(root / _QUANTIZED):
+        with suppress(OSError):
+            if _QUANTIZED_FOLDER.fullmatch(folder.name):
+                nbytes = sum(path.stat().st_size for path in _entries(folder))
+                summaries.append(Summary("quantised weights", folder, 0, nbytes, folder.stat().st_mtime))
+    return summaries
 
 
 def _entries(folder: Path) -> list[Path]:

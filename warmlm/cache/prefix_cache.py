@@ -116,6 +116,8 @@ class PrefixCache:
             while self.catch_up():
                 self.disk.flush()
             self.disk.close()
+        self.disk = None
+        self._dropped.clear()
 
     def _trees(self) -> list[RadixTree[Any]]:
         if not self.disk:

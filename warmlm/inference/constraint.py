@@ -110,4 +110,6 @@ def _schemas(conversation: Conversation, schema_param: str) -> Iterator[tuple[st
 
 
 def _reason(error: str) -> str:
-    return one_line(ValueError(error)).rpartition("failed to compile JSON schema: ")[2]
+    reason = one_line(ValueError(error)).rpartition("failed to compile JSON schema: ")[2]
+    # llguidance suggests an option that would let invalid replies through.
+    return "oneOf has options that may overlap; use anyOf" if "coerce_one_of" in reason else reason

@@ -1,9 +1,8 @@
 """The inference loop. Each step schedules one pass over the model, runs it, and emits what came of it."""
 
 import logging
-import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +11,12 @@ import mlx.core as mx
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError
 from warmlm.inference.admission import Admission
-from warmlm.inference.drafters.base import Drafter
 from warmlm.inference.job import Job, Sequence
-from warmlm.inference.pacing import Pacing
-from warmlm.inference.request import PromptScores, Request, Sink
-from warmlm.inference.runner import Runner, Span
+from warmlm.inference.request import PromptScores
+from warmlm.inference.resident import Resident
+from warmlm.inference.runner import Span
 from warmlm.inference.sampler import Scores
 from warmlm.inference.scheduler import Scheduler
-from warmlm.inference.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -50,47 +47,18 @@ class Flight:
 
 
 class Engine:
-    """`submit` and `stop` are for any thread. `run` is the inference thread, which must have made the runner."""
+    """It belongs to the inference thread. `wake` is called, from any thread, when there is more to do."""
 
     def __init__(
-        self,
-        runner: Runner,
-        store: Store,
-        vocabulary: Vocabulary,
-        pacing: Pacing,
-        drafter: Drafter | None,
-        *,
-        context: int,
-        parallel: int,
+        self, resident: Resident, scheduler: Scheduler, wake: Callable[[], None], vocabulary: Vocabulary, context: int
     ) -> None:
-        self.runner, self.store, self.drafter, self._pacing = runner, store, drafter, pacing
-        self.scheduler = Scheduler(parallel)
-        self._wake = threading.Event()
-        self._admission = Admission(runner, store, self.scheduler, vocabulary, context, self._wake.set)
+        self.runner, self.store, self.drafter = resident.runner, resident.store, resident.drafter
+        self.scheduler, self._pacing = scheduler, resident.pacing
+        self._admission = Admission(self.runner, self.store, scheduler, vocabulary, context, wake)
         self._flights: list[Flight] = []
         self._landed = 0.0
         self._chunk_budget = 0
-        self._stopping = False
-        store.cache.held = lambda: [sequence.tokens for sequence in self.scheduler.running]
-
-    def submit(self, request: Request, sink: Sink) -> Job:
-        job = Job(request, sink, self._wake.set)
-        self.scheduler.enqueue(job)
-        self._wake.set()
-        return job
-
-    def stop(self) -> None:
-        self._stopping = True
-        self._wake.set()
-
-    def run(self) -> None:
-        try:
-            while not self._stopping:
-                self._wake.clear()
-                if not self.step():
-                    self._rest()
-        finally:
-            self._close()
+        self.store.cache.held = lambda: [sequence.tokens for sequence in scheduler.running]
 
     def step(self) -> bool:
         """False if there was nothing to run."""
@@ -300,20 +268,13 @@ class Engine:
         for sequence in [sequence for sequence in self.scheduler.running if sequence.job.ended]:
             self._retire(sequence, keep=False)
 
-    def _rest(self) -> None:
-        mx.clear_cache()
-        # While the disk is behind we look in on it. Otherwise an idle server sleeps until it is woken.
-        self._wake.wait(1 if self.store.cache.catch_up() else None)
-
-    def _close(self) -> None:
-        jobs = self.scheduler.close()
+    def close(self) -> None:
+        """Keeps the work of running sequences, and flushes the cache."""
         try:
             self._land_all()
             for sequence in list(self.scheduler.running):
                 self._retire(sequence)
         finally:
-            for job in jobs:
-                job.fail(RequestError("the server is stopping", status=503))
             self.store.close()
             if self.drafter:
                 self.drafter.close()

@@ -7,18 +7,32 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from warmlm.chat.prompt import Prompter
 from warmlm.errors import StartupError, one_line
-from warmlm.inference.request import Sampling
+from warmlm.inference.request import Request, Sampling, Sink
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
     from warmlm.inference.constraint import Grammars
-    from warmlm.inference.engine import Engine
+    from warmlm.inference.job import Job
+    from warmlm.inference.residence import Residence
 
 log = logging.getLogger(__name__)
+
+
+class Generator(Protocol):
+    """Whatever turns requests into events. `run` is the inference thread, and the rest is for any thread."""
+
+    @property
+    def loaded(self) -> bool: ...
+
+    def submit(self, request: Request, sink: Sink) -> "Job": ...
+
+    def run(self) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -26,13 +40,18 @@ class Served:
     """A loaded model, as the dialects see it."""
 
     name: str
-    engine: "Engine"
+    engine: Generator
     prompter: Prompter
     grammars: "Grammars"
     defaults: Sampling
     token_count: int  # ids below this are valid
-    kernels: str
+    kernels: str | None
     mode: str
+
+    @property
+    def local(self) -> "Residence":
+        """The engine, for a caller that knows it to be ours."""
+        return cast("Residence", self.engine)
 
 
 class Host:
@@ -58,6 +77,7 @@ class Host:
         self._stopping = True
         if served := self.served:
             served.engine.stop()
+        if self.loaded.done():
             self._thread.join()
 
     def _run(self) -> None:
@@ -76,19 +96,21 @@ class Host:
     def _load_and_serve(self) -> None:
         from warmlm.inference.hub import find_folder
 
-        folder = find_folder(
-            self._settings.model, self._settings.revision
-        )  # a typo is reported before the slow imports
+        settings = self._settings
+        # Before the slow imports, so that a typo is reported at once.
+        folder = find_folder(settings.model, settings.revision, weights=not settings.sock)
         import_mlx_lm()
         import mlx.core as mx
 
-        from warmlm.inference.loading import load
+        from warmlm.inference.loading import load, load_outside
         from warmlm.kernels.backend import choose_backend
 
-        backend = choose_backend(self._settings.device)
+        backend = choose_backend(settings.device)
         try:
             with mx.stream(backend.device):
-                served = load(self._settings, folder, backend)
+                served = (
+                    load_outside(settings, folder, settings.sock) if settings.sock else load(settings, folder, backend)
+                )
                 self.loaded.set_result(served)
                 if self._stopping:
                     served.engine.stop()

@@ -1,24 +1,33 @@
 """Names everything that shapes a model's KV, so that the disk cache never serves it to another model."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from warmlm.inference.state import State
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-def identity_of(folders: Iterable[Path], quantize: int | None, backend: str, probe: State) -> str:
+def files_digest(folders: Iterable[Path], overrides: Mapping[str, Any] | None = None) -> str:
+    """Of models' and adapters' folders, and of changes to the configuration."""
+    digest = hashlib.sha256(json.dumps(dict(overrides or {}), sort_keys=True).encode())
+    for folder in folders:
+        for path in (folder / "config.json", folder / "adapter_config.json"):
+            digest.update(path.read_bytes() if path.exists() else b"")
+        for path in sorted(folder.glob("*.safetensors")):
+            digest.update(_fingerprint(path))
+    return digest.hexdigest()
+
+
+def identity_of(files: str, quantize: int | None, backend: str, probe: State) -> str:
     """`probe` has run a few fixed tokens.
 
     Its KV stands for the code: an upgrade that changes the arithmetic starts a fresh cache, and any other stays warm.
     """
-    digest = hashlib.sha256(repr((quantize, backend)).encode())
-    for folder in folders:
-        digest.update((folder / "config.json").read_bytes())
-        for path in sorted(folder.glob("*.safetensors")):
-            digest.update(_fingerprint(path))
+    digest = hashlib.sha256(repr((files, quantize, backend)).encode())
     digest.update(probe.rows(0, probe.length).tobytes())
     digest.update(probe.snapshot().tobytes())
     return digest.hexdigest()

@@ -110,17 +110,17 @@ class Job:
         self._first_token = self._first_token or self._last_token
         self.generated += 1
 
-    def succeed(self) -> None:
-        usage = self._usage()
+    def succeed(self, usage: Usage | None = None) -> None:
+        usage = usage or self.usage()
         self._end("done", usage)
         self.sink(usage)
 
     def fail(self, error: RequestError) -> None:
         if not self.ended:
-            self._end("cancelled" if self.cancelled else "failed", self._usage())
-            self.sink(Failure(error))
+            self._end("cancelled" if self.cancelled else "failed", usage := self.usage())
+            self.sink(Failure(error, usage))
 
-    def _usage(self) -> Usage:
+    def usage(self) -> Usage:
         first = self._first_token or time.perf_counter()
         decoding = self._last_token - self._first_token
         return Usage(

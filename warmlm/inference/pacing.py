@@ -8,6 +8,7 @@ _CHUNK_STEPS = 6  # the pause that a prefill may cause a stream, in that stream'
 _MAX_DRAFTED = 64  # tokens in one pass
 _WORTHWHILE = 1.04  # a draft's expected gain must beat the estimate's noise
 _PREFILL_MARGIN = 0.95
+_STALE_STEPS = 200
 _KNOTS = 9  # the cost curve has one at each power of two
 _PRIOR_ROW_COST = 0.1  # of a one-row step, for each further row
 
@@ -21,6 +22,7 @@ class Pacing:
         self._prior = [math.log(1 + _PRIOR_ROW_COST * (2**index - 1)) for index in range(_KNOTS)]
         self._curve = list(self._prior)
         self._steps = 0
+        self._tried = [0] * _KNOTS  # the step at which each was last measured
 
     def step_seconds(self, rows: int) -> float:
         """No pass beats prefill's rate, which tells us what large ones cost before we have tried any."""
@@ -36,13 +38,16 @@ class Pacing:
         # Bounded, since a step that lost its core says little. The first steps are trusted more.
         error = math.log(max(seconds, 1e-6) / self._on_curve(rows))
         error = max(-1.0, min(0.4, error))
-        self._base += error * max(0.15, 1 / self._steps if rows == 1 else 0)
+        # A larger step's error is mostly the curve's, but the base must follow a growing context without one-row steps.
+        self._base += error * (max(0.2, 1 / self._steps) if rows == 1 else 0.04)
         index, part = _between_knots(rows)
         for knot in range(1, _KNOTS):
             share = (1 - part) * (knot == index) + part * (knot == index + 1)
             # A size that looked slow once would never be tried again, if its cost did not drift back.
-            drift = 0.002 * min(0, self._prior[knot] - self._curve[knot])
-            self._curve[knot] = max(self._curve[knot - 1], self._curve[knot] + 0.3 * share * error + drift)
+            self._tried[knot] = self._steps if share else self._tried[knot]
+            stale = self._steps - self._tried[knot] > _STALE_STEPS
+            drift = 0.002 * min(0, self._prior[knot] - self._curve[knot]) * stale
+            self._curve[knot] = max(self._curve[knot - 1], self._curve[knot] + 0.4 * share * error + drift)
 
     def chunk_tokens(self, decoding: int) -> int:
         seconds = min(_CHUNK_SECONDS, _CHUNK_STEPS * self.step_seconds(decoding)) if decoding else _CHUNK_SECONDS

@@ -21,6 +21,7 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    repetition_context_size: int = 0  # the latest tokens that the repetition penalty counts; 0 is all
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
@@ -50,6 +51,7 @@ class Text:
     choice: int
     text: str
     logprobs: tuple[Logprob, ...] = ()
+    token: int = -1  # the latest, which released this text
 
 
 @dataclass(frozen=True)
@@ -93,11 +95,13 @@ class Usage:
     first_token_ms: float
     drafted: int
     accepted: int
+    output: tuple[int, ...] = ()  # from an outside engine, whose clients ask for the ids
 
 
 @dataclass(frozen=True)
 class Failure:
     error: RequestError
+    usage: Usage | None = None  # up to that point
 
 
 # A request's last event is its `Usage` or a `Failure`.

@@ -46,6 +46,7 @@ class Sampler:
             self._counts = np.zeros(width, np.float32)
             self._in_prompt = xp.array(np.bincount(prompt, minlength=width)[:width] > 0)
             self._ids = xp.arange(width)
+        self._recent = deque(prompt, maxlen=sampling.repetition_context_size)
 
     def accept(self, token: int) -> None:
         self._position += 1
@@ -55,6 +56,7 @@ class Sampler:
             self.constraint.accept(token)
         if self._counts is not None:
             self._counts[token] += 1
+            self._recent.append(token)
 
     def draw(self, logits: Any, unsettled: list[Any]) -> Any:
         """The token that follows those accepted and then `unsettled`: drafts, or a token still being computed."""
@@ -89,8 +91,19 @@ class Sampler:
             counts = counts + (self._ids == token)
         logits, used = logits.astype(xp.float32), counts > 0
         if (penalty := sampling.repetition_penalty) != 1:
-            logits = xp.where(used | self._in_prompt, xp.where(logits > 0, logits / penalty, logits * penalty), logits)
+            logits = xp.where(
+                self._repeated(used, unsettled), xp.where(logits > 0, logits / penalty, logits * penalty), logits
+            )
         return logits - counts * sampling.frequency_penalty - used.astype(xp.float32) * sampling.presence_penalty
+
+    def _repeated(self, in_reply: Any, unsettled: list[Any]) -> Any:
+        if not (size := self._sampling.repetition_context_size):
+            return in_reply | self._in_prompt
+        settled = list(self._recent)[max(0, len(self._recent) + len(unsettled) - size) :]
+        repeated = self._xp.array(np.bincount(np.array(settled, int), minlength=self._ids.size) > 0)
+        for token in unsettled[-size:]:
+            repeated = repeated | (self._ids == token)
+        return repeated
 
     def _truncate(self, weights: Any) -> Any:
         """Applies top-k, top-p and min-p, in that order, to weights of which the largest is 1. Ties stay in."""

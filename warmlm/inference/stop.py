@@ -27,6 +27,7 @@ class StopDetector:
         self._stops, self._form, self._calls = MarkerScanner(stops), form, 0
         self._taken = self._released = 0  # characters of content
         self._logprobs: deque[tuple[int, Logprob]] = deque()  # each with the place of its token in the content
+        self._latest = -1
         self.finish: Finish | None = None
 
     @property
@@ -37,6 +38,7 @@ class StopDetector:
         if token in self._eos:
             self.end("stop")
             return
+        self._latest = token
         shown = token in self._shown or self._splitter.in_call
         data = self._vocabulary.bytes_of(token) if shown else self._vocabulary.text_bytes_of(token)
         if logprob:
@@ -81,7 +83,7 @@ class StopDetector:
         while self._logprobs and self._logprobs[0][0] < up_to:
             logprobs.append(self._logprobs.popleft()[1])
         if text or logprobs:
-            self._sink(Text(self._choice, text, tuple(logprobs)))
+            self._sink(Text(self._choice, text, tuple(logprobs), self._latest))
 
     def _close(self, reason: FinishReason, stop: str | None = None) -> None:
         self.finish = Finish(self._choice, "tool_calls" if reason == "stop" and self._calls else reason, stop)

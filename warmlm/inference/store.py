@@ -1,7 +1,9 @@
 """Moves KV between the prefix cache, where it rests, and the states of running sequences."""
 
 from collections.abc import Callable
+from pathlib import Path
 
+from warmlm.cache.disk import DiskCache
 from warmlm.cache.prefix_cache import Hit, PrefixCache
 from warmlm.cache.tree import shared_length
 from warmlm.inference.runner import Runner
@@ -9,14 +11,23 @@ from warmlm.inference.state import State
 
 
 class Store:
-    def __init__(self, runner: Runner, cache: PrefixCache) -> None:
-        self.cache, self._runner = cache, runner
+    def __init__(self, runner: Runner, cache: PrefixCache, identity: str | None, model: str) -> None:
+        """With no identity, there is no disk cache."""
+        self.cache, self._runner, self._identity, self._model = cache, runner, identity, model
         # The last finished sequence's buffers, which save its next turn a copy. They count against the budget.
         self._spare: tuple[list[int], State] | None = None
 
     @property
     def nbytes(self) -> int:
         return self.cache.memory.nbytes + (self._spare[1].nbytes if self._spare else 0)
+
+    def use_disk(self, root: Path, budget: int, conversations: int | None) -> None:
+        self.cache.close()
+        self.cache.disk = (
+            DiskCache(root, budget, self._identity, self._model[-200:], conversations)
+            if budget and self._identity
+            else None
+        )
 
     def find(self, tokens: list[int], on_read: Callable[[], None]) -> Hit:
         """The last token is always computed, for its logits."""

@@ -1,6 +1,7 @@
 """Loads a model's tokenizer, its chat template and its defaults."""
 
 import inspect
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,24 @@ from warmlm.inference.request import Sampling
 _UNSTATED_CONTEXT = 32768  # recurrent models state none
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 # Tokens that end a turn. Many checkpoints leave theirs out of `eos_token_id`.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
+_TURN_ENDS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|call|>",
+    "<|return|>",
+)
 
 
-def load_vocabulary(folder: Path, model_folder: Path, *, trust_remote_code: bool) -> tuple[Vocabulary, Any]:
+def load_vocabulary(
+    folder: Path, model_folder: Path, *, trust_remote_code: bool, options: Mapping[str, Any] | None = None
+) -> tuple[Vocabulary, Any]:
     """Also returns mlx-lm's wrapper, which knows its templates and tool-call parsers."""
     try:
-        wrapper = load_tokenizer(folder, {"trust_remote_code": trust_remote_code})
+        wrapper = load_tokenizer(folder, {"trust_remote_code": trust_remote_code, **(options or {})})
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise StartupError(
@@ -58,8 +70,8 @@ def load_template(wrapper: Any, override: Path | None) -> Template:
     return template
 
 
-def context_length(folder: Path, wanted: int | None) -> int:
-    config = _text_config(folder)
+def context_length(folder: Path, wanted: int | None, overrides: Mapping[str, Any]) -> int:
+    config = {**_text_config(folder), **overrides}
     stated = next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
     scaling = config.get("rope_scaling") or {}
     if stated and "yarn" in (scaling.get("type"), scaling.get("rope_type")):

@@ -2,6 +2,9 @@
 
 import importlib
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -43,6 +46,28 @@ def native() -> Any:
         return importlib.import_module("warmlm.kernels._native")
     except ImportError as error:
         raise KernelsUnavailable(f"the CPU kernels did not load ({one_line(error)}); {_REBUILD}") from None
+
+
+_models = 0  # that are loaded in this process
+_models_lock = threading.Lock()
+
+
+@contextmanager
+def worker_threads(count: int) -> Iterator[None]:
+    """The kernels' threads are shared by all models. The latest sets their number, and they end with the last."""
+
+    def change(by: int, threads: int) -> None:
+        global _models
+        with _models_lock, suppress(KernelsUnavailable):
+            _models += by
+            if by > 0 or not _models:
+                native().set_threads(threads)
+
+    change(1, count)
+    try:
+        yield
+    finally:
+        change(-1, 1)
 
 
 def choose_backend(device: str) -> Backend:

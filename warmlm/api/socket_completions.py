@@ -1,0 +1,42 @@
+"""POST /v1/completions in front of an outside engine, as that protocol's own clients expect it."""
+
+import time
+from typing import Any
+
+from warmlm.api.fields import Fields
+from warmlm.api.openai_completions import CompletionExchange
+from warmlm.chat.messages import Conversation, Message
+from warmlm.chat.prompt import Prompt
+from warmlm.inference.host import Served
+from warmlm.inference.request import Event, Usage
+
+
+class SocketCompletionExchange(CompletionExchange):
+    default_cap = 50
+
+    def __init__(self, fields: Fields, served: Served) -> None:
+        self._started = time.perf_counter()
+        self._system = [Message("system", text)] if (text := fields.string("system")) else []
+        super().__init__(fields, served)
+
+    def prompt_for(self, given: str | list[int], served: Served) -> Prompt:
+        if not isinstance(given, str):
+            return super().prompt_for(given, served)
+        return served.prompter.chat(Conversation((*self._system, Message("user", given))))
+
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        reply, usage = super().whole(events), events[-1]
+        assert isinstance(usage, Usage)
+        return reply | {
+            "text": reply["choices"][0]["text"],
+            "output_tokens": list(usage.output),
+            "prompt_tokens": usage.prompt_tokens,
+            "gen_tokens": usage.completion_tokens,
+            "prefill_tps": usage.prefill_tps,
+            "decode_tps": usage.decode_tps,
+            "elapsed_s": round(time.perf_counter() - self._started, 3),
+        }
+
+
+def completion_exchange(fields: Fields, served: Served) -> CompletionExchange:
+    return (SocketCompletionExchange if served.mode == "socket" else CompletionExchange)(fields, served)

@@ -1,0 +1,141 @@
+"""Turns requests into events by asking another process, over the token protocol of docs/embedding.md."""
+
+import json
+import socket
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from warmlm.chat.vocabulary import Vocabulary
+from warmlm.errors import RequestError
+from warmlm.inference.job import Job
+from warmlm.inference.request import Request, Sink
+from warmlm.inference.scheduler import Scheduler
+from warmlm.inference.stop import StopDetector
+
+MAX_TOKENS = 512  # the engine can neither stream nor be stopped
+DEFAULT_SECONDS = 300.0
+_MAX_REPLY_BYTES = 2**20
+_POLL_SECONDS = 0.1  # how soon a cancel is noticed
+
+
+class OutsideEngine:
+    loaded = True
+
+    def __init__(self, path: Path, vocabulary: Vocabulary, context: int, seconds: float | None) -> None:
+        self._path, self._vocabulary, self._context, self._seconds = (
+            path,
+            vocabulary,
+            context,
+            seconds or DEFAULT_SECONDS,
+        )
+        self._scheduler, self._wake = Scheduler(1), threading.Event()
+        self._stopping = False
+
+    def submit(self, request: Request, sink: Sink) -> Job:
+        _refuse_what_it_cannot_carry(request)
+        job = Job(request, sink, self._wake.set)
+        self._scheduler.enqueue(job)
+        self._wake.set()
+        return job
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+
+    def run(self) -> None:
+        try:
+            while not self._stopping:
+                self._wake.wait()
+                self._wake.clear()
+                for job, choice in self._scheduler.admit():
+                    try:
+                        if not job.ended:
+                            self._serve(job, choice)
+                    except RequestError as error:
+                        job.fail(error)
+        finally:
+            for job in self._scheduler.close():
+                job.fail(RequestError("the server is stopping", status=503))
+
+    def _serve(self, job: Job, choice: int) -> None:
+        request, prompt = job.request, job.prompts[choice // job.request.n]
+        cap = min(
+            MAX_TOKENS,
+            self._context - len(prompt.tokens),
+            MAX_TOKENS if request.max_tokens is None else request.max_tokens,
+        )
+        reply = self._ask(job, {"tokens": prompt.tokens, "max_tokens": cap}) if cap else {"output": []}
+        detector, used = StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink), []
+        for token in reply["output"][:cap]:
+            if not detector.finish:
+                used.append(token)
+                job.note_token()
+                detector.feed(token)
+        detector.end("length" if len(used) == cap else "stop")  # an engine may leave its EOS out
+        job.finished += 1
+        if job.finished == job.choices:
+            speeds: dict[str, Any] = {name: _speed(reply.get(name)) for name in ("prefill_tps", "decode_tps")}
+            job.succeed(replace(job.usage(), output=tuple(used), **speeds))
+
+    def _ask(self, job: Job, message: dict[str, Any]) -> dict[str, Any]:
+        deadline, unsent, received = time.monotonic() + self._seconds, json.dumps(message).encode() + b"\n", b""
+        with socket.socket(socket.AF_UNIX) as link:
+            link.settimeout(_POLL_SECONDS)
+            try:
+                link.connect(str(self._path))
+            except OSError:
+                raise RequestError("the outside engine is not listening; start it", status=503) from None
+            while b"\n" not in received and len(received) <= _MAX_REPLY_BYTES:
+                if job.cancelled or self._stopping:
+                    raise RequestError("the request was cancelled", status=503)
+                if time.monotonic() > deadline:
+                    raise RequestError(f"the outside engine gave no answer in {self._seconds:g} s", status=504)
+                try:
+                    if unsent:
+                        unsent = unsent[link.send(unsent) :]
+                    elif data := link.recv(2**16):
+                        received += data
+                    else:
+                        break
+                except TimeoutError:
+                    continue
+                except OSError:
+                    break
+        return self._parse(received.partition(b"\n")[0])
+
+    def _parse(self, line: bytes) -> dict[str, Any]:
+        try:
+            reply = json.loads(line)
+        except (ValueError, RecursionError):
+            reply = None
+        output = reply.get("output") if isinstance(reply, dict) else None
+        if not isinstance(output, list) or not all(
+            type(each) is int and 0 <= each < len(self._vocabulary) for each in output
+        ):
+            raise RequestError('the outside engine did not answer {"output": [token ids]}', status=502)
+        return dict(reply)
+
+
+def _speed(value: Any) -> float:
+    return float(value) if type(value) in (int, float) and 0 <= value < 1e12 else 0.0
+
+
+def _refuse_what_it_cannot_carry(request: Request) -> None:
+    """A seed and the cuts of top-k, top-p and min-p change nothing for a greedy engine."""
+    sampling = request.sampling
+    for name, asked in {
+        "temperature": sampling.temperature > 0 and sampling.top_k != 1,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty != 1,
+        "logit_bias": sampling.logit_bias,
+        "logprobs": request.top_logprobs is not None,
+        "ignore_eos": request.ignore_eos,
+        "thinking.budget_tokens": request.thinking_budget,
+        "response_format" if request.prompts[0].reply_format.json_content else "tools": request.constraint,
+    }.items():
+        if asked:
+            raise RequestError(f"{name} can't be honoured as given: the outside engine only decodes greedily", name)
