@@ -101,6 +101,24 @@ def test_closing_returns_the_threads_and_keeps_the_cache_if_asked(tiny, tmp_path
         model.chat("Hi")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_cycles_leak_no_native_thread_and_an_unclosed_model_exits_cleanly(tiny, tmp_path):
+    program = """
+import os, sys, time, warmlm
+threads = []
+for _ in range(5):
+    with warmlm.Model(sys.argv[1]) as model:
+        model.chat("Hi", max_tokens=2)
+    time.sleep(0.1)
+    threads.append(len(os.listdir("/proc/self/task")))
+assert threads[-1] == threads[0], threads
+stream = warmlm.Model(sys.argv[1], cache_dir=sys.argv[2]).stream_chat("Hi", ignore_eos=True)
+next(stream)
+"""
+    result = subprocess.run([sys.executable, "-c", program, tiny(), tmp_path], capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr and list(tmp_path.glob("kv*/*")), result.stderr
+
+
 def test_an_idle_model_is_unloaded_and_resumes_warm_from_disk(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     with in_process(folder, idle_unload=0.2, cache_dir=tmp_path / "kv", cache_disk=10**8) as client:

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that --help is instant."""
 
 import argparse
+import gc
 import logging
 import os
 import resource
@@ -21,6 +22,7 @@ _OPEN_FILES = 4096  # room for every connection that the listener allows
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     _log_to_stderr()
+    gc.set_threshold(50_000)  # at the default, collecting is a sixth of the time that the imports take
     try:
         arguments.command(read_settings(arguments))
         status = 0

@@ -1,5 +1,6 @@
 """The Python API. It imports the rest only when a model is opened, so that `import warmlm` is instant."""
 
+import atexit
 import os
 import queue
 from collections.abc import Iterator, Mapping, Sequence
@@ -135,6 +136,9 @@ class Model:
             self._host.start()
             self._host.loaded.result()
             self._opened = opened.pop_all()
+        # A thread that is still inside MLX when the interpreter ends would abort the process.
+        atexit.register(self._opened.close)
+        self._opened.callback(atexit.unregister, self._opened.close)
 
     def chat(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Reply:
         """The options are those of /v1/chat/completions. A string is one user message. Raises `RequestError`."""
@@ -169,7 +173,12 @@ class Model:
 
     def close(self) -> None:
         """Ends open requests, flushes the cache, and returns the threads and the memory."""
+        from warmlm.inference.host import Host
+        from warmlm.inference.residence import release_memory
+
         self._opened.close()
+        self._host = Host(self._settings)  # one that never starts, in place of the one that holds the tokenizer
+        release_memory()
 
     def __enter__(self) -> Self:
         return self

@@ -82,7 +82,7 @@ class DiskCache:
                 file = File(self._folder / header.file_name, header, rows)
                 node = self.tree.add(node, header.tokens, DiskSegment(file, 0, size))
                 self._queued += rows.nbytes
-                self._writer.submit(self._write, file, header, rows)
+                self._later(self._write, file, header, rows)
                 prefix, start = prefix.extended(header.tokens), start + len(rows)
             return True
         finally:
@@ -100,7 +100,7 @@ class DiskCache:
         """One file's time is enough to rebuild the order of use at the next start."""
         self.tree.touch(node)
         if self._queued == self._written:
-            self._writer.submit(_quietly, os.utime, node.segment.file.path)
+            self._later(_quietly, os.utime, node.segment.file.path)
 
     def forget_lost(self) -> None:
         """Takes out of the index what the other threads could not write or read."""
@@ -109,11 +109,20 @@ class DiskCache:
             self.tree.remove(node)
 
     def flush(self) -> None:
-        self._writer.submit(lambda: None).result()
+        self._later(lambda: None).result()
 
     def close(self) -> None:
         self._readers.shutdown()
         self._writer.shutdown()
+
+    def _later(self, work: Callable[..., None], *arguments: object) -> Future[None]:
+        try:
+            return self._writer.submit(work, *arguments)
+        except RuntimeError:  # the interpreter is exiting, and has ended the writer
+            done: Future[None] = Future()
+            work(*arguments)
+            done.set_result(None)
+            return done
 
     def _write(self, file: File, header: Header, rows: Rows) -> None:
         try:
@@ -149,7 +158,7 @@ class DiskCache:
 
     def _delete(self, segment: DiskSegment) -> None:
         if segment.nbytes:
-            self._writer.submit(_quietly, os.unlink, segment.file.path)
+            self._later(_quietly, os.unlink, segment.file.path)
 
     def _scan(self) -> None:
         """Rebuilds the index. Files that nothing leads to are deleted."""

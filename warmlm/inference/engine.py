@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from warmlm.chat.vocabulary import Vocabulary
+from warmlm.chat.prompt import Prompter
 from warmlm.errors import RequestError
 from warmlm.inference.admission import Admission
 from warmlm.inference.job import Job, Sequence
@@ -49,12 +49,10 @@ class Flight:
 class Engine:
     """It belongs to the inference thread. `wake` is called, from any thread, when there is more to do."""
 
-    def __init__(
-        self, resident: Resident, scheduler: Scheduler, wake: Callable[[], None], vocabulary: Vocabulary, context: int
-    ) -> None:
+    def __init__(self, resident: Resident, scheduler: Scheduler, wake: Callable[[], None], prompter: Prompter) -> None:
         self.runner, self.store, self.drafter = resident.runner, resident.store, resident.drafter
         self.scheduler, self._pacing = scheduler, resident.pacing
-        self._admission = Admission(self.runner, self.store, scheduler, vocabulary, context, wake)
+        self._admission = Admission(self.runner, self.store, scheduler, prompter.vocabulary, prompter.maximum + 1, wake)
         self._flights: list[Flight] = []
         self._landed = 0.0
         self._chunk_budget = 0

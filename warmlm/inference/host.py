@@ -100,23 +100,16 @@ class Host:
         # Before the slow imports, so that a typo is reported at once.
         folder = find_folder(settings.model, settings.revision, weights=not settings.sock)
         import_mlx_lm()
-        import mlx.core as mx
-
         from warmlm.inference.loading import load, load_outside
-        from warmlm.kernels.backend import choose_backend
+        from warmlm.kernels.backend import choose_backend, own_stream
 
         backend = choose_backend(settings.device)
-        try:
-            with mx.stream(backend.device):
-                served = (
-                    load_outside(settings, folder, settings.sock) if settings.sock else load(settings, folder, backend)
-                )
-                self.loaded.set_result(served)
-                if self._stopping:
-                    served.engine.stop()
-                served.engine.run()
-        finally:
-            mx.clear_streams()
+        with own_stream(backend.device):
+            served = load_outside(settings, folder, settings.sock) if settings.sock else load(settings, folder, backend)
+            self.loaded.set_result(served)
+            if self._stopping:
+                served.engine.stop()
+            served.engine.run()
 
 
 def import_mlx_lm() -> None:

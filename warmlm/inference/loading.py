@@ -1,6 +1,7 @@
 """Puts an engine together from the settings. It runs on the inference thread."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,8 @@ from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
 
+_QUICK_WEIGHTS_BYTES = 2**30  # these load while the tokenizer does
+
 
 def load(settings: Settings, folder: Path, backend: Backend) -> Served:
     if settings.quantize and quantized_bits(folder) not in (None, settings.quantize):
@@ -32,16 +35,17 @@ def load(settings: Settings, folder: Path, backend: Backend) -> Served:
         raise StartupError(f"{settings.model} is a drafter; pass it as --draft, beside the model that it was made for.")
     if backend.advice:
         log.warning("running on stock MLX, which is many times slower: %s", backend.advice)
-    prompter = _prompter(settings, folder)
-    vocabulary, context = prompter.vocabulary, prompter.maximum + 1
     draft_folder = None if settings.draft in ("lookup", "none") else find_folder(settings.draft)
-    if draft_folder and not is_dflash(draft_folder):
-        _check_tokenizer(settings, draft_folder, vocabulary)
-    residence = Residence(
-        partial(load_resident, folder=folder, draft_folder=draft_folder, backend=backend),
-        partial(Engine, vocabulary=vocabulary, context=context),
-        settings,
-    )
+    with ThreadPoolExecutor(1, "warmlm-tokenizer") as pool:
+        reading = pool.submit(_prompter, settings, folder, draft_folder)
+        if sum(path.stat().st_size for path in folder.glob("*.safetensors")) > _QUICK_WEIGHTS_BYTES:
+            reading.result()  # a bad tokenizer or template is reported before the long wait
+        residence = Residence(
+            partial(load_resident, folder=folder, draft_folder=draft_folder, backend=backend),
+            lambda resident, scheduler, wake: Engine(resident, scheduler, wake, reading.result()),
+            settings,
+        )
+    prompter, vocabulary = reading.result(), reading.result().vocabulary
     width, drafter = residence.engine.runner.width, residence.engine.drafter
     flags: dict[str, Any] = {"temperature": settings.temperature, "top_p": settings.top_p, "seed": settings.seed}
     return Served(
@@ -80,11 +84,13 @@ def load_outside(settings: Settings, folder: Path, path: Path) -> Served:
     )
 
 
-def _prompter(settings: Settings, folder: Path) -> Prompter:
+def _prompter(settings: Settings, folder: Path, draft_folder: Path | None = None) -> Prompter:
     source = find_folder(settings.tokenizer, weights=False) if settings.tokenizer else folder
     vocabulary, wrapper = load_vocabulary(
         source, folder, trust_remote_code=settings.trust_remote_code, options=settings.tokenizer_config
     )
+    if draft_folder and not is_dflash(draft_folder):
+        _check_tokenizer(settings, draft_folder, vocabulary)
     context = context_length(folder, settings.max_seq_len, settings.model_config)
     return Prompter(vocabulary, load_template(wrapper, settings.chat_template), context)
 

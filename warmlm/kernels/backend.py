@@ -48,6 +48,26 @@ def native() -> Any:
         raise KernelsUnavailable(f"the CPU kernels did not load ({one_line(error)}); {_REBUILD}") from None
 
 
+_spare_cpu_streams: list[mx.Stream] = []
+
+
+@contextmanager
+def own_stream(device: mx.Device) -> Iterator[None]:
+    """For the life of an inference thread. MLX never ends a CPU stream's thread, so we hand the stream on."""
+    try:
+        stream = _spare_cpu_streams.pop()
+    except IndexError:
+        stream = mx.new_thread_unsafe_stream(mx.Device(mx.cpu))
+    mx.set_default_stream(stream)  # for this thread only
+    try:
+        with mx.stream(device):
+            yield
+    finally:
+        mx.synchronize(stream)
+        mx.clear_streams()
+        _spare_cpu_streams.append(stream)
+
+
 _models = 0  # that are loaded in this process
 _models_lock = threading.Lock()
 
