@@ -6,13 +6,11 @@ import socket
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 from support.engines import TIERS, needs_kernels
 from support.servers import as_process, warmlm
 
-import warmlm as package
 from warmlm.cli import _parser
 from warmlm.flags import read_settings
 
@@ -71,7 +69,7 @@ def test_a_busy_port():
 def test_a_damaged_model(tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"not tensors")
-    assert "can't load" in complaint(folder)
+    assert "can't load" in complaint(folder, WARMLM_KERNELS="stock")
 
 
 def test_help_imports_no_mlx():
@@ -104,21 +102,19 @@ def test_flags_beat_variables_and_have_second_spellings(monkeypatch):
 
 
 @needs_kernels
-@pytest.mark.parametrize(("built_for", "advice"), [(None, "install a C++ compiler"), ("0.1.0", "mlx[cpu]==0.1.0")])
-def test_without_usable_kernels_it_serves_on_stock_mlx_and_says_so_once(tiny, tmp_path, monkeypatch, built_for, advice):
-    copy = shutil.copytree(
-        Path(package.__file__).parent, tmp_path / "warmlm", ignore=shutil.ignore_patterns("_native*")
-    )
-    if built_for:
-        (copy / "kernels/_native.mlx-version").write_text(built_for)
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ("find_spec = lambda name: None", "install a C++ compiler"),
+        ("version = lambda name: '0.1.0'", "not 0.1.0; run pip install"),
+    ],
+)
+def test_without_usable_kernels_it_serves_on_stock_mlx_and_says_so_once(tiny, fault, advice):
+    program = f"import sys, warmlm.cli, warmlm.kernels.backend as b; b.{fault}; warmlm.cli.main(sys.argv[4:])"
     # With no compiler on the path either: MLX must not need one at run time.
-    with as_process(tiny(), PYTHONPATH=str(tmp_path), PATH="/nonexistent") as client:
-        assert (
-            client.get("/health")["kernels"],
-            client.chat(max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"],
-        ) == ("stock", 2)
-        assert client.log().count(advice) == 1
+    with as_process(tiny(), "--device", "cpu", prefix=[sys.executable, "-c", program], PATH="/nonexistent") as client:
+        assert client.chat(max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
+        assert (client.get("/health")["kernels"], client.log().count(advice)) == ("stock", 1)
 
 
 @pytest.mark.parametrize("kernels", [*TIERS[-1:], "stock"])

@@ -1,5 +1,6 @@
 """The cache with real models of each cache class."""
 
+import gc
 import logging
 import random
 import shutil
@@ -11,7 +12,9 @@ from mlx_lm.models.cache import KVCache
 from support.engines import BACKENDS, Driven, assert_same
 from support.tiny import THINKING
 
+from warmlm.cache.rows import MemorySegment
 from warmlm.chat.prompt import Prompt
+from warmlm.inference.kv import KVLayer
 from warmlm.inference.request import Sampling
 
 CLASSES = ["llama", "gemma3_text", "gpt_oss", "qwen3_5", "lfm2", "mamba"]
@@ -119,15 +122,34 @@ def test_a_cancelled_prefill_resumes(tiny, script, name):
     assert driven.run(tokens).usage.cached_tokens == done
 
 
-def test_two_hundred_turns_stay_within_a_small_budget(tiny):
-    driven, tokens = Driven(tiny(), cache_memory=100_000), []
+@pytest.mark.parametrize("kernels", BACKENDS)
+def test_two_hundred_turns_stay_within_a_small_budget(tiny, kernels):
+    driven, tokens = Driven(tiny(), kernels, cache_memory=100_000), []
     before = mx.get_active_memory()
     for turn in range(200):
-        tokens = [*tokens[-1500:], *[turn] * 9]
+        tokens = [*tokens, *[turn] * 2]
         tokens += driven.run(tokens, 2).tokens
         assert driven.engine.store.nbytes <= 100_000 + 512
     mx.clear_cache()
     assert mx.get_active_memory() + mx.get_cache_memory() - before <= 100_000
+
+
+@pytest.mark.parametrize("kernels", BACKENDS)
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "lfm2"])
+def test_kv_is_freed_without_waiting_for_the_garbage_collector(tiny, name, kernels):
+    def alive():
+        return sum(isinstance(each, KVLayer | MemorySegment) for each in gc.get_objects())
+
+    driven = Driven(tiny(name), kernels, cache_memory=20_000, draft=str(tiny(name)))
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        driven.finish(*(driven.submit([first] * 30, n=2) for first in range(4)))
+        driven.cache.memory.make_room(20_000, ())
+        assert alive() <= before + len(driven.engine.runner.layout.shapes)  # the spare buffers
+    finally:
+        gc.enable()
 
 
 def test_a_cache_class_that_we_do_not_know_runs_correctly_and_uncached(tiny, monkeypatch):

@@ -7,32 +7,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from warmlm.chat.prompt import Prompter
 from warmlm.errors import StartupError, one_line
-from warmlm.inference.request import Request, Sampling, Sink
+from warmlm.inference.request import Sampling
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
     from warmlm.inference.constraint import Grammars
-    from warmlm.inference.job import Job
+    from warmlm.inference.generator import Generator
     from warmlm.inference.residence import Residence
 
 log = logging.getLogger(__name__)
-
-
-class Generator(Protocol):
-    """Whatever turns requests into events. `run` is the inference thread, and the rest is for any thread."""
-
-    @property
-    def loaded(self) -> bool: ...
-
-    def submit(self, request: Request, sink: Sink) -> "Job": ...
-
-    def run(self) -> None: ...
-
-    def stop(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +27,7 @@ class Served:
     """A loaded model, as the dialects see it."""
 
     name: str
-    engine: Generator
+    engine: "Generator"
     prompter: Prompter
     grammars: "Grammars"
     defaults: Sampling

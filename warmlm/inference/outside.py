@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import Any
 
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError
+from warmlm.inference.generator import Generator
 from warmlm.inference.job import Job
 from warmlm.inference.request import Request, Sink
-from warmlm.inference.scheduler import Scheduler
 from warmlm.inference.stop import StopDetector
 
 MAX_TOKENS = 512  # the engine can neither stream nor be stopped
@@ -21,9 +20,7 @@ _MAX_REPLY_BYTES = 2**20
 _POLL_SECONDS = 0.1  # how soon a cancel is noticed
 
 
-class OutsideEngine:
-    loaded = True
-
+class OutsideEngine(Generator):
     def __init__(self, path: Path, vocabulary: Vocabulary, context: int, seconds: float | None) -> None:
         self._path, self._vocabulary, self._context, self._seconds = (
             path,
@@ -31,34 +28,21 @@ class OutsideEngine:
             context,
             seconds or DEFAULT_SECONDS,
         )
-        self._scheduler, self._wake = Scheduler(1), threading.Event()
-        self._stopping = False
+        super().__init__(parallel=1)
 
     def submit(self, request: Request, sink: Sink) -> Job:
         _refuse_what_it_cannot_carry(request)
-        job = Job(request, sink, self._wake.set)
-        self._scheduler.enqueue(job)
-        self._wake.set()
-        return job
+        return super().submit(request, sink)
 
-    def stop(self) -> None:
-        self._stopping = True
-        self._wake.set()
-
-    def run(self) -> None:
-        try:
-            while not self._stopping:
-                self._wake.wait()
-                self._wake.clear()
-                for job, choice in self._scheduler.admit():
-                    try:
-                        if not job.ended:
-                            self._serve(job, choice)
-                    except RequestError as error:
-                        job.fail(error)
-        finally:
-            for job in self._scheduler.close():
-                job.fail(RequestError("the server is stopping", status=503))
+    def _turn(self) -> None:
+        for job, choice in self.scheduler.admit():
+            try:
+                if not job.ended:
+                    self._serve(job, choice)
+            except RequestError as error:
+                job.fail(error)
+        if not self._stopping:
+            self._wake.wait()
 
     def _serve(self, job: Job, choice: int) -> None:
         request, prompt = job.request, job.prompts[choice // job.request.n]

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,26 +14,23 @@ import mlx.core as mx
 from warmlm import machine
 from warmlm.errors import RequestError, one_line
 from warmlm.inference.engine import Engine
-from warmlm.inference.job import Job
-from warmlm.inference.request import Request, Sink
+from warmlm.inference.generator import Generator
 from warmlm.inference.resident import Resident
-from warmlm.inference.scheduler import Scheduler
 from warmlm.kernels.backend import worker_threads
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
 
 
-class Residence:
-    """It must be made on the thread that calls `run`. The other methods are for any thread."""
+class Residence(Generator):
+    """It must be made on the thread that calls `run`."""
 
     def __init__(
         self, load: Callable[[Settings], Resident], make_engine: Callable[..., Engine], settings: Settings
     ) -> None:
         self._load, self._make_engine, self._settings = load, make_engine, settings
-        self.scheduler, self._wake = Scheduler(settings.parallel), threading.Event()
+        super().__init__(settings.parallel)
         self._disk_changes: deque[Future[int]] = deque()
-        self._stopping = False
         self._engine: Engine | None = None
         self._move_in()
 
@@ -47,12 +43,6 @@ class Residence:
         assert self._engine
         return self._engine
 
-    def submit(self, request: Request, sink: Sink) -> Job:
-        job = Job(request, sink, self._wake.set)
-        self.scheduler.enqueue(job)
-        self._wake.set()
-        return job
-
     def configure_disk(self, settings: Settings) -> int:
         """Applies the settings' disk cache. Returns how many conversations it holds."""
         self._settings, done = settings, Future[int]()
@@ -60,29 +50,15 @@ class Residence:
         self._wake.set()
         return done.result(timeout=600)
 
-    def stop(self) -> None:
-        self._stopping = True
-        self._wake.set()
-
-    def run(self) -> None:
-        try:
-            while not self._stopping:
-                self._wake.clear()
-                if not self._engine and self.scheduler.waiting:
-                    self._come_back()
-                while self._disk_changes:
-                    self._disk_changes.popleft().set_result(self._change_disk())
-                if self._engine and self._engine.step():
-                    self._last_work = time.monotonic()
-                else:
-                    self._rest()
-        finally:
-            jobs = self.scheduler.close()
-            try:
-                self._move_out()
-            finally:
-                for job in jobs:
-                    job.fail(RequestError("the server is stopping", status=503))
+    def _turn(self) -> None:
+        if not self._engine and self.scheduler.waiting:
+            self._come_back()
+        while self._disk_changes:
+            self._disk_changes.popleft().set_result(self._change_disk())
+        if self._engine and self._engine.step():
+            self._last_work = time.monotonic()
+        else:
+            self._rest()
 
     def _change_disk(self) -> int:
         if not self._engine:
@@ -98,10 +74,11 @@ class Residence:
         if self._engine and self._settings.idle_unload and not self.scheduler.running:
             waits.append(self._last_work + self._settings.idle_unload - time.monotonic())
             if waits[-1] <= 0:
-                self._move_out()
+                self._close()
                 log.info("unloaded the idle model")
                 return
-        self._wake.wait(min(waits, default=None))
+        if not self._stopping:
+            self._wake.wait(min(waits, default=None))
 
     def _come_back(self) -> None:
         try:
@@ -120,7 +97,7 @@ class Residence:
         self._last_work = time.monotonic()
         release_memory()
 
-    def _move_out(self) -> None:
+    def _close(self) -> None:
         if self._engine:
             with self._held:
                 self._engine.close()

@@ -52,13 +52,14 @@ def find_layout(caches: list[Any], dtype: mx.Dtype | None) -> Layout:
 
 def caches_with(model: Any, layers: Iterator[Any]) -> list[Any]:
     """The model's caches, with ours in the place of each attention layer's."""
+    return [_swapped(cache, layers) for cache in make_prompt_cache(model)]
 
-    def swap(cache: Any) -> Any:
-        if type(cache) is CacheList:
-            return CacheList(*map(swap, cache.caches))
-        return next(layers) if _is_attention(cache) else cache
 
-    return [swap(cache) for cache in make_prompt_cache(model)]
+def _swapped(cache: Any, layers: Iterator[Any]) -> Any:
+    """Not a closure: one that calls itself is a reference cycle, and would keep the KV until a collection."""
+    if type(cache) is CacheList:
+        return CacheList(*(_swapped(each, layers) for each in cache.caches))
+    return next(layers) if _is_attention(cache) else cache
 
 
 def arrays_in(tree: Any) -> list[mx.array]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import mlx.core as mx
 
 from warmlm.errors import StartupError, one_line
 
+_MODULE = "warmlm.kernels._native"
 _REBUILD = "install a C++ compiler and Python's headers, then reinstall warmlm with pip's --no-cache-dir"
 
 
@@ -33,17 +35,17 @@ class KernelsUnavailable(Exception):
 @cache
 def native() -> Any:
     """The compiled module."""
-    try:
-        built_for = Path(__file__).with_name("_native.mlx-version").read_text().strip()
-    except OSError:
-        raise KernelsUnavailable(f"the CPU kernels were not built; {_REBUILD}") from None
+    spec = find_spec(_MODULE)  # in an editable install it is not beside this file
+    if not (spec and spec.origin and (stamp := Path(spec.origin).with_name("_native.mlx-version")).exists()):
+        raise KernelsUnavailable(f"the CPU kernels were not built; {_REBUILD}")
+    built_for = stamp.read_text().strip()
     # Checked first: beside another mlx the module may load, and then crash.
     if built_for != (installed := version("mlx")):
         raise KernelsUnavailable(
             f"the CPU kernels need mlx {built_for}, not {installed}; run pip install 'mlx[cpu]=={built_for}'"
         )
     try:
-        return importlib.import_module("warmlm.kernels._native")
+        return importlib.import_module(_MODULE)
     except ImportError as error:
         raise KernelsUnavailable(f"the CPU kernels did not load ({one_line(error)}); {_REBUILD}") from None
 
