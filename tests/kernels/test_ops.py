@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from mlx import nn
 from mlx_lm.models.switch_layers import SwitchLinear
+from mlx_lm.tuner.dora import DoRALinear
 from support.engines import TIERS, backend, needs_kernels
 
 from warmlm.kernels import hooks
@@ -106,6 +107,14 @@ def test_experts(tier, bits, group, dtype):
 
 def test_other_quantisations_stay_with_mlx(tier):
     assert repack(nn.QuantizedLinear(64, 64, bits=3), tier, lambda: None) == 0
+
+
+def test_a_layer_that_looks_into_its_quantised_child_still_works(tier):
+    layer, x = DoRALinear.from_base(nn.QuantizedLinear(64, 16)), mx.random.normal((2, 64))
+    expected = layer(x)
+    mx.eval(expected)
+    repack(layer, tier, lambda: layer(x))
+    close(layer(x), expected)
 
 
 def test_a_model_may_read_or_rewrite_a_layers_weight(tier):

@@ -76,7 +76,7 @@ class PackedExperts(_Packed):
 
 
 # Exact classes only: a subclass may compute something else.
-_REPLACEMENTS: dict[type, type[_Packed]] = {
+_BEHAVIOURS: dict[type, type[_Packed]] = {
     nn.Linear: PackedLinear,
     nn.QuantizedLinear: PackedLinear,
     nn.Embedding: PackedEmbedding,
@@ -84,6 +84,8 @@ _REPLACEMENTS: dict[type, type[_Packed]] = {
     SwitchLinear: PackedExperts,
     QuantizedSwitchLinear: PackedExperts,
 }
+# Each is still an instance of its original class, since some layers ask what their children are.
+_REPLACEMENTS = {kind: type(packed.__name__, (packed, kind), {}) for kind, packed in _BEHAVIOURS.items()}
 
 
 def repack(model: nn.Module, tier: Any, rehearse: Callable[[], object]) -> int:
