@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 from warmlm.chat.call_formats import DESCRIBED, HARMONY, CallFormat
 from warmlm.chat.grammar import reply_grammar
@@ -91,7 +91,6 @@ class Prompter:
         return text, text[len(history) :]
 
     def _reply_format(self, conversation: Conversation, calls: CallFormat, opening: str) -> ReplyFormat:
-        opened, closed = (opening.rfind(marker) for marker in self._thinking) if self._thinking else (-1, -1)
         harmony = self.template.call_format is HARMONY
         strict = (
             conversation.must_call or conversation.schema is not None or any(each.strict for each in conversation.tools)
@@ -99,11 +98,7 @@ class Prompter:
         return ReplyFormat(
             thinking=self._thinking,
             harmony=harmony,
-            begins_in="thinking"
-            if opened > closed
-            else "content"
-            if closed >= 0 or conversation.continues
-            else "start",
+            begins_in=self._begins_in(opening, conversation.continues),
             stops=FALLBACK_STOPS if self.template.source == FALLBACK else (),
             calls=(HARMONY if harmony else calls) if conversation.tools else None,
             tools=conversation.tools,
@@ -112,6 +107,12 @@ class Prompter:
             bare_calls=calls.bare and not (strict and calls.start),
             json_content=conversation.schema is not None,
         )
+
+    def _begins_in(self, opening: str, continues: bool) -> Literal["start", "thinking", "content"]:
+        opened, closed = (opening.rfind(marker) for marker in self._thinking) if self._thinking else (-1, -1)
+        if opened > closed:
+            return "thinking"
+        return "content" if closed >= 0 or continues else "start"
 
     def _document_start(self) -> list[int]:
         start = self.vocabulary.tokenizer.bos_token_id

@@ -13,6 +13,7 @@ from warmlm.inference.runner import Runner, Span
 from warmlm.inference.shared_pass import StandIn
 from warmlm.inference.state import State, caches_with
 from warmlm.kernels.backend import Backend, native
+from warmlm.kernels.ops import takes_heads
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class _RecordedLayer(StandIn):
         self.stored: mx.array | None = None
 
     def _store(self, keys: mx.array, values: mx.array) -> None:
-        if keys.shape[3] % native().HEAD_MULTIPLE or values.shape[3] % native().HEAD_MULTIPLE:
+        if not takes_heads(keys.shape[3], values.shape[3]):
             raise ValueError(f"heads of size {keys.shape[3]}")
         self.stored = self._tier.store(self._index, keys.astype(mx.float32), values.astype(mx.float32))
 

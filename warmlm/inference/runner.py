@@ -82,26 +82,17 @@ class Runner:
 
     def _graph(self, spans: list[Span]) -> list[Any]:
         with self.building():
-            # Tokens that need no logits go first and apart: evaluating only the cache skips the LM head.
+            tails = []
             for span in spans:
+                # Tokens that need no logits go first and apart: evaluating only the cache skips the LM head.
                 if unwanted := len(span.tokens) - span.wanted:
                     self._alone(span.state, span.tokens[:unwanted])
-            tails = [
-                Span(span.state, span.tokens[-span.wanted :], span.wanted)
-                if 0 < span.wanted < len(span.tokens)
-                else span
-                for span in spans
-            ]
-            short = [span for span in tails if 0 < span.wanted <= _SHARED_TOKENS]
-            shared = self._together(short) if len(short) > 1 and self.shares_passes else {}
-            return [
-                shared[span.state]
-                if span.state in shared
-                else self._alone(span.state, span.tokens)
-                if span.wanted
-                else mx.zeros((0, self.width))
-                for span in tails
-            ]
+                if span.wanted:
+                    tails.append(Span(span.state, span.tokens[unwanted:], span.wanted) if unwanted else span)
+            short = [span for span in tails if span.wanted <= _SHARED_TOKENS]
+            logits = self._together(short) if len(short) > 1 and self.shares_passes else {}
+            logits |= {span.state: self._alone(span.state, span.tokens) for span in tails if span.state not in logits}
+            return [logits[span.state] if span.wanted else mx.zeros((0, self.width)) for span in spans]
 
     def _alone(self, state: State, tokens: list[int] | mx.array) -> Any:
         logits = self.model(_as_array(tokens)[None], cache=state.caches)

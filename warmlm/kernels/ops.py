@@ -17,6 +17,10 @@ def overrides_for(tier: Any) -> Overrides:
     return {name: getattr(ops, name) for name in (ATTENTION, "rms_norm", "rope", "silu", "gelu_approx", "swiglu")}
 
 
+def takes_heads(*sizes: int) -> bool:
+    return all(size and size % native().HEAD_MULTIPLE == 0 for size in sizes)
+
+
 def _fits(x: mx.array) -> bool:
     return x.dtype == mx.float32 and x.ndim > 0 and x.size > 0
 
@@ -83,14 +87,11 @@ class _Ops:
             return None
         if (q.shape[0], q.shape[3], k.shape[:3]) != (k.shape[0], k.shape[3], v.shape[:3]) or q.shape[1] % k.shape[1]:
             return None
-        if not self.takes_heads(k.shape[3], v.shape[3]):
+        if not takes_heads(k.shape[3], v.shape[3]):
             return None
         causal = isinstance(mask, str)
         full = mx.broadcast_to(mask, (*q.shape[:3], k.shape[2])) if isinstance(mask, mx.array) else None
         return self._tier.attend(q, k, v, scale, causal, full, sinks).swapaxes(1, 2)
-
-    def takes_heads(self, *sizes: int) -> bool:
-        return all(size and size % self._native.HEAD_MULTIPLE == 0 for size in sizes)
 
 
 @lru_cache(maxsize=16)
