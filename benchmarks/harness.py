@@ -87,11 +87,17 @@ class Server:
         lines = Path(f"/proc/{self.process.pid}/{file}").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
-    def complete(self, prompt: str, tokens: int, **options: Any) -> Reply:
+    def complete(self, prompt: str | list[int], tokens: int, **options: Any) -> Reply:
         return self.stream("/v1/completions", prompt=prompt, max_tokens=tokens, ignore_eos=True, **options)
 
     def chat(self, messages: list[dict[str, str]], tokens: int, **options: Any) -> Reply:
         return self.stream("/v1/chat/completions", messages=messages, max_tokens=tokens, **options)
+
+    def post(self, path: str, **body: Any) -> Any:
+        with self._request("POST", path, json.dumps(body)) as response:
+            if response.status != 200:
+                raise RuntimeError(f"{self.name}: {response.status} {response.read().decode()}")
+            return json.load(response)
 
     def stream(self, path: str, **body: Any) -> Reply:
         body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}, **body}
@@ -128,13 +134,14 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 
 @contextmanager
-def running(servers: list[Server]) -> Iterator[None]:
+def running(
+    servers: list[Server], warm_up: Callable[[Server], object] = lambda server: server.complete("Hello", 2)
+) -> Iterator[None]:
     with ExitStack() as stack:
         for server in servers:
             stack.callback(server.stop)
             server.start()
-            server.complete("Hello", 2)
-        print("| | " + " | ".join(server.name for server in servers) + " | first / others |")
+            warm_up(server)
         yield
 
 
@@ -145,6 +152,7 @@ def interleave(servers: list[Server], rounds: int, measure: Callable[[Server], d
         for server in servers[:: -1 if number % 2 else 1]:
             for label, value in measure(server).items():
                 results.setdefault(label, {each.name: [] for each in servers})[server.name].append(value)
+    print("| | " + " | ".join(server.name for server in servers) + " | first / others |")
     for label, by_server in results.items():
         medians = [statistics.median(values) for values in by_server.values()]
         cells = [f"{statistics.median(each):.1f} ({min(each):.1f}-{max(each):.1f})" for each in by_server.values()]

@@ -14,6 +14,7 @@ from warmlm.inference.runner import Span
 from warmlm.inference.tokenizer import load_vocabulary
 from warmlm.inference.weights import build_model
 from warmlm.kernels.backend import choose_backend, native
+from warmlm.settings import Settings
 
 
 def perplexity(logits: mx.array, tokens: list[int]) -> float:
@@ -31,7 +32,7 @@ def main() -> None:
     native().set_threads(machine.cpu_count())
     print("| bits | ours | stock, f32 | ratio |")
     for bits in (4, 8, None):
-        ours, stock = (build_model(arguments.model, folder, bits, trust_remote_code=False) for _ in range(2))
+        ours, stock = (build_model(arguments.model, folder, Settings(quantize=bits)) for _ in range(2))
         runner = PlannedRunner(ours, choose_backend("cpu"))
         mine = perplexity(mx.array(runner.forward([Span(runner.new_state(), tokens, len(tokens))])[0]), tokens)
         stock.set_dtype(mx.float32)

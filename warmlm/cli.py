@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = 130
     if any(thread.name == "warmlm-inference" for thread in threading.enumerate()) and status != 1:
-        # It is still loading. Python would wait for the download's threads, and there is nothing to save.
+        # It is stuck, or still loading. Python would wait for the download's threads, and there is nothing to save.
         sys.stdout.flush()
         os._exit(status)
     return status

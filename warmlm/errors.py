@@ -16,10 +16,10 @@ class RequestError(Exception):
 class ContextOverflow(RequestError):
     """Agents match on this message and code, to know when to shorten their history."""
 
-    def __init__(self, tokens: int, maximum: int, param: str, *, estimated: bool = False) -> None:
+    def __init__(self, tokens: int, maximum: int, param: str, *, why: str = "") -> None:
         message = f"prompt is too long: {tokens} tokens > {maximum} maximum"
-        super().__init__(message + " (estimated)" * estimated, param, code="context_length_exceeded")
-        self.tokens = tokens
+        super().__init__(message + f" ({why})" * bool(why), param, code="context_length_exceeded")
+        self.tokens, self.maximum = tokens, maximum
 
 
 def one_line(error: BaseException) -> str:

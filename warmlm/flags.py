@@ -73,11 +73,13 @@ GROUPS = {
         Flag("--unix-socket", "PATH", _path, "listen here, and not on TCP"),
         Flag("--api-key", "KEY", str, "key that clients must send"),
         Flag("--request-timeout", "SECONDS", _within(float, 0.001, 10**7), "end a request with 504 after this long"),
+        Flag("--shutdown-grace", "SECONDS", _within(float, 0, 10**7), "time for open requests to end at a stop (8)"),
         Flag("--allow-origin", "ORIGIN", _names, "web origins to allow beside local ones; * for all"),
         Flag("--allow-host", "NAME", _names, "host names to answer to on loopback; * for all"),
     ],
     "model": [
         Flag("--model --target", "MODEL", str, "the same as MODEL"),
+        Flag("--embedding-model", "MODEL", str, "serve /v1/embeddings with this, beside MODEL or alone"),
         Flag("--tokenizer", "MODEL", str, "take the tokenizer from here"),
         Flag("--revision", "REV", str, "branch, tag or commit on the Hub"),
         Flag("--adapter", "PATH", _path, "folder of a LoRA adapter from mlx-lm"),
@@ -92,6 +94,7 @@ GROUPS = {
         Flag("--threads --nthreads", "N", _within(int, 1, 1024), "threads of the CPU kernels (the usable cores)"),
         Flag("--sock", "PATH", _path, "generate with the outside engine on this Unix socket"),
         Flag("--parallel", "N", _within(int, 1, 256), "replies to generate at once (8)"),
+        Flag("--memory-limit", "SIZE", size, "memory for the whole process (90%% of the machine, or what is free)"),
     ],
     "sampling defaults": [
         Flag("--temperature", "T", _within(float, 0, 100), "(the model's, or 1)"),
@@ -142,4 +145,6 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
             raise StartupError(f"{flag.names.split()[0]} is empty; give it a value, or leave it out.")
         if value is not None:
             values[flag.field] = tuple(value) if isinstance(value, list) else value
+    if "embedding_model" in values:
+        values.setdefault("model", values["embedding_model"])
     return Settings(**values)

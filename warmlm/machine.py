@@ -33,9 +33,21 @@ def memory_bytes(root: Path = Path("/")) -> int:
 def resident_bytes() -> tuple[int, int]:
     """This process's memory now, and at its peak. Without /proc, both are the peak."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    pages = _read(Path("/proc/self/statm")).split()
-    now = int(pages[1]) * os.sysconf("SC_PAGE_SIZE") if pages else peak
+    now = own_bytes() or peak
     return now, max(now, peak)
+
+
+def own_bytes() -> int | None:
+    """This process's memory now, where the system says."""
+    pages = _read(Path("/proc/self/statm")).split()
+    return int(pages[1]) * os.sysconf("SC_PAGE_SIZE") if pages else None
+
+
+def usable_bytes(root: Path = Path("/")) -> int:
+    """The default memory limit: nine tenths of the machine or its cgroup, or what other programs leave."""
+    fields = _read(root / "proc/meminfo").split()
+    free = int(fields[fields.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in fields else math.inf
+    return int(min(0.9 * memory_bytes(root), free + (own_bytes() or 0)))
 
 
 def cache_folder() -> Path:

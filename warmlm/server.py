@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from warmlm.api.access import Access, is_loopback
 from warmlm.api.app import App
+from warmlm.api.metrics import MetricsRoute
 from warmlm.api.service import Service
 from warmlm.api.status import Status
 from warmlm.errors import StartupError
@@ -23,16 +24,22 @@ from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
 _T = TypeVar("_T")
+_HELLO = '{"messages": [{"role": "user", "content": "Hello"}]}'
+_LAST_WORD_SECONDS = 0.5  # for an interrupted reply to say so
 
 
 @asynccontextmanager
-async def listening(settings: Settings, host: Host) -> AsyncIterator[str]:
-    """Answers HTTP for `host`'s model, and gives the URL."""
-    limits = Limits()
+async def listening(settings: Settings, host: Host, grace: float = 0) -> AsyncIterator[str]:
+    """Answers HTTP for `host`'s model, and gives the URL. At the end, open requests have `grace` seconds."""
+    limits = Limits.within(settings.memory_limit)
     service = Service(host, limits, settings.request_timeout)
-    listener = Listener(App(service, Status(host, settings), Access(settings)), limits)
+    app = App(service, Status(host, settings), MetricsRoute(host, settings.memory_limit), Access(settings))
+    listener = Listener(app, limits)
     try:
         yield await _bind(listener, settings)
+        await listener.wind_up(grace if host.served else 0)
+        service.interrupt()
+        await listener.wind_up(_LAST_WORD_SECONDS)
     finally:
         await listener.close()
         service.close()
@@ -61,7 +68,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     host = Host(settings)
     stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
     try:
-        async with listening(settings, host) as url:
+        async with listening(settings, host, settings.shutdown_grace) as url:
             log.info("warmlm listening on %s", url)
             if not (settings.unix_socket or settings.api_key or is_loopback(settings.host)):
                 log.warning("WARNING: anyone who can reach this machine can use the server; set --api-key")
@@ -71,6 +78,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             await asyncio.wait([stopped, ended], return_when=asyncio.FIRST_COMPLETED)
             if ended.done():
                 ended.result()
+            log.info("stopping; a second signal exits at once")
     finally:
         stopped.cancel()
         await asyncio.to_thread(host.stop)
@@ -107,6 +115,7 @@ def _announce(served: Served | None, settings: Settings, url: str) -> None:
         served.mode,
         served.prompter.maximum + 1,
     )
-    log.info(
-        """try: curl %s/v1/chat/completions%s -d '{"messages": [{"role": "user", "content": "Hello"}]}'""", target, key
-    )
+    if served.generates and not settings.unix_socket:
+        log.info("chat in a browser at %s", url)
+    route, body = ("chat/completions", _HELLO) if served.generates else ("embeddings", '{"input": "Hello"}')
+    log.info("try: curl %s/v1/%s%s -d '%s'", target, route, key, body)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warmlm import machine
+from warmlm.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -20,8 +21,11 @@ class Settings:
     allow_host: tuple[str, ...] = ()
 
     request_timeout: float | None = None
+    shutdown_grace: float = 8
 
     model: str = DEFAULT_MODEL
+    embedding_model: str | None = None  # the same as `model` if it is served alone
+    text_only: bool = False
     adapter: Path | None = None
     idle_unload: float | None = None
     sock: Path | None = None
@@ -37,6 +41,9 @@ class Settings:
     device: str = "auto"
     threads: int | None = None
     parallel: int = 8
+    memory_limit: int = field(default_factory=machine.usable_bytes)
+    workers: tuple[str, ...] = ()
+    distributed_backend: str = "ring"
 
     temperature: float | None = None
     top_p: float | None = None
@@ -56,6 +63,24 @@ class Settings:
 
     @property
     def model_name(self) -> str:
-        """What clients see. A folder's path stays private."""
-        path = Path(self.model).expanduser()
-        return path.absolute().name if path.is_dir() else self.model
+        return public_name(self.model)
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in ("lookup", "none") else self.draft
+
+    def first_given(self, *names: str) -> str | None:
+        """The flag of the first of these fields that is set."""
+        spelled = {"draft_model": "--draft", "model_config": "model_config", "text_only": "vlm: false"}
+        given = (name for name in names if getattr(self, name))
+        return next((spelled.get(name, f"--{name.replace('_', '-')}") for name in given), None)
+
+    def refuse(self, subject: str, *names: str) -> None:
+        if flag := self.first_given(*names):
+            raise StartupError(f"{flag} can't apply to {subject}; drop it.")
+
+
+def public_name(model: str) -> str:
+    """What clients see. A folder's path stays private."""
+    path = Path(model).expanduser()
+    return path.absolute().name if path.is_dir() else model

@@ -42,6 +42,9 @@ class Echo:
     async def bug(self, request):
         raise KeyError
 
+    def admits(self, head):
+        return "x-stranger" not in head.headers
+
     def refuse(self, error, request):
         return Response(error.status, str(error).encode(), error.headers)
 
@@ -57,6 +60,7 @@ def serving(host="127.0.0.1", path=None, **limits):
         await listener.close()
 
     with in_background(listening()) as url:
+        application.url = url
         application.connect = lambda: socket.create_connection((host, int(url.rpartition(":")[2])), 10)
         yield application
 

@@ -123,6 +123,16 @@ void check_rowwise(int size) {
     expect("norm", y[i], x[i] * w[i] / std::sqrt(squares / size + 0.5), 1e-5);
   tier.activate(Activation::silu, x.data(), w.data(), y.data(), size);
   for (int i = 0; i < size; ++i) expect("swiglu", y[i], x[i] * w[i] / (1 + std::exp(-x[i])), 1e-5);
+  tier.activate(Activation::gelu, x.data(), nullptr, y.data(), size);
+  for (int i = 0; i < size; ++i)
+    expect("gelu", y[i], x[i] * std::erfc(-x[i] / std::sqrt(2)) / 2, 1e-5);
+  double mean = 0;
+  for (float value : x) mean += value / size;
+  tier.layer_norm(x.data(), w.data(), x.data(), 0.5f, y.data(), size);
+  for (int i = 0; i < size; ++i) {
+    expect("layer norm", y[i],
+           (x[i] - mean) * w[i] / std::sqrt(squares / size - mean * mean + 0.5) + x[i], 1e-5);
+  }
   tier.combine(Arithmetic::add, x.data(), w.data(), y.data(), size);
   for (int i = 0; i < size; ++i) expect("add", y[i], x[i] + w[i], 0);
   tier.rotate({size, size, false, w.data()}, 30001, x.data(), y.data(), 1);

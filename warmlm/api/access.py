@@ -5,11 +5,12 @@ import ipaddress
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from warmlm.api.page import FILES
 from warmlm.errors import RequestError
 from warmlm.httpcore.messages import Request
 from warmlm.settings import Settings
 
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = ("/", "/health", "/v1/health")
 _DESKTOP_SCHEMES = ("app", "file", "tauri", "vscode-webview", "vscode-file")
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 
@@ -34,11 +35,16 @@ class Access:
             raise RequestError(
                 f"the host name {host} is not allowed; start warmlm with --allow-host {host}", status=403
             )
-        if origin is not None and not self._allows(origin):
+        if origin is not None and not (self._allows(origin) or self._is_own_page(origin, request)):
             raise RequestError(
                 f"pages from {origin} may not use this server; start warmlm with --allow-origin {origin}", status=403
             )
-        if self._key and request.method != "OPTIONS" and request.path not in _OPEN_PATHS:
+        if (
+            self._key
+            and request.method != "OPTIONS"
+            and request.path not in _OPEN_PATHS
+            and not request.path.startswith(FILES)
+        ):
             scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
             offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
             if not sum(hmac.compare_digest(each.encode("latin-1"), self._key) for each in offered):
@@ -60,6 +66,11 @@ class Access:
             headers["Access-Control-Allow-Private-Network"] = "true"
             headers["Access-Control-Max-Age"] = "600"
         return headers
+
+    def _is_own_page(self, origin: str, request: Request) -> bool:
+        """Off loopback. A stranger's name may lead here too, so a name counts only if we know it, or with a key."""
+        host, same = _host_of(origin), origin.lower().partition("://")[2] == request.headers.get("host", "").lower()
+        return same and bool(_is_address(host) or self._key or {host, "*"} & self._hosts)
 
     def _allows(self, origin: str) -> bool:
         """`null` is not local: any page can get that origin from a sandboxed frame."""

@@ -15,12 +15,13 @@ from warmlm.api.agent import (
     single,
     with_tools,
 )
-from warmlm.api.content import read_arguments, read_text, read_text_part, read_tool_result
+from warmlm.api.content import Part, message_of, read_arguments, read_content, read_part, read_text, read_tool_result
 from warmlm.api.fields import Fields
+from warmlm.api.images import ImageReader
 from warmlm.api.openai import new_id
 from warmlm.api.options import MAX_MESSAGES, MAX_PARTS
 from warmlm.chat.messages import Conversation, Message, ToolCall, join_parts
-from warmlm.errors import RequestError
+from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.host import Served
@@ -45,11 +46,16 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 def count_tokens(fields: Fields, served: Served) -> dict[str, Any]:
-    return {"input_tokens": served.prompter.count(_read_conversation(fields))}
+    """Also for a conversation that does not fit: agents ask in order to find that out."""
+    try:
+        return {"input_tokens": len(served.prompter.chat(_read_conversation(fields, served)).tokens)}
+    except ContextOverflow as overflow:
+        return {"input_tokens": overflow.tokens}
 
 
-def _read_conversation(fields: Fields) -> Conversation:
-    messages = [each for message in fields.objects("messages", MAX_MESSAGES) for each in _read_message(message)]
+def _read_conversation(fields: Fields, served: Served) -> Conversation:
+    images = ImageReader(served)
+    messages = [each for message in fields.objects("messages", MAX_MESSAGES) for each in _read_message(message, images)]
     if not messages:
         fields.invalid("messages", "a list of at least one message")
     if system := read_text(fields, "system"):
@@ -76,13 +82,14 @@ def _read_conversation(fields: Fields) -> Conversation:
     )
 
 
-def _read_message(fields: Fields) -> Iterator[Message]:
+def _read_message(fields: Fields, images: ImageReader) -> Iterator[Message]:
     """A user's message becomes several when it carries the results of calls."""
     role: Any = fields.one_of("role", ("user", "assistant", "system"))
     if not isinstance(fields.get("content"), list):
-        yield Message(role, read_text(fields, "content"))
+        yield message_of(role, read_content(fields, "content", images))
         return
-    texts, thoughts, calls, has_results = [], [], [], False
+    parts: list[Part] = []
+    thoughts, calls, has_results = [], [], False
     for block in fields.objects("content", MAX_PARTS):
         match block.string("type"):
             case "tool_use":
@@ -90,18 +97,21 @@ def _read_message(fields: Fields) -> Iterator[Message]:
                     ToolCall(block.string("id") or "", block.required_string("name"), read_arguments(block, "input"))
                 )
             case "tool_result":
-                has_results, result = True, "Error: " * block.flag("is_error") + read_tool_result(block, "content")
-                yield Message("tool", result, tool_call_id=block.string("tool_use_id"))
+                result = message_of(
+                    "tool", read_tool_result(block, "content", images), tool_call_id=block.string("tool_use_id")
+                )
+                has_results = True
+                yield replace(result, content="Error: " * block.flag("is_error") + result.content)
             case "thinking":
                 thoughts.append(block.required_string("thinking"))
             case "document" if block.object("source").get("type") == "text":
-                texts.append(block.object("source").required_string("data"))
+                parts.append(block.object("source").required_string("data"))
             case "redacted_thinking":
                 pass
             case _:
-                texts.append(read_text_part(block))
-    if texts or not has_results:
-        yield Message(role, join_parts(texts), reasoning=join_parts(thoughts) or None, tool_calls=tuple(calls))
+                parts.append(read_part(block, images))
+    if parts or not has_results:
+        yield message_of(role, parts, reasoning=join_parts(thoughts) or None, tool_calls=tuple(calls))
 
 
 class MessageExchange:
@@ -110,7 +120,9 @@ class MessageExchange:
     def __init__(self, fields: Fields, served: Served) -> None:
         self.stream = fields.flag("stream")
         cap, budget = fields.integer("max_tokens", 1), fields.object("thinking").integer("budget_tokens", 1)
-        request = chat_request(fields, served, _read_conversation(fields), "output_config.format", "stop_sequences")
+        request = chat_request(
+            fields, served, _read_conversation(fields, served), "output_config.format", "stop_sequences"
+        )
         self.request = replace(single(fields, request), max_tokens=cap, thinking_budget=budget)
         self._blocks: list[dict[str, Any]] = []
         self._open: str | None = None  # the type of the last block, until it is closed

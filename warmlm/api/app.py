@@ -5,7 +5,10 @@ from functools import partial
 
 from warmlm.api import anthropic, openai, tokens
 from warmlm.api.access import Access
+from warmlm.api.embeddings import EmbeddingExchange
+from warmlm.api.metrics import MetricsRoute
 from warmlm.api.openai_chat import ChatExchange
+from warmlm.api.page import FILES, Page
 from warmlm.api.response_store import ResponseStore
 from warmlm.api.responses import ResponseExchange
 from warmlm.api.service import Service
@@ -20,12 +23,15 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}
 
 
 class App:
-    def __init__(self, service: Service, status: Status, access: Access) -> None:
+    def __init__(self, service: Service, status: Status, metrics: MetricsRoute, access: Access) -> None:
         self._access, self._router = access, Router()
-        store = ResponseStore()
-        self._router.add("GET", "/", status.root)
+        store, page = ResponseStore(), Page()
+        self._router.add("GET", "/", page.root)
+        self._router.add("GET", f"{FILES}*", page.file)
         for method, path, handler in (
             ("GET", "/health", status.health),
+            ("GET", "/metrics", metrics),
+            ("POST", "/embeddings", service.computing(EmbeddingExchange)),
             ("GET", "/models", status.models),
             ("GET", "/models/*", status.model),
             ("POST", "/chat/completions", service.generating(ChatExchange)),
@@ -42,6 +48,13 @@ class App:
         ):
             for prefix in ("", "/v1"):  # people give clients a base URL with it or without
                 self._router.add(method, prefix + path, handler)
+
+    def admits(self, head: Request) -> bool:
+        try:
+            self._access.check(head)
+        except RequestError:
+            return False
+        return True
 
     async def respond(self, request: Request) -> Response:
         try:

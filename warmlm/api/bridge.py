@@ -15,9 +15,11 @@ from typing import Any
 from warmlm import machine
 from warmlm.api.bridge_generation import Generation
 from warmlm.api.fields import Fields
+from warmlm.api.images import ImageReader
 from warmlm.api.lines import MAX_LINE_BYTES, LineWriter, read_lines
 from warmlm.api.openai_chat import read_conversation
 from warmlm.api.tokens import detokenize, tokenize
+from warmlm.chat.messages import Image
 from warmlm.errors import RequestError, StartupError, one_line
 from warmlm.httpcore.json_body import parse_json
 from warmlm.httpcore.limits import Limits
@@ -138,34 +140,36 @@ class Bridge:
 
     def _load(self, params: Fields) -> _Result:
         from warmlm.inference.hub import find_folder
+        from warmlm.inference.vision.families import why_blind
 
         if (vlm := str(params.get("vlm") if "vlm" in params else "auto").lower()) not in ("auto", "true", "false"):
             params.invalid("vlm", '"auto", true or false')
-        if vlm == "true":
-            params.refuse("vlm", "can't be true: warmlm runs only a model's text part")
         adapter = params.string("adapter_path")
         settings = replace(
             self._settings,
             model=params.required_string("model"),
+            text_only=vlm == "false",
             revision=params.string("revision"),
             adapter=Path(adapter).expanduser() if adapter else None,
             tokenizer_config=params.object("tokenizer_config").values,
             model_config=params.object("model_config").values,
         )
-        find_folder(settings.model, settings.revision)  # so that a typo does not cost the model that is loaded
+        folder = find_folder(settings.model, settings.revision)  # so that a typo does not cost the model that is loaded
+        if vlm == "true" and (reason := why_blind(settings, folder)):
+            params.refuse("vlm", f"can't be true: {reason}")
         self._release(params)
         self._host = Host(settings)
         self._host.start()
-        self._host.loaded.result()
-        self._settings = settings
-        return {"loaded": True, "model": settings.model, "vlm": False}
+        served, self._settings = self._host.loaded.result(), settings
+        return {"loaded": True, "model": settings.model, "vlm": served.images is not None}
 
     def _apply_chat_template(self, params: Fields) -> _Result:
         template, own = self._served().prompter.template, ("messages", "tools", "add_generation_prompt")
         variables = {name: value for name, value in params.values.items() if name not in own}
         body = {"messages": params.get("messages"), "tools": params.get("tools"), "chat_template_kwargs": variables}
         opens = params.flag("add_generation_prompt", True)
-        return {"text": template.render(read_conversation(Fields(body)), template.call_format, generation_prompt=opens)}
+        conversation = read_conversation(Fields(body), _ImageMarks(self._served()))
+        return {"text": template.render(conversation, template.call_format, generation_prompt=opens)}
 
     def _configure_cache(self, params: Fields) -> _Result:
         enabled, folder, size = (
@@ -201,6 +205,13 @@ class Bridge:
             "peak_memory": peak / 2**20,
             "active_memory": active / 2**20,
         }
+
+
+class _ImageMarks(ImageReader):
+    """A template needs only to know where the images go. They come with `generate`."""
+
+    def read_part(self, part: Fields) -> Image:
+        return Image(b"", False, b"", (), 0) if self.sees else super().read_part(part)
 
 
 def _is_id(value: Any) -> bool:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 from warmlm import machine
 from warmlm.api.agent import single
 from warmlm.api.fields import Fields
+from warmlm.api.images import ImageReader
 from warmlm.api.options import read_request, refuse_lacking
+from warmlm.chat.messages import Image
 from warmlm.errors import ContextOverflow
 from warmlm.inference.host import Served
 from warmlm.inference.request import Event, Failure, Finish, Sampling, Text, Usage
@@ -45,9 +47,7 @@ class Generation:
 
     def _submit(self, params: Fields, served: Served) -> "Job":
         refuse_lacking(params)
-        if params.get("image"):
-            params.refuse("image", "can't be read: this model reads only text")
-        prompt = served.prompter.text(params.required_string("prompt"))
+        prompt = served.prompter.text(params.required_string("prompt"), _read_images(params, served))
         cap = params.integer("max_tokens", 1) or 256
         if context := params.integer("max_kv_size", 2):
             if len(prompt.tokens) >= context:
@@ -85,3 +85,11 @@ class Generation:
         }
         self._on_end()
         self._send({"id": self._name, "event": "result", "data": data})
+
+
+def _read_images(params: Fields, served: Served) -> list[Image]:
+    value, reader = params.get("image") or [], ImageReader(served)
+    listed = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in listed):
+        params.invalid("image", "a list of paths, data URLs or base64")
+    return [reader.read_local(each, f"image[{index}]") for index, each in enumerate(listed)]

@@ -15,8 +15,9 @@ from warmlm.api.agent import (
     read_variables,
     with_tools,
 )
-from warmlm.api.content import read_arguments, read_text, read_tool_result
+from warmlm.api.content import message_of, read_arguments, read_content, read_tool_result
 from warmlm.api.fields import Fields
+from warmlm.api.images import ImageReader
 from warmlm.api.openai import OpenAIExchange, new_id, token_logprobs
 from warmlm.api.options import MAX_MESSAGES, MAX_PARTS, MAX_TOP_LOGPROBS
 from warmlm.chat.messages import Conversation, Message, Role, Tool, ToolCall
@@ -26,8 +27,8 @@ from warmlm.inference.request import Call, Event, Finish, Logprob, Reasoning, Te
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_conversation(fields: Fields) -> Conversation:
-    messages = tuple(map(_read_message, fields.objects("messages", MAX_MESSAGES)))
+def read_conversation(fields: Fields, images: ImageReader) -> Conversation:
+    messages = tuple(_read_message(each, images) for each in fields.objects("messages", MAX_MESSAGES))
     if not messages:
         fields.invalid("messages", "a list of at least one message")
     last = messages[-1]
@@ -53,20 +54,20 @@ def _read_tool(fields: Fields) -> Tool:
     return read_tool(fields.object("function", required=True), "parameters")
 
 
-def _read_message(fields: Fields) -> Message:
+def _read_message(fields: Fields, images: ImageReader) -> Message:
     calls = []
     for call in fields.objects("tool_calls", MAX_PARTS):
         function = call.object("function", required=True)
         calls.append(
             ToolCall(call.string("id") or "", function.required_string("name"), read_arguments(function, "arguments"))
         )
-    return Message(
+    return message_of(
         cast(Role, fields.one_of("role", _ROLES)),
-        (read_tool_result if fields.get("role") == "tool" else read_text)(fields, "content"),
-        fields.string("name"),
-        fields.string("reasoning_content") or fields.string("reasoning"),
-        tuple(calls),
-        fields.string("tool_call_id"),
+        (read_tool_result if fields.get("role") == "tool" else read_content)(fields, "content", images),
+        name=fields.string("name"),
+        reasoning=fields.string("reasoning_content") or fields.string("reasoning"),
+        tool_calls=tuple(calls),
+        tool_call_id=fields.string("tool_call_id"),
     )
 
 
@@ -79,7 +80,7 @@ class ChatExchange(OpenAIExchange):
         if top and not fields.flag("logprobs"):
             fields.refuse("top_logprobs", "needs logprobs to be true")
         caps = [fields.integer(name, 1) for name in ("max_completion_tokens", "max_tokens")]
-        request = chat_request(fields, served, read_conversation(fields), "response_format")
+        request = chat_request(fields, served, read_conversation(fields, ImageReader(served)), "response_format")
         self.request = replace(
             request, max_tokens=caps[0] or caps[1], top_logprobs=(top or 0) if fields.flag("logprobs") else None
         )

@@ -5,8 +5,9 @@ from typing import Any
 
 from warmlm.api.fields import Fields, shown
 from warmlm.chat.prompt import Prompt
+from warmlm.errors import RequestError
 from warmlm.inference.host import Served
-from warmlm.inference.request import Request, Sampling
+from warmlm.inference.request import Request, Sampling, Unmasking
 
 MAX_N = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
@@ -20,8 +21,6 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
     "suffix": ("",),
     "functions": ([],),
-    "steps": (),
-    "block_length": (),
     "min_tokens": (0,),
     "stop_token_ids": ([],),
     "typical_p": (1,),
@@ -43,12 +42,17 @@ _LACKING: dict[str, tuple[Any, ...]] = {
 
 
 def read_request(fields: Fields, served: Served, prompts: list[Prompt], stop_name: str = "stop") -> Request:
+    if not served.generates:
+        raise RequestError(
+            f"{served.name} makes embeddings, and can't write; start warmlm with a chat model too", "model"
+        )
     return Request(
         tuple(prompts),
         _read_sampling(fields, served),
         n=fields.integer("n", 1, MAX_N) or 1,
         stop=_read_stops(fields, stop_name),
         ignore_eos=fields.flag("ignore_eos"),
+        unmasking=_read_unmasking(fields, served),
     )
 
 
@@ -75,6 +79,24 @@ def _read_sampling(fields: Fields, served: Served) -> Sampling:
         "logit_bias": _read_bias(fields, served.token_count),
     }
     return replace(served.defaults, **{name: value for name, value in stated.items() if value is not None})
+
+
+def _read_unmasking(fields: Fields, served: Served) -> Unmasking:
+    if served.mode != "diffusion":
+        for name in filter(fields.__contains__, ("steps", "block_length")):
+            fields.refuse(
+                name, f"would change the answer of a masked-diffusion model, and {served.name} is not one; leave it out"
+            )
+        return Unmasking()
+    if fields.get("cfg_scale"):
+        fields.refuse("cfg_scale", "would change the answer, and warmlm does not support it; leave it out")
+    return Unmasking(
+        fields.integer("steps", 1),
+        fields.integer("block_length", 1) or Unmasking.block_length,
+        fields.number("threshold", 0, 1),
+        fields.flag("block_cache"),
+        fields.one_of("remasking", ("low_confidence", "random"), "low_confidence") == "random",
+    )
 
 
 def _read_bias(fields: Fields, token_count: int) -> dict[int, float]:

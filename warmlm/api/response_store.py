@@ -32,7 +32,8 @@ class ResponseStore:
         self._nbytes = 0
 
     def put(self, messages: tuple[Message, ...], response: dict[str, Any]) -> None:
-        stored = Stored(messages, response, len(repr(messages)) + len(dump_json(response)))
+        pictures = sum(len(image.data) for message in messages for image in message.images)
+        stored = Stored(messages, response, pictures + len(repr(messages)) + len(dump_json(response)))
         with self._lock:
             self._stored[response["id"]] = stored
             self._items |= {item["id"]: item for item in response["output"]}

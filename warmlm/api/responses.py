@@ -17,6 +17,7 @@ from warmlm.api.agent import (
     with_tools,
 )
 from warmlm.api.fields import Fields
+from warmlm.api.images import ImageReader
 from warmlm.api.openai import new_id, timings, token_logprobs
 from warmlm.api.options import MAX_MESSAGES, MAX_TOP_LOGPROBS
 from warmlm.api.response_store import ResponseStore
@@ -41,8 +42,6 @@ class ResponseExchange:
                 fields.refuse(name, "is a feature of OpenAI's own service; leave it out")
         self.stream, self._store, self._vocabulary = fields.flag("stream"), store, served.prompter.vocabulary
         self._offered = list(read_tools(fields))
-        self._history = self._read_history(fields)
-        conversation = self._read_conversation(fields)
         top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS)
         if not top:
             top = (
@@ -52,7 +51,8 @@ class ResponseExchange:
             )
         cap = fields.integer("max_output_tokens", 1)
         try:
-            request = single(fields, chat_request(fields, served, conversation, "text.format"))
+            self._history = self._read_history(fields, ImageReader(served))
+            request = single(fields, chat_request(fields, served, self._read_conversation(fields), "text.format"))
         except ContextOverflow as error:
             if not self.stream:
                 raise
@@ -78,14 +78,14 @@ class ResponseExchange:
             list(self._events(event))
         return self._response
 
-    def _read_history(self, fields: Fields) -> tuple[Message, ...]:
+    def _read_history(self, fields: Fields, images: ImageReader) -> tuple[Message, ...]:
         earlier: list[Message] = []
         if previous := fields.string("previous_response_id"):
             stored = self._store.get(previous, "previous_response_id")
-            earlier = [*stored.messages, *read_items(map(Fields, stored.response["output"]), self._store)]
+            earlier = [*stored.messages, *read_items(map(Fields, stored.response["output"]), self._store, images)]
         if isinstance(text := fields.get("input"), str):
             return (*earlier, Message("user", text))
-        if not (messages := (*earlier, *read_items(fields.objects("input", MAX_MESSAGES), self._store))):
+        if not (messages := (*earlier, *read_items(fields.objects("input", MAX_MESSAGES), self._store, images))):
             fields.invalid("input", "a string or a list of items")
         return messages
 

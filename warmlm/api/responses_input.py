@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warmlm.api.agent import MAX_TOOLS, read_tool
-from warmlm.api.content import read_arguments, read_text, read_tool_result
+from warmlm.api.content import message_of, read_arguments, read_content, read_tool_result
 from warmlm.api.fields import Fields
+from warmlm.api.images import ImageReader
 from warmlm.api.options import MAX_PARTS
 from warmlm.api.response_store import ResponseStore
 from warmlm.chat.messages import Message, Tool, ToolCall, join_parts
@@ -41,29 +42,36 @@ def read_tools(fields: Fields, namespace: str | None = None) -> Iterator[Offered
             yield Offered(replace(tool, name=_full_name(namespace, tool.name)), tool.name, namespace, kind == "custom")
 
 
-def read_items(items: Iterable[Fields], store: ResponseStore) -> list[Message]:
+def read_items(items: Iterable[Fields], store: ResponseStore, images: ImageReader) -> list[Message]:
     """The reasoning, text and calls of one turn are separate items, and become one message."""
     messages: list[Message] = []
     for item in items:
         if item.get("type") == "item_reference" or item.values.keys() == {"id"}:
             item = Fields(store.item(item.required_string("id")))
-        if not (message := _read_item(item)):
+        if not (message := _read_item(item, images)):
             continue
         last = messages[-1] if messages else None
         if last and last.role == message.role == "assistant":
             reasoning = join_parts([last.reasoning or "", message.reasoning or ""]) or None
             content = join_parts([last.content, message.content])
-            messages[-1] = Message("assistant", content, None, reasoning, last.tool_calls + message.tool_calls)
+            messages[-1] = Message(
+                "assistant",
+                content,
+                None,
+                reasoning,
+                last.tool_calls + message.tool_calls,
+                images=last.images + message.images,
+            )
         else:
             messages.append(message)
     return messages
 
 
-def _read_item(item: Fields) -> Message | None:
+def _read_item(item: Fields, images: ImageReader) -> Message | None:
     match kind := item.string("type") or "message":
         case "message":
             role: Any = item.one_of("role", ("system", "developer", "user", "assistant"))
-            return Message(role, read_text(item, "content"))
+            return message_of(role, read_content(item, "content", images))
         case "function_call" | "custom_tool_call":
             name = _full_name(item.string("namespace"), item.required_string("name"))
             arguments = (
@@ -73,7 +81,9 @@ def _read_item(item: Fields) -> Message | None:
             )
             return Message("assistant", tool_calls=(ToolCall(item.required_string("call_id"), name, arguments),))
         case "function_call_output" | "custom_tool_call_output":
-            return Message("tool", read_tool_result(item, "output"), tool_call_id=item.required_string("call_id"))
+            return message_of(
+                "tool", read_tool_result(item, "output", images), tool_call_id=item.required_string("call_id")
+            )
         case "reasoning":
             parts = item.objects("content", MAX_PARTS) or item.objects("summary", MAX_PARTS)
             text = join_parts(part.required_string("text") for part in parts)

@@ -16,14 +16,23 @@ from warmlm.inference.host import Host, Served
 from warmlm.inference.request import Event, Failure, Request, Usage
 
 HEARTBEAT_SECONDS = 5.0
+_LARGE_BYTES = 2**19
 
 _T = TypeVar("_T")
 
 
-class Exchange(Protocol):
+class Query(Protocol):
     """One validated request in some dialect, which formats the reply."""
 
     request: Request
+
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        """The reply that is not streamed. The events end with `Usage`."""
+
+
+class Exchange(Query, Protocol):
+    """One whose reply may be a stream."""
+
     stream: bool
     refusal: RequestError | None  # for a dialect that wants an error as an event of its stream
 
@@ -34,17 +43,23 @@ class Exchange(Protocol):
     def heartbeat(self) -> bytes:
         """A real event of the dialect that says nothing. Some clients ignore SSE comments, and some fail on them."""
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
-        """The reply that is not streamed. The events end with `Usage`."""
-
 
 class Service:
     def __init__(self, host: Host, limits: Limits, timeout: float | None) -> None:
         self._host, self._limits, self._timeout = host, limits, timeout
         self._workers = ThreadPoolExecutor(4, "warmlm-request")
+        # Parsed, a body may take many times its size. In single file, large ones also leave the others free.
+        self._large_worker = ThreadPoolExecutor(1, "warmlm-large-request")
+        self._open: set[asyncio.Queue[Event]] = set()
+
+    def interrupt(self) -> None:
+        """Ends the replies that are under way, each with its dialect's error."""
+        for queue in self._open:
+            queue.put_nowait(Failure(RequestError("the server is stopping", status=503)))
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+        for workers in (self._workers, self._large_worker):
+            workers.shutdown(cancel_futures=True)
 
     def plain(self, answer: Callable[[Fields, Served], dict[str, Any]]) -> http.Handler:
         """A handler for a request that needs the tokenizer, and not the model."""
@@ -54,41 +69,59 @@ class Service:
 
         return handle
 
+    def computing(self, read: Callable[[Fields, Served], Query]) -> http.Handler:
+        async def handle(request: http.Request) -> http.Response:
+            return await self._collect(*await self._read(request, read))
+
+        return handle
+
     def generating(self, read: Callable[[Fields, Served], Exchange]) -> http.Handler:
         async def handle(request: http.Request) -> http.Response:
             exchange, served = await self._read(request, read)
-            loop, queue = asyncio.get_running_loop(), asyncio.Queue[Event]()
-            events: list[Event] = []
-
-            def sink(event: Event) -> None:
-                if not exchange.stream and not isinstance(event, Usage | Failure):
-                    events.append(event)  # nobody need wake for it
-                    return
-                with suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(queue.put_nowait, event)
-
+            if not exchange.stream:
+                return await self._collect(exchange, served)
+            queue, first = asyncio.Queue[Event](), None
             if exchange.refusal:
-                queue.put_nowait(Failure(exchange.refusal))
-                return event_stream(_stream(exchange, queue), lambda: None)
-            job = served.engine.submit(exchange.request, sink)
-            late = Failure(RequestError(f"the request took more than --request-timeout, {self._timeout} s", status=504))
-            timer = loop.call_later(self._timeout, queue.put_nowait, late) if self._timeout else None
-            with ExitStack() as running:
-                running.callback(job.cancel)
-                running.callback(timer.cancel if timer else lambda: None)
-                first = None
-                if not exchange.stream or served.mode == "socket":
-                    # An outside engine has no stream to lose, and by waiting we can give its faults their status.
+                return event_stream(_stream(exchange, queue, Failure(exchange.refusal)), lambda: None)
+            with self._submit(exchange.request, served, queue) as running:
+                # An outside engine has no stream to lose, and by waiting we can give its faults their status.
+                if served.mode == "socket":
                     with suppress(TimeoutError):
-                        first = await asyncio.wait_for(queue.get(), HEARTBEAT_SECONDS if exchange.stream else None)
+                        first = await asyncio.wait_for(queue.get(), HEARTBEAT_SECONDS)
                 if isinstance(first, Failure):
                     raise first.error
-                if exchange.stream or not first:
-                    return event_stream(_stream(exchange, queue, first), running.pop_all().close)
-            events.append(first)
-            return await loop.run_in_executor(self._workers, lambda: json_response(exchange.whole(events)))
+                return event_stream(_stream(exchange, queue, first), running.pop_all().close)
 
         return handle
+
+    async def _collect(self, query: Query, served: Served) -> http.Response:
+        queue, events = asyncio.Queue[Event](), list[Event]()
+        with self._submit(query.request, served, queue, events):
+            if isinstance(last := await queue.get(), Failure):
+                raise last.error
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._workers, lambda: json_response(query.whole([*events, last])))
+
+    def _submit(
+        self, request: Request, served: Served, queue: asyncio.Queue[Event], quiet: list[Event] | None = None
+    ) -> ExitStack:
+        """Events go to `quiet` if it is given, all but the last: nobody need wake for them. Closing cancels."""
+        loop, running = asyncio.get_running_loop(), ExitStack()
+
+        def sink(event: Event) -> None:
+            if quiet is not None and not isinstance(event, Usage | Failure):
+                quiet.append(event)
+                return
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(queue.put_nowait, event)
+
+        running.callback(served.engine.submit(request, sink).cancel)
+        self._open.add(queue)
+        running.callback(self._open.discard, queue)
+        if self._timeout:
+            late = RequestError(f"the request took more than --request-timeout, {self._timeout} s", status=504)
+            running.callback(loop.call_later(self._timeout, queue.put_nowait, Failure(late)).cancel)
+        return running
 
     async def _read(self, request: http.Request, read: Callable[[Fields, Served], _T]) -> tuple[_T, Served]:
         """A request that comes while the model loads waits for it."""
@@ -96,8 +129,9 @@ class Service:
             served = self._host.served or await asyncio.wrap_future(self._host.loaded)
         except StartupError:
             raise RequestError("the model failed to load", status=503) from None
+        lane = self._large_worker if len(request.body) > _LARGE_BYTES else self._workers
         result = await asyncio.get_running_loop().run_in_executor(
-            self._workers, lambda: read(Fields(read_object(request.body, self._limits.json_depth)), served)
+            lane, lambda: read(Fields(read_object(request.body, self._limits)), served)
         )
         return result, served
 

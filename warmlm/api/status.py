@@ -10,17 +10,14 @@ from warmlm.errors import RequestError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.host import Host
-from warmlm.settings import Settings
-from warmlm.version import VERSION
+from warmlm.settings import Settings, public_name
 
 
 class Status:
     def __init__(self, host: Host, settings: Settings) -> None:
-        self._host, self._name, self._sock = host, settings.model_name, settings.sock
+        self._host, self._sock = host, settings.sock
+        self._names = list(dict.fromkeys(map(public_name, filter(None, (settings.model, settings.embedding_model)))))
         self._created = int(time.time())
-
-    async def root(self, request: Request) -> Response:
-        return json_response({"name": "warmlm", "version": VERSION})
 
     async def health(self, request: Request) -> Response:
         if self._host.ended.done():
@@ -33,6 +30,8 @@ class Status:
             "mode": served.mode,
             "kernels": served.kernels,
         }
+        if problem := served.engine.problem:
+            return json_response({**{name: each for name, each in vars(problem).items() if each}, **about}, 503)
         if not self._sock:
             return json_response({"status": "ok", **about})
         up = _is_listening(self._sock)
@@ -40,19 +39,29 @@ class Status:
         return json_response({"status": "ok" if up else "no_backend", **about}, 200 if up else 503)
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model()]})
+        return json_response({"object": "list", "data": [self._model(name) for name in self._names]})
 
     async def model(self, request: Request) -> Response:
-        if (name := request.path.partition("/models/")[2].rstrip("/")) != self._name:
-            raise RequestError(
-                f"{name} is not served here; {self._name} is", "model", status=404, code="model_not_found"
-            )
-        return json_response(self._model())
+        if (name := request.path.partition("/models/")[2].rstrip("/")) not in self._names:
+            message = f"{name} is not served here; {self._names[0]} is"
+            raise RequestError(message, "model", status=404, code="model_not_found")
+        return json_response(self._model(name))
 
-    def _model(self) -> dict[str, Any]:
-        served = self._host.served
-        context = {"max_model_len": served.prompter.maximum + 1} if served else {}
-        return {"id": self._name, "object": "model", "created": self._created, "owned_by": "warmlm", **context}
+    def _model(self, name: str) -> dict[str, Any]:
+        entry = {"id": name, "object": "model", "created": self._created, "owned_by": "warmlm"}
+        if not (served := self._host.served):
+            return entry
+        if (recipe := served.embedding) and not (served.generates and name == served.name):
+            return entry | {"max_model_len": recipe.maximum, "capabilities": ["embeddings"], "dimensions": recipe.size}
+        able = {
+            "chat": True,
+            "completions": True,
+            "tools": True,
+            "structured_output": served.mode not in ("diffusion", "socket"),
+            "vision": served.images is not None,
+            "diffusion": served.mode == "diffusion",
+        }
+        return entry | {"max_model_len": served.prompter.maximum + 1, "capabilities": list(filter(able.get, able))}
 
 
 def _is_listening(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from warmlm.api.fields import Fields
+from warmlm.api.images import ImageReader
 from warmlm.api.openai_chat import read_conversation
 from warmlm.inference.host import Served
 
@@ -12,7 +13,7 @@ MAX_TOKENS = 2_000_000
 
 def tokenize(fields: Fields, served: Served) -> dict[str, Any]:
     if "messages" in fields:
-        tokens = served.prompter.chat(read_conversation(fields)).tokens
+        tokens = served.prompter.chat(read_conversation(fields, ImageReader(served))).tokens
     else:
         name = next((name for name in ("content", "text") if name in fields), "prompt")
         if len(text := fields.required_string(name)) > MAX_CHARACTERS:

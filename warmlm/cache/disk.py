@@ -44,7 +44,16 @@ class DiskSegment:
 
 
 class DiskCache:
-    def __init__(self, root: Path, budget: int, identity: str, model: str, conversations: int | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        budget: int,
+        identity: str,
+        model: str,
+        conversations: int | None = None,
+        queue_bytes: int | None = None,
+    ) -> None:
+        self._queue_bytes = min(QUEUE_BYTES, queue_bytes or QUEUE_BYTES)
         self._conversations = conversations
         self.tree: RadixTree[DiskSegment] = RadixTree(budget, self._delete)
         self._root, self._identity, self._model = root, identity, model
@@ -73,7 +82,7 @@ class DiskCache:
         try:
             for rows in parts:
                 waiting = self._queued - self._written  # an empty queue takes a write of any size
-                if self.failing or (waiting and waiting + rows.nbytes > QUEUE_BYTES):
+                if self.failing or (waiting and waiting + rows.nbytes > self._queue_bytes):
                     return False
                 header = Header(self._model, str(prefix), start, tokens[start : start + len(rows)], rows.shape[1])
                 size = files.file_bytes(header)

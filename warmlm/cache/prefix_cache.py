@@ -34,9 +34,12 @@ class Hit:
         return all(read.done() for read in self.reads)
 
     def parts(self) -> list[Rows] | None:
-        """Once ready. None if a file was bad: look the prompt up again."""
+        """Once ready, and once only: the hit lets go of them. None if a file was bad: look the prompt up again."""
         read = [rows for future in self.reads if (rows := future.result()) is not None]
-        return self.rows + read if len(read) == len(self.reads) else None
+        parts = self.rows + read if len(read) == len(self.reads) else None
+        self.rows.clear()
+        self.reads.clear()
+        return parts
 
 
 class PrefixCache:

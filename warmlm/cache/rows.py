@@ -1,6 +1,7 @@
 """KV at rest in memory: one row of bytes for each token, never changed once made."""
 
 import mmap
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,11 @@ def allocate(count: int, width: int, *, touch: bool = True) -> Rows:
     if count * width < 128 * 1024:
         return np.empty((count, width), np.uint8)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (getattr(mmap, "MAP_POPULATE", 0) if touch else 0)
-    return np.frombuffer(mmap.mmap(-1, count * width, flags), np.uint8).reshape(count, width)
+    block = mmap.mmap(-1, count * width, flags)
+    if not touch:
+        with suppress(AttributeError, OSError):  # or one byte written would cost a page of 2 MB
+            block.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(block, np.uint8).reshape(count, width)
 
 
 def memory_cost(count: int, width: int) -> int:

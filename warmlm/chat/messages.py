@@ -6,6 +6,18 @@ from typing import Any, Literal
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
+# A Unicode noncharacter, which marks the place of each of a message's images in its content.
+IMAGE = "\ufdd2"
+
+
+@dataclass(frozen=True)
+class Image:
+    data: bytes = field(repr=False)  # the file
+    low_detail: bool
+    digest: bytes  # of the pixels
+    tokens: tuple[int, ...] = field(repr=False)  # that stand for it in a prompt
+    placeholder: int  # among those, the token whose embedding the encoder gives; a template writes it once
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -22,6 +34,7 @@ class Message:
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)

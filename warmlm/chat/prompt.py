@@ -1,15 +1,17 @@
 """A conversation as tokens, with the places in it that the cache cares about."""
 
+import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal
 
 from warmlm.chat.call_formats import DESCRIBED, HARMONY, CallFormat
 from warmlm.chat.grammar import reply_grammar
-from warmlm.chat.messages import Conversation, Message, Tool, ToolCall
+from warmlm.chat.messages import IMAGE, Conversation, Image, Message, Tool, ToolCall
 from warmlm.chat.reply import ReplyFormat, thinking_markers
 from warmlm.chat.template import FALLBACK, FALLBACK_STOPS, Template
 from warmlm.chat.vocabulary import Vocabulary
@@ -21,6 +23,17 @@ _BREAK = "\ufdd0"
 _CUT = "\ufdd1"  # marks where a message that is to be continued ends
 _RECENT_MESSAGES = 2  # whose starts are likely places to resume from
 _SEARCH_LIMIT = 256  # messages that may be looked for in vain, each through the whole prompt
+_IMAGE_IDS = 2**30  # the cache's names for an image's tokens start here, past any vocabulary
+
+
+@dataclass(frozen=True)
+class Placed:
+    image: Image
+    start: int  # of its tokens in the prompt
+
+    @cached_property
+    def places(self) -> list[int]:
+        return [self.start + index for index, token in enumerate(self.image.tokens) if token == self.image.placeholder]
 
 
 @dataclass(frozen=True)
@@ -32,11 +45,26 @@ class Prompt:
     reply_format: ReplyFormat = ReplyFormat()  # noqa: RUF009  (it is frozen)
     grammar: str | None = None
     begun: str = ""  # content that the reply continues, and that the grammar covers too
+    images: tuple[Placed, ...] = ()
+
+    @cached_property
+    def key(self) -> list[int]:
+        """The tokens, with each image's placeholders named after its content, so that no other image matches."""
+        key = list(self.tokens) if self.images else self.tokens
+        for placed in self.images:
+            names = hashlib.shake_256(placed.image.digest).digest(4 * len(placed.places))
+            for index, place in enumerate(placed.places):
+                key[place] = _IMAGE_IDS + int.from_bytes(names[4 * index : 4 * index + 4]) % _IMAGE_IDS
+        return key
 
 
 class Prompter:
-    def __init__(self, vocabulary: Vocabulary, template: Template, context: int) -> None:
-        self.vocabulary, self.template = vocabulary, template
+    def __init__(
+        self, vocabulary: Vocabulary, template: Template, context: int, frame: tuple[list[int], list[int]] = ([], [])
+    ) -> None:
+        """`frame` has the tokens that must open and close every prompt. The reply goes before the closing ones."""
+        self.vocabulary, self.template, self.frame = vocabulary, template, frame
+        self._why_short = ""
         self.maximum = context - 1  # leaves room for one token of reply
         self._thinking = thinking_markers(vocabulary.added, template.source)
         special = {text for text, token in vocabulary.added.items() if token in vocabulary.special}
@@ -45,19 +73,16 @@ class Prompter:
         self._escape = _escaper(special | structural)
         self._escape_reply = _escaper((special | structural) - set(self._thinking or ()))
 
-    def text(self, prompt: str | list[int]) -> Prompt:
+    def shorten(self, context: int, why: str) -> None:
+        self.maximum, self._why_short = context - 1, why
+
+    def text(self, prompt: str | list[int], images: Sequence[Image] = ()) -> Prompt:
         if isinstance(prompt, str):
-            self.vocabulary.refuse_if_far_over(prompt, self.maximum, "prompt")
+            self.vocabulary.refuse_if_far_over(prompt, self.maximum, "prompt", self._why_short)
             # With nothing to go on from, a model starts a document.
             prompt = self.vocabulary.encode_document(prompt) or self._document_start()
-        return Prompt(self._within_context(prompt, "prompt"), checkpoints=(len(prompt) - 1,))
-
-    def count(self, conversation: Conversation) -> int:
-        """Also for a conversation that does not fit: agents ask in order to find that out."""
-        try:
-            return len(self.chat(conversation).tokens)
-        except ContextOverflow as overflow:
-            return overflow.tokens
+        tokens, placed = self._finish(prompt, images, "prompt")
+        return Prompt(tokens, checkpoints=(len(tokens) - 1,), images=placed)
 
     def chat(self, conversation: Conversation) -> Prompt:
         if conversation.continues and not conversation.messages[-1].content:
@@ -66,11 +91,16 @@ class Prompter:
         try:
             text, opening = self._render(safe, calls)
         except RequestError:  # templates choke on schemas that their authors did not foresee
+            if calls is DESCRIBED:
+                raise
             text, opening = self._render(safe, calls := DESCRIBED)
-        self.vocabulary.refuse_if_far_over(text, self.maximum, "messages")
+        self.vocabulary.refuse_if_far_over(text, self.maximum, "messages", self._why_short)
+        images = [image for message in conversation.messages for image in message.images]
+        tokens, placed = self._finish(self._encode(text), images, "messages")
         form = self._reply_format(conversation, calls, opening)
         prompt = Prompt(
-            self._within_context(self._encode(text), "messages"),
+            tokens,
+            images=placed,
             reply_format=form,
             grammar=reply_grammar(conversation, form),
             begun=conversation.messages[-1].content if conversation.continues and form.begins_in == "content" else "",
@@ -118,10 +148,28 @@ class Prompter:
         start = self.vocabulary.tokenizer.bos_token_id
         return sorted(self.vocabulary.eos)[:1] if start is None else [start]
 
-    def _within_context(self, tokens: list[int], param: str) -> list[int]:
+    def _finish(self, tokens: list[int], images: Sequence[Image], param: str) -> tuple[list[int], tuple[Placed, ...]]:
+        first, last = self.frame
+        tokens = [*first * (tokens[: len(first)] != first), *tokens, *last * (tokens[-len(last) :] != last)]
+        tokens, placed = self._with_images(tokens, images, param) if images else (tokens, ())
         if len(tokens) > self.maximum:
-            raise ContextOverflow(len(tokens), self.maximum, param)
-        return tokens
+            raise ContextOverflow(len(tokens), self.maximum, param, why=self._why_short)
+        return tokens, placed
+
+    def _with_images(
+        self, tokens: list[int], images: Sequence[Image], param: str
+    ) -> tuple[list[int], tuple[Placed, ...]]:
+        marks = [index for index, token in enumerate(tokens) if token == images[0].placeholder]
+        if len(marks) != len(images):
+            mark = self.vocabulary.label_of(images[0].placeholder)
+            raise RequestError(
+                f"the prompt must have {mark} once for each image: {len(images)}, not {len(marks)}", param
+            )
+        expanded, placed = tokens[: marks[0]], []
+        for image, mark_at, end in zip(images, marks, [*marks[1:], len(tokens)], strict=True):
+            placed.append(Placed(image, len(expanded)))
+            expanded += [*image.tokens, *tokens[mark_at + 1 : end]]
+        return expanded, tuple(placed)
 
     def _encode(self, text: str) -> list[int]:
         first, *rest = text.split(_BREAK)
@@ -139,9 +187,10 @@ class Prompter:
             return self._escape(value) if isinstance(value, str) else value
 
         def escaped(message: Message) -> Message:
+            escape = self._escape_reply if message.role == "assistant" else self._escape
             return Message(
                 message.role,
-                (self._escape_reply if message.role == "assistant" else self._escape)(message.content),
+                IMAGE.join(map(escape, message.content.split(IMAGE))) if message.images else escape(message.content),
                 deep(message.name),
                 deep(message.reasoning),
                 tuple(ToolCall(deep(call.id), deep(call.name), deep(call.arguments)) for call in message.tool_calls),
@@ -160,7 +209,7 @@ class Prompter:
         spelled, offsets = b"".join(pieces), list(accumulate(map(len, pieces)))
         starts, ends, cursor, misses = [], [], 0, 0
         for message in messages:
-            content = message.content.strip().encode(errors="replace")
+            content = max(message.content.split(IMAGE), key=len).strip().encode(errors="replace")
             found = spelled.find(content, cursor) if content and misses < _SEARCH_LIMIT else -1
             misses += bool(content) and found < 0
             cursor = cursor if found < 0 else found + len(content)
@@ -189,4 +238,4 @@ def _escaper(markers: Iterable[str]) -> Callable[[str], str]:
         if len(marker) > 1:
             rests.setdefault(marker[0], []).append(re.escape(marker[1:]))
     pattern = re.compile("|".join(f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
-    return lambda text: pattern.sub(rf"\g<0>{_BREAK}", text.replace(_BREAK, "\ufffd"))
+    return lambda text: pattern.sub(rf"\g<0>{_BREAK}", text.replace(_BREAK, "\ufffd").replace(IMAGE, "\ufffd"))

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from warmlm.chat.call_formats import DESCRIBED, HARMONY, CallFormat, as_function, formats_for
-from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, join_parts
+from warmlm.chat.messages import IMAGE, Conversation, Message, Tool, ToolCall, join_parts
 from warmlm.chat.reply import ReplyFormat, ReplySplitter
 from warmlm.errors import RequestError, one_line
 
@@ -50,6 +50,10 @@ class Template:
         self.source = source
         self._render, self._reserved = render, {*reserved, "messages", "tools"}
         system, user, reply = Message("system", "<1>"), Message("user", "<2>"), Message("assistant", "<3>")
+        self._wants_parts = False
+        if not self._shows([user], "<2>"):  # some templates for images take only lists of parts
+            self._wants_parts = True
+            self._wants_parts = self._shows([user], "<2>")
         self._takes_system = self._shows([system, user], "<1>")
         self._takes_late_system = self._shows([user, reply, system, Message("user", "<4>")], "<3>", "<1>", "<4>")
         self._takes_developer = "developer" in source and self._shows([Message("developer", "<1>"), user], "<1>")
@@ -74,7 +78,8 @@ class Template:
 
     def _apply(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any], opens: bool) -> str:
         options = {"tools": [as_function(tool) for tool in tools]} if tools else {}
-        return self._render([_as_dict(each) for each in messages], add_generation_prompt=opens, **options, **variables)
+        listed = [_as_dict(each, self._wants_parts) for each in messages]
+        return self._render(listed, add_generation_prompt=opens, **options, **variables)
 
     def _probe(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
         try:
@@ -182,7 +187,7 @@ def _merge_neighbours(messages: list[Message]) -> list[Message]:
     return merged
 
 
-def _as_dict(message: Message) -> dict[str, Any]:
+def _as_dict(message: Message, as_parts: bool) -> dict[str, Any]:
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
@@ -195,4 +200,11 @@ def _as_dict(message: Message) -> dict[str, Any]:
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
     }
-    return {"role": message.role, "content": message.content, **{key: each for key, each in optional.items() if each}}
+    content = _parts(message.content) if as_parts or IMAGE in message.content else message.content
+    return {"role": message.role, "content": content, **{key: each for key, each in optional.items() if each}}
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    """The blank line that joins two parts is dropped beside an image, where the template decides the spacing."""
+    pieces = [piece for piece in re.split(f"(?:\n\n)?({IMAGE})(?:\n\n)?", content) if piece] or [""]
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]

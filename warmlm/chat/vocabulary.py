@@ -63,12 +63,14 @@ class Vocabulary:
         tokens, skip = self.encode("\n" + text), len(self._newline)
         return tokens[skip:] if tokens[:skip] == self._newline else self.encode(text)
 
-    def refuse_if_far_over(self, text: str, maximum: int, param: str) -> None:
+    def refuse_if_far_over(self, text: str, maximum: int, param: str, why: str = "") -> None:
         """Tokenising megabytes takes seconds, so a sample decides when it can."""
         size = (maximum + 256) * _CHARACTERS_A_TOKEN
         while 2 * size < len(text):
             if (count := len(self.encode(text[:size]))) > maximum + 256:
-                raise ContextOverflow(count * len(text) // size, maximum, param, estimated=True)
+                raise ContextOverflow(
+                    count * len(text) // size, maximum, param, why=", ".join(filter(None, ("estimated", why)))
+                )
             size *= 2
 
 

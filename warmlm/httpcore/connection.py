@@ -12,13 +12,17 @@ from warmlm.httpcore.parser import Continue, Parser
 
 log = logging.getLogger(__name__)
 
-_READ_AHEAD_BYTES = 1024 * 1024  # of pipelined requests, while one is being answered
+_READ_AHEAD_BYTES = 128 * 1024  # of pipelined requests, while one is being answered
+_SMALL_BYTES = 64 * 1024  # a request of this size is served whatever the others hold
 _WRITE_BYTES = 64 * 1024
 # A client that closes only its sending side looks like one that left. It has this long to get its answer.
 _HALF_CLOSE_SECONDS = 0.02
 
 
 class Application(Protocol):
+    def admits(self, head: Request) -> bool:
+        """False if `respond` would refuse it whatever its body, which then is not read."""
+
     async def respond(self, request: Request) -> Response: ...
 
     def refuse(self, error: HttpError, request: Request | None) -> Response:
@@ -32,7 +36,16 @@ class Connection(asyncio.Protocol):
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._writable.set()
         self._received = 0
-        self._closing = False
+        self._held = 0  # bytes that the current request keeps in memory
+        self._closing = self._last = False
+        self.idle_since: float | None = None
+        self.answered = False  # all has been sent, and it only lingers
+
+    def wind_up(self) -> None:
+        """Closes after the request that is under way, or now if there is none."""
+        self._last = True
+        if self.idle_since is not None:
+            self.task.cancel()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -45,6 +58,8 @@ class Connection(asyncio.Protocol):
         if self._closing:
             return
         self._received += len(data)
+        self._held += len(data)
+        self.idle_since = None
         self._parser.feed(data)
         self._readable.set()
         if self._parser.buffered > _READ_AHEAD_BYTES:
@@ -70,17 +85,28 @@ class Connection(asyncio.Protocol):
                 if crowded:
                     message = f"there are more than {self._limits.connections} open connections"
                     raise HttpError(503, message, {"Retry-After": "1"})
-                while (request := await self._read()) and await self._send(await self._answer(request), request):
+                while await self._serve_one():
                     await asyncio.sleep(0)  # a pipeline must not starve other connections
             except HttpError as error:
                 await self._send(self._application.refuse(error, self._parser.head), self._parser.head, last=True)
             await self._linger()
+
+    async def _serve_one(self) -> bool:
+        self._held = self._parser.buffered
+        return (request := await self._read()) is not None and await self._send(await self._answer(request), request)
 
     async def _read(self) -> Request | None:
         """The next request, or None once the connection has been idle for too long."""
         now, limits = asyncio.get_running_loop().time, self._limits
         phase, since, received = "idle", now(), self._received
         while not isinstance(event := self._parser.next_event(), Request):
+            if (head := self._parser.head) and not self._application.admits(head):
+                self._last = True
+                return head
+            if self._held > _SMALL_BYTES and sum(peer._held for peer in self._peers) > limits.all_bodies_bytes:
+                self._held = 0
+                message = f"open requests hold more than {limits.all_bodies_bytes} bytes; try again shortly"
+                raise HttpError(503, message, {"Retry-After": "1"})
             if isinstance(event, Continue):
                 await self._write(writer.CONTINUE)
                 continue
@@ -88,6 +114,7 @@ class Connection(asyncio.Protocol):
                 phase, since = self._parser.phase, now()
             earned = (self._received - received) / limits.body_rate
             allowed = {"idle": limits.idle_seconds, "head": limits.head_seconds, "body": limits.body_seconds + earned}
+            self.idle_since = since if phase == "idle" else None
             self._readable.clear()
             self._transport.resume_reading()
             try:
@@ -114,7 +141,7 @@ class Connection(asyncio.Protocol):
         body = response.body
         chunked = not isinstance(body, bytes) and request is not None and request.version >= (1, 1)
         delimited = chunked or isinstance(body, bytes)
-        keep_alive = request is not None and request.keep_alive and delimited and not last
+        keep_alive = request is not None and request.keep_alive and delimited and not (last or self._last)
         head = writer.head(response, chunked=chunked, keep_alive=keep_alive)
         try:
             if request is not None and request.method == "HEAD":
@@ -135,7 +162,7 @@ class Connection(asyncio.Protocol):
         finally:
             if response.on_close:
                 response.on_close()
-        return keep_alive
+        return keep_alive and not self._last
 
     async def _write(self, data: bytes) -> None:
         for start in range(0, len(data), _WRITE_BYTES):
@@ -151,9 +178,10 @@ class Connection(asyncio.Protocol):
 
     async def _linger(self) -> None:
         """Closing with unread input would reset the connection, and the client could lose our answer."""
-        self._closing = True
+        self._closing, self._parser = True, Parser(self._limits)  # what the old one holds is freed
         self._transport.resume_reading()
         self._transport.set_write_buffer_limits(0)
         await self._drain()
         self._transport.write_eof()
+        self.answered = True
         await asyncio.sleep(self._limits.linger_seconds)

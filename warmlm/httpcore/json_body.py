@@ -1,9 +1,11 @@
 """JSON in request and response bodies."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.messages import HttpError, Response
 
 
@@ -12,6 +14,10 @@ def parse_json(data: bytes | str, max_depth: int) -> Any:
     too_deep = ValueError(f"it is nested more than {max_depth} levels deep")
     try:
         value = json.loads(data, parse_constant=_refuse_constant)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"it is not {error.encoding.upper()} at byte {error.start}; save or send it as UTF-8"
+        ) from None
     except RecursionError:
         raise too_deep from None
     level = [value]
@@ -23,11 +29,13 @@ def parse_json(data: bytes | str, max_depth: int) -> Any:
     raise too_deep
 
 
-def read_object(body: bytes, max_depth: int) -> dict[str, Any]:
+def read_object(body: bytes, limits: Limits) -> dict[str, Any]:
+    if sum(map(body.count, b",[{")) > limits.json_values:
+        raise HttpError(413, f"the request body has more than {limits.json_values} commas and brackets")
     try:
-        value = parse_json(body, max_depth)
+        value = parse_json(body, limits.json_depth)
     except ValueError as error:
-        raise HttpError(400, f"the request body is not valid JSON: {error}") from None
+        raise HttpError(400, f"the request body is not valid JSON: {error}{_likely_cause(body)}") from None
     if not isinstance(value, dict):
         raise HttpError(400, "the request body must be a JSON object")
     return value
@@ -40,6 +48,16 @@ def dump_json(value: object) -> bytes:
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(status, dump_json(value), {"Content-Type": "application/json", **(headers or {})})
+
+
+def _likely_cause(body: bytes) -> str:
+    if not body:
+        return " (it is empty)"
+    if body.startswith(b"\x1f\x8b"):
+        return " (it is compressed; send it plain)"
+    if re.match(rb"'|\{\s*\w+\s*:", body):
+        return " (a Windows shell may have taken its quotes; put it in a file, and send that with -d @FILE)"
+    return ""
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -2,7 +2,9 @@
 
 import asyncio
 import errno
+import logging
 import os
+import resource
 import socket
 import stat
 from contextlib import suppress
@@ -11,17 +13,25 @@ from pathlib import Path
 from warmlm.httpcore.connection import Application, Connection
 from warmlm.httpcore.limits import Limits
 
+log = logging.getLogger(__name__)
+
+_SPARE_FILES = 48  # that connections leave for the cache, and for Python's imports
+_PAUSE_SECONDS = 0.05
+_SHED_SECONDS = 1.0  # a connection that has been idle for this long gives way to a new one
+
 
 class Listener:
     def __init__(self, application: Application, limits: Limits) -> None:
         self._application, self._limits = application, limits
         self._connections: set[Connection] = set()
-        self._servers: list[asyncio.Server] = []
+        self._sockets: list[socket.socket] = []
+        self._opening: set[asyncio.Task[None]] = set()
+        self._warned = False
         self._socket_files: list[Path] = []
 
     async def listen_tcp(self, host: str, port: int) -> str:
         """Binds every address of `host` and returns the URL. Port 0 picks one port for them all."""
-        loop, host = asyncio.get_running_loop(), host.strip("[]")
+        host = host.strip("[]")
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         addresses = dict.fromkeys((family, address) for family, *_, address in found)
         unusable: list[OSError] = []
@@ -37,7 +47,7 @@ class Listener:
             # Accepted sockets inherit this. asyncio sets it only on sockets that it made itself.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             port = sock.getsockname()[1]
-            self._servers.append(await loop.create_server(self._connect, sock=sock, backlog=socket.SOMAXCONN))
+            self._listen(sock)
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     async def listen_unix(self, path: Path) -> None:
@@ -53,18 +63,67 @@ class Listener:
             sock.close()
             raise
         self._socket_files.append(path)
+        self._listen(sock)
+
+    async def wind_up(self, seconds: float) -> None:
+        """Stops accepting, and gives the requests that are under way this long to end."""
         loop = asyncio.get_running_loop()
-        self._servers.append(await loop.create_unix_server(self._connect, sock=sock, backlog=socket.SOMAXCONN))
+        while self._sockets:
+            loop.remove_reader(sock := self._sockets.pop())
+            sock.close()
+        while self._socket_files:
+            self._socket_files.pop().unlink(missing_ok=True)
+        await asyncio.gather(*self._opening, return_exceptions=True)
+        for connection in self._connections:
+            connection.wind_up()
+        deadline = loop.time() + seconds
+        while loop.time() < deadline and not all(connection.answered for connection in self._connections):
+            await asyncio.sleep(0.01)
 
     async def close(self) -> None:
-        for server in self._servers:
-            server.close()
-        for path in self._socket_files:
-            path.unlink(missing_ok=True)
+        await self.wind_up(0)
         tasks = [connection.task for connection in self._connections]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _connect(self) -> Connection:
-        return Connection(self._application, self._limits, self._connections)
+    def _listen(self, sock: socket.socket) -> None:
+        sock.listen(socket.SOMAXCONN)
+        sock.setblocking(False)
+        self._sockets.append(sock)
+        self._watch(sock)
+
+    def _watch(self, sock: socket.socket) -> None:
+        if sock in self._sockets:
+            asyncio.get_running_loop().add_reader(sock, self._accept, sock)
+
+    def _accept(self, sock: socket.socket) -> None:
+        """Not asyncio's own loop, which takes the last descriptor, and then logs a traceback for each client."""
+        loop, files = asyncio.get_running_loop(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        try:
+            if files >= 0 and len(self._connections) + len(self._opening) >= max(files - _SPARE_FILES, files // 4):
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            task = loop.create_task(self._open(sock.accept()[0]))
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            if not self._warned:
+                log.warning("clients have to wait: %s; raise the limit with ulimit -n", error.strerror)
+            self._warned = True
+            loop.remove_reader(sock)
+            loop.call_later(_PAUSE_SECONDS, self._watch, sock)
+            for connection in self._connections:
+                if connection.idle_since is not None and loop.time() - connection.idle_since > _SHED_SECONDS:
+                    connection.wind_up()
+            return
+        self._opening.add(task)
+        task.add_done_callback(self._opening.discard)
+
+    async def _open(self, client: socket.socket) -> None:
+        def connect() -> Connection:
+            return Connection(self._application, self._limits, self._connections)
+
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(connect, client)
+        except OSError:
+            client.close()

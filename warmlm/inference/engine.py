@@ -11,7 +11,10 @@ import mlx.core as mx
 from warmlm.chat.prompt import Prompter
 from warmlm.errors import RequestError
 from warmlm.inference.admission import Admission
+from warmlm.inference.generator import Stepper
 from warmlm.inference.job import Job, Sequence
+from warmlm.inference.memory import Reservations
+from warmlm.inference.pacing import Share
 from warmlm.inference.request import PromptScores
 from warmlm.inference.resident import Resident
 from warmlm.inference.runner import Span
@@ -46,20 +49,53 @@ class Flight:
     since: float
 
 
-class Engine:
+class Engine(Stepper):
     """It belongs to the inference thread. `wake` is called, from any thread, when there is more to do."""
 
-    def __init__(self, resident: Resident, scheduler: Scheduler, wake: Callable[[], None], prompter: Prompter) -> None:
+    def __init__(
+        self, resident: Resident, pool: int, scheduler: Scheduler, wake: Callable[[], None], prompter: Prompter
+    ) -> None:
         self.runner, self.store, self.drafter = resident.runner, resident.store, resident.drafter
         self.scheduler, self._pacing = scheduler, resident.pacing
-        self._admission = Admission(self.runner, self.store, scheduler, prompter.vocabulary, prompter.maximum + 1, wake)
+        self.sight, self._wake, self._share = resident.sight, wake, Share()
+        self._reservations = Reservations(resident.footprint, pool, scheduler.running)
+        self._admission = Admission(
+            self.runner, self.store, scheduler, self._reservations, prompter.vocabulary, prompter.maximum + 1, wake
+        )
         self._flights: list[Flight] = []
         self._landed = 0.0
         self._chunk_budget = 0
-        self.store.cache.held = lambda: [sequence.tokens for sequence in scheduler.running]
+        self.store.cache.held = lambda: [sequence.key for sequence in scheduler.running]
 
     def step(self) -> bool:
-        """False if there was nothing to run."""
+        return self._share.run(self._pass, self._look) if self.sight else self._pass()
+
+    def catch_up(self) -> bool:
+        return self.store.cache.catch_up()
+
+    def figures(self) -> dict[str, int]:
+        running = [sequence.reserved > 0 for sequence in list(self.scheduler.running)]
+        return self.store.figures() | {
+            "running": sum(running),
+            "paused": len(running) - sum(running),
+            "kv_reserved": self._reservations.nbytes,
+            "kv_pool": self._reservations.pool,
+            "images_encoded": self.sight.encoded if self.sight else 0,
+        }
+
+    def _look(self) -> bool:
+        """A slice of the work on an image."""
+        assert self.sight
+        lacking = sum(any(each.unseen()) for each in self.scheduler.running)
+        if not (sequence := self.sight.first_waiting(self.scheduler.running)):
+            return lacking > 0
+        try:
+            return self.sight.step(sequence, self._wake)
+        except Exception as error:
+            self._fail([sequence.job], error)
+            return True
+
+    def _pass(self) -> bool:
         works: list[Work] = []
         try:
             self._drop_abandoned()
@@ -83,18 +119,29 @@ class Engine:
             return True
 
     def _admit(self) -> None:
-        for job, choice in self.scheduler.admit():
+        for job, choice in self.scheduler.admit(self.scheduler.running.__len__):
             try:
                 if not job.ended:
                     self.scheduler.running.append(self._admission.sequence_for(job, choice))
             except Exception as error:
                 self._fail([job], error)
-        for sequence in [sequence for sequence in self.scheduler.running if not sequence.state]:
+        while crowded := self._reservations.top_up():
+            if self._flights:
+                self._land_all()
+            else:
+                self._put_down(crowded)
+                crowded.reserved, crowded.hit, crowded.caught_up, crowded.paused = 0, None, False, True
+        for sequence in sorted(
+            (each for each in self.scheduler.running if not each.state), key=lambda each: each.number
+        ):
+            if not self._reservations.reserve(sequence):
+                break
             try:
                 if not sequence.job.ended and self._admission.start(sequence) and self.drafter:
                     sequence.draft = self.drafter.open(sequence)
             except Exception as error:
                 self._fail([sequence.job], error)
+        self._admission.fit_cache()
 
     def _schedule(self) -> list[Work]:
         decoding = [sequence for sequence in self.scheduler.running if sequence.decoding]
@@ -115,8 +162,13 @@ class Engine:
         assert sequence.state
         end = sequence.computed + count
         samples = end == len(sequence.tokens)
-        wanted = count if sequence.job.request.score_prompt else int(samples)
-        span = Span(sequence.state, sequence.tokens[sequence.computed : end], wanted)
+        wanted = count if sequence.scoring else int(samples)
+        span = Span(
+            sequence.state,
+            sequence.tokens[sequence.computed : end],
+            wanted,
+            sequence.embeddings(sequence.computed, end),
+        )
         return Work(sequence, span, prefill=True, samples=samples)
 
     def _draft_lengths(self, decoding: list[Sequence]) -> list[int]:
@@ -157,7 +209,7 @@ class Engine:
         """A draft is verified by drawing each of its places as if there were no draft, and comparing."""
         sequence, xp, top = work.sequence, self.runner.xp, work.sequence.job.request.top_logprobs
         rows = [logits.squeeze(0)] if len(logits) == 1 else list(logits)
-        if work.prefill and sequence.job.request.score_prompt:
+        if work.prefill and sequence.scoring:
             following = sequence.tokens[sequence.computed - len(rows) + 1 : sequence.computed + 1]
             work.prompt_scores = [
                 Scores.of(xp, row, token, top or 0) for row, token in zip(rows, following, strict=False)
@@ -198,7 +250,7 @@ class Engine:
         if work.prefill:
             job.note_prefill(len(work.span.tokens))
             sequence.prompt_scores += [scores.read() for scores in work.prompt_scores]
-            if work.samples and job.request.score_prompt:
+            if work.samples and sequence.scoring:
                 job.sink(PromptScores(sequence.choice, tuple(sequence.prompt_scores)))
         if not work.samples or job.ended:
             return
@@ -219,9 +271,8 @@ class Engine:
         if work.draft and sequence.draft:
             job.drafted, job.accepted = job.drafted + len(work.draft), job.accepted + accepted
             sequence.draft.verified(len(work.draft), accepted)
-        job.finished += bool(sequence.detector.finish)
-        if job.finished == job.choices:
-            job.succeed()
+        if sequence.detector.finish:
+            job.finish_choice()
 
     def _settle(self, work: Work) -> None:
         """Runs after the events are out, since it copies KV."""
@@ -233,7 +284,7 @@ class Engine:
             return
         checkpoint = work.prefill and state.length in sequence.checkpoints
         if checkpoint or state.length - sequence.kept >= _KEEP_EVERY:
-            self.store.keep(sequence.tokens, state, snapshot=checkpoint)
+            self.store.keep(sequence.key, state, snapshot=checkpoint)
             sequence.kept = state.length
             mx.clear_cache()
         if work.prefill and sequence.draft:
@@ -241,10 +292,13 @@ class Engine:
 
     def _retire(self, sequence: Sequence, *, keep: bool = True) -> None:
         self.scheduler.running.remove(sequence)
+        self._put_down(sequence, keep=keep)
+
+    def _put_down(self, sequence: Sequence, *, keep: bool = True) -> None:
         state, sequence.state = sequence.state, None
         draft, sequence.draft = sequence.draft, None
         if state and keep:
-            self.store.release(sequence.tokens, state)
+            self.store.release(sequence.key, state)
         if draft:
             draft.close(keep=keep)
 
@@ -256,13 +310,14 @@ class Engine:
                 jobs.append(sequence.job)
                 self._retire(sequence)
         for job in jobs:
-            job.fail(RequestError("the request was cancelled", status=503))
+            job.abandon()
 
     def _fail(self, jobs: Iterable[Job], error: Exception) -> None:
         """Their unfinished KV is dropped, since we can't tell how much of it is right."""
-        log.error("a step failed", exc_info=error)
+        if not isinstance(error, RequestError):
+            log.error("a step failed", exc_info=error)
         for job in jobs:
-            job.fail(RequestError(f"the model failed with {type(error).__name__}; see the server's log", status=500))
+            job.crash(error)
         for sequence in [sequence for sequence in self.scheduler.running if sequence.job.ended]:
             self._retire(sequence, keep=False)
 
@@ -276,3 +331,5 @@ class Engine:
             self.store.close()
             if self.drafter:
                 self.drafter.close()
+            if self.sight:
+                self.sight.close()

@@ -16,10 +16,14 @@ from warmlm.settings import Settings
 
 if TYPE_CHECKING:
     from warmlm.inference.constraint import Grammars
+    from warmlm.inference.encoders.recipe import Recipe
     from warmlm.inference.generator import Generator
     from warmlm.inference.residence import Residence
+    from warmlm.inference.vision.processor import Processor
 
 log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 60  # a step that is stuck never ends
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Served:
     token_count: int  # ids below this are valid
     kernels: str | None
     mode: str
+    why_blind: str = "this model reads only text"
+    images: "Processor | None" = None
+    embedding: "Recipe | None" = None
+    generates: bool = True  # not an embedding model that is served alone
 
     @property
     def local(self) -> "Residence":
@@ -65,7 +73,7 @@ class Host:
         if served := self.served:
             served.engine.stop()
         if self.loaded.done():
-            self._thread.join()
+            self._thread.join(_STOP_SECONDS)
 
     def _run(self) -> None:
         try:
@@ -86,13 +94,17 @@ class Host:
         settings = self._settings
         # Before the slow imports, so that a typo is reported at once.
         folder = find_folder(settings.model, settings.revision, weights=not settings.sock)
+        if settings.embedding_model:
+            find_folder(
+                settings.embedding_model, settings.revision if settings.embedding_model == settings.model else None
+            )
         import_mlx_lm()
-        from warmlm.inference.loading import load, load_outside
+        from warmlm.inference.loading import load
         from warmlm.kernels.backend import choose_backend, own_stream
 
         backend = choose_backend(settings.device)
         with own_stream(backend.device):
-            served = load_outside(settings, folder, settings.sock) if settings.sock else load(settings, folder, backend)
+            served = load(settings, folder, backend)
             self.loaded.set_result(served)
             if self._stopping:
                 served.engine.stop()

@@ -33,13 +33,22 @@ def find_folder(name: str, revision: str | None = None, *, weights: bool = True)
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty for a file that is not there."""
-    try:
-        value = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise StartupError(f"can't read {path}: {one_line(error)}.") from None
-    if not isinstance(value, dict):
+    if not isinstance(value := _parse(path, {}), dict):
         raise StartupError(f"{path} does not hold a JSON object.")
     return value
+
+
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    if not (isinstance(value := _parse(path, []), list) and all(isinstance(each, dict) for each in value)):
+        raise StartupError(f"{path} does not hold a list of JSON objects.")
+    return value
+
+
+def _parse(path: Path, absent: object) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else absent
+    except (OSError, ValueError) as error:
+        raise StartupError(f"can't read {path}: {one_line(error)}.") from None
 
 
 def _is_whole(folder: Path) -> bool:

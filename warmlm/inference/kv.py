@@ -1,5 +1,6 @@
 """KV in use: one attention layer's keys and values for one sequence, in a private buffer."""
 
+import mmap
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +70,16 @@ class KVLayer(KVCache):
         """The earliest position that the next token sees."""
         return max(0, self.offset - self.shape.window + 1) if self.shape.window else 0
 
+    @property
+    def token_bytes(self) -> int:
+        """The most memory that a token takes, with the buffer's room to grow."""
+        return self.shape.row_bytes * 9 // 8
+
+    @property
+    def spare_bytes(self) -> int:
+        """The most that it takes beside that."""
+        return self.shape.row_bytes * _GROWTH
+
     def reserve(self, count: int) -> None:
         if self.offset + count - self.base <= self.keys.shape[2]:
             return
@@ -137,6 +148,14 @@ class KVLayer(KVCache):
 
 class HostKVLayer(KVLayer):
     """For a plan, which writes f16 in place. The buffers are numpy's, and a page is free until it is written."""
+
+    @property
+    def token_bytes(self) -> int:
+        return self.shape.row_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return 2 * self.shape.heads * mmap.PAGESIZE
 
     def visible(self) -> tuple[mx.array, mx.array]:
         keys, values = super().visible()

@@ -1,98 +1,207 @@
 """Puts an engine together from the settings. It runs on the inference thread."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from warmlm.chat.prompt import Prompter
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import StartupError
 from warmlm.inference.constraint import Grammars
+from warmlm.inference.encoders import bert, llada
+from warmlm.inference.encoders.embedder import Embedder
+from warmlm.inference.encoders.recipe import Recipe
+from warmlm.inference.encoders.unmasker import MaskedModel, Unmasker, refuse_what_needs_order
 from warmlm.inference.engine import Engine
+from warmlm.inference.generator import Generator, Stepper
 from warmlm.inference.host import Served
-from warmlm.inference.hub import find_folder
+from warmlm.inference.hub import find_folder, read_json
+from warmlm.inference.memory import Footprint, context_within, room_beside
 from warmlm.inference.outside import OutsideEngine
 from warmlm.inference.request import Sampling
-from warmlm.inference.residence import Residence
+from warmlm.inference.residence import Residence, Tenant, release_memory
 from warmlm.inference.resident import load_resident
+from warmlm.inference.scheduler import Scheduler
 from warmlm.inference.tokenizer import context_length, load_template, load_vocabulary, sampling_defaults
-from warmlm.inference.weights import is_dflash, quantized_bits
-from warmlm.kernels.backend import Backend
-from warmlm.settings import Settings
+from warmlm.inference.vision.families import why_blind
+from warmlm.inference.weights import build_model, is_dflash, quantized_bits
+from warmlm.kernels.backend import Backend, wire_memory
+from warmlm.settings import Settings, public_name
+
+if TYPE_CHECKING:
+    from warmlm.inference.vision.processor import Processor
 
 log = logging.getLogger("warmlm")
 
 _QUICK_WEIGHTS_BYTES = 2**30  # these load while the tokenizer does
+_IMAGE_BYTES = 384 * 2**20  # for decoding and encoding one, and for the features that are kept
+_Wake = Callable[[], None]
 
 
 def load(settings: Settings, folder: Path, backend: Backend) -> Served:
+    if settings.sock:
+        return _Loader(settings, folder, backend).outside(settings.sock)
     if settings.quantize and quantized_bits(folder) not in (None, settings.quantize):
         raise StartupError(f"{settings.model} is quantised already; drop --quantize, or give the unquantised model.")
     if is_dflash(folder):
         raise StartupError(f"{settings.model} is a drafter; pass it as --draft, beside the model that it was made for.")
     if backend.advice:
         log.warning("running on stock MLX, which is many times slower: %s", backend.advice)
-    draft_folder = None if settings.draft in ("lookup", "none") else find_folder(settings.draft)
-    with ThreadPoolExecutor(1, "warmlm-tokenizer") as pool:
-        reading = pool.submit(_prompter, settings, folder, draft_folder)
-        if sum(path.stat().st_size for path in folder.glob("*.safetensors")) > _QUICK_WEIGHTS_BYTES:
-            reading.result()  # a bad tokenizer or template is reported before the long wait
-        residence = Residence(
-            partial(load_resident, folder=folder, draft_folder=draft_folder, backend=backend),
-            lambda resident, scheduler, wake: Engine(resident, scheduler, wake, reading.result()),
-            settings,
+    config = read_json(folder / "config.json")
+    is_bert = config.get("model_type") in bert.MODEL_TYPES
+    loader = _Loader(replace(settings, memory_limit=wire_memory(backend, settings.memory_limit)), folder, backend)
+    if settings.embedding_model == settings.model or (is_bert and (folder / "modules.json").exists()):
+        return loader.embedding_alone()
+    if is_bert and not bert.has_head(config):
+        raise StartupError(f"{settings.model} is an encoder that can't write; serve it as --embedding-model.")
+    return loader.diffusion() if is_bert or config.get("model_type") in llada.MODEL_TYPES else loader.autoregressive()
+
+
+class _Loader:
+    """One method for each kind of model."""
+
+    def __init__(self, settings: Settings, folder: Path, backend: Backend) -> None:
+        self._settings, self._folder, self._backend = settings, folder, backend
+        self._recipe: Recipe | None = None
+        self._width = 0  # of the logits; 0 until the first load
+        self._mode = "baseline"
+
+    def autoregressive(self) -> Served:
+        settings, folder, backend = self._settings, self._folder, self._backend
+        draft_folder = find_folder(settings.draft_model) if settings.draft_model else None
+        blind = why_blind(settings, folder)
+        processor = None if blind else self._processor(draft_folder)
+
+        def load_engine(settings: Settings, scheduler: Scheduler, wake: _Wake) -> Stepper:
+            resident = load_resident(settings, folder, backend, draft_folder, processor)
+            prompter, drafter = reading.result(), resident.drafter
+            pool = self._pool(resident.weight_bytes) - _IMAGE_BYTES * bool(processor)
+            pool -= drafter.fit_cache(pool // 8) if drafter else 0
+            self._note(
+                prompter, resident.footprint, pool, resident.runner.width, drafter.mode if drafter else "baseline"
+            )
+            return Engine(resident, pool, scheduler, wake, prompter)
+
+        with ThreadPoolExecutor(1, "warmlm-tokenizer") as helper:
+            reading = helper.submit(self._prompter, draft_folder)
+            if sum(path.stat().st_size for path in folder.glob("*.safetensors")) > _QUICK_WEIGHTS_BYTES:
+                reading.result()  # a bad tokenizer or template is reported before the long wait
+            residence = Residence(settings, Tenant(load_engine), self._embedding())
+        return replace(self._served(residence, reading.result()), why_blind=blind or "", images=processor)
+
+    def diffusion(self) -> Served:
+        settings, prompter = self._settings, self._prompter()
+        settings.refuse("a masked-diffusion model", "adapter", "draft_model", "block_size", "workers")
+        tokenizer, config = prompter.vocabulary.tokenizer, read_json(self._folder / "config.json")
+        if (mask := config.get("mask_token_id", tokenizer.mask_token_id)) is None:
+            raise StartupError(f"{settings.model} does not say which token is its mask.")
+        if config["model_type"] in bert.MODEL_TYPES:
+            prompter.frame = ([tokenizer.cls_token_id], [tokenizer.sep_token_id])
+
+        def load_unmasker(settings: Settings, scheduler: Scheduler, wake: _Wake) -> Stepper:
+            model = MaskedModel(
+                build_model(settings.model, self._folder, settings, overrides=settings.model_config), self._backend
+            )
+            self._note(prompter, model.footprint, pool := self._pool(model.weight_bytes), model.width, "diffusion")
+            return Unmasker(model, scheduler, prompter, mask, pool)
+
+        return self._served(
+            Residence(settings, Tenant(load_unmasker, refuse_what_needs_order), self._embedding()), prompter
         )
-    prompter, vocabulary = reading.result(), reading.result().vocabulary
-    width, drafter = residence.engine.runner.width, residence.engine.drafter
-    flags: dict[str, Any] = {"temperature": settings.temperature, "top_p": settings.top_p, "seed": settings.seed}
-    return Served(
-        name=settings.model_name,
-        engine=residence,
-        prompter=prompter,
-        grammars=Grammars(vocabulary, width),
-        defaults=replace(sampling_defaults(folder), **{name: each for name, each in flags.items() if each is not None}),
-        token_count=min(len(vocabulary), width),
-        kernels=backend.name,
-        mode=drafter.mode if drafter else "baseline",
-    )
 
+    def embedding_alone(self) -> Served:
+        settings = self._settings
+        if settings.embedding_model not in (None, settings.model):
+            raise StartupError(f"{settings.model} is an embedding model too; serve one, or give a chat model as MODEL.")
+        settings.refuse(
+            "an embedding model", "adapter", "draft_model", "workers", "chat_template", "temperature", "top_p"
+        )
+        prompter = self._prompter()
+        tenant = self._embedder(settings, self._folder, prompter)
+        return replace(self._served(Residence(settings, None, tenant), prompter), generates=False)
 
-def load_outside(settings: Settings, folder: Path, path: Path) -> Served:
-    unused = {
-        "--adapter": settings.adapter,
-        "--quantize": settings.quantize,
-        "--draft": settings.draft not in ("lookup", "none"),
-        "--temperature": settings.temperature,
-        "--idle-unload": settings.idle_unload,
-    }
-    if flag := next((flag for flag, given in unused.items() if given), None):
-        raise StartupError(f"{flag} can't apply to an outside engine; drop it, or --sock.")
-    prompter = _prompter(settings, folder)
-    vocabulary = prompter.vocabulary
-    return Served(
-        name=settings.model_name,
-        engine=OutsideEngine(path, vocabulary, prompter.maximum + 1, settings.request_timeout),
-        prompter=prompter,
-        grammars=Grammars(vocabulary, len(vocabulary)),
-        defaults=Sampling(temperature=0),
-        token_count=len(vocabulary),
-        kernels=None,
-        mode="socket",
-    )
+    def outside(self, path: Path) -> Served:
+        settings = self._settings
+        unused = ("adapter", "quantize", "draft_model", "temperature", "idle_unload", "workers", "embedding_model")
+        settings.refuse("an outside engine, which --sock names", *unused)
+        prompter, self._mode = self._prompter(), "socket"
+        engine = OutsideEngine(path, prompter.vocabulary, prompter.maximum + 1, settings.request_timeout)
+        return replace(self._served(engine, prompter), defaults=Sampling(temperature=0), kernels=None)
 
+    def _served(self, engine: Generator, prompter: Prompter) -> Served:
+        settings, vocabulary = self._settings, prompter.vocabulary
+        flags: dict[str, Any] = {"temperature": settings.temperature, "top_p": settings.top_p, "seed": settings.seed}
+        # LLaDA's files state no temperature, and it is made to be run at 0.
+        stated = sampling_defaults(self._folder, 0.0 if self._mode == "diffusion" else 1.0)
+        width = self._width or len(vocabulary)
+        return Served(
+            name=settings.model_name,
+            engine=engine,
+            prompter=prompter,
+            grammars=Grammars(vocabulary, width),
+            defaults=replace(stated, **{name: each for name, each in flags.items() if each is not None}),
+            token_count=min(len(vocabulary), width),
+            kernels=self._backend.name,
+            mode=self._mode,
+            embedding=self._recipe,
+        )
 
-def _prompter(settings: Settings, folder: Path, draft_folder: Path | None = None) -> Prompter:
-    source = find_folder(settings.tokenizer, weights=False) if settings.tokenizer else folder
-    vocabulary, wrapper = load_vocabulary(
-        source, folder, trust_remote_code=settings.trust_remote_code, options=settings.tokenizer_config
-    )
-    if draft_folder and not is_dflash(draft_folder):
-        _check_tokenizer(settings, draft_folder, vocabulary)
-    context = context_length(folder, settings.max_seq_len, settings.model_config)
-    return Prompter(vocabulary, load_template(wrapper, settings.chat_template), context)
+    def _pool(self, weight_bytes: int) -> int:
+        release_memory()
+        return room_beside(weight_bytes, self._settings.memory_limit, loaded=True)
+
+    def _note(self, prompter: Prompter, footprint: Footprint, pool: int, width: int, mode: str) -> None:
+        """Takes what clients are told from the first load. A reload does not change it."""
+        if self._width:
+            return
+        self._width, self._mode = width, mode
+        if (context := context_within(self._settings.model, footprint, pool, prompter.maximum + 1)) <= prompter.maximum:
+            log.warning(
+                "the context is cut from %d tokens to the %d that --memory-limit holds", prompter.maximum + 1, context
+            )
+            prompter.shorten(context, "no more fits within the server's --memory-limit")
+
+    def _embedding(self) -> Tenant | None:
+        """For one that is served beside another model, whose flags don't apply to it."""
+        if not (name := self._settings.embedding_model):
+            return None
+        own = Settings(
+            model=name, trust_remote_code=self._settings.trust_remote_code, memory_limit=self._settings.memory_limit
+        )
+        folder = find_folder(name)
+        return self._embedder(own, folder, _Loader(own, folder, self._backend)._prompter())
+
+    def _embedder(self, settings: Settings, folder: Path, prompter: Prompter) -> Tenant:
+        if (kind := read_json(folder / "config.json").get("model_type")) not in bert.MODEL_TYPES:
+            raise StartupError(f"{settings.model} is {kind}, and an embedding model must be BERT or RoBERTa.")
+        recipe = self._recipe = Recipe(public_name(settings.model), folder, prompter.vocabulary, prompter.maximum + 1)
+
+        def load_embedder(_: Settings, queue: Scheduler, wake: _Wake) -> Stepper:
+            model = build_model(settings.model, folder, settings, overrides={"architectures": []})  # without a head
+            return Embedder(model, self._backend, recipe, queue)
+
+        return Tenant(load_embedder)
+
+    def _processor(self, draft_folder: Path | None) -> "Processor":
+        from warmlm.inference.vision.processor import Processor
+
+        if draft_folder and is_dflash(draft_folder):
+            raise StartupError("a DFlash drafter can't draft for a model that reads images; drop --draft.")
+        return Processor(self._folder, self._settings.trust_remote_code, self._settings.memory_limit)
+
+    def _prompter(self, draft_folder: Path | None = None) -> Prompter:
+        settings, folder = self._settings, self._folder
+        source = find_folder(settings.tokenizer, weights=False) if settings.tokenizer else folder
+        vocabulary, wrapper = load_vocabulary(
+            source, folder, trust_remote_code=settings.trust_remote_code, options=settings.tokenizer_config
+        )
+        if draft_folder and not is_dflash(draft_folder):
+            _check_tokenizer(settings, draft_folder, vocabulary)
+        context = context_length(folder, settings.max_seq_len, settings.model_config)
+        return Prompter(vocabulary, load_template(wrapper, settings.chat_template, source), context)
 
 
 def _check_tokenizer(settings: Settings, draft_folder: Path, target: Vocabulary) -> None:

@@ -3,7 +3,6 @@
 import json
 import socket
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,17 @@ from warmlm.inference.stop import StopDetector
 MAX_TOKENS = 512  # the engine can neither stream nor be stopped
 DEFAULT_SECONDS = 300.0
 _MAX_REPLY_BYTES = 2**20
+_BEYOND_GREEDY = (
+    "temperature",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "top_logprobs",
+    "ignore_eos",
+    "thinking_budget",
+    "constraint",
+)
 _POLL_SECONDS = 0.1  # how soon a cancel is noticed
 
 
@@ -31,11 +41,12 @@ class OutsideEngine(Generator):
         super().__init__(parallel=1)
 
     def submit(self, request: Request, sink: Sink) -> Job:
-        _refuse_what_it_cannot_carry(request)
+        # A seed and the cuts of top-k, top-p and min-p change nothing for a greedy engine.
+        request.refuse("the outside engine only decodes greedily", *_BEYOND_GREEDY)
         return super().submit(request, sink)
 
     def _turn(self) -> None:
-        for job, choice in self.scheduler.admit():
+        for job, choice in self.scheduler.admit(lambda: 0):
             try:
                 if not job.ended:
                     self._serve(job, choice)
@@ -59,10 +70,8 @@ class OutsideEngine(Generator):
                 job.note_token()
                 detector.feed(token)
         detector.end("length" if len(used) == cap else "stop")  # an engine may leave its EOS out
-        job.finished += 1
-        if job.finished == job.choices:
-            speeds: dict[str, Any] = {name: _speed(reply.get(name)) for name in ("prefill_tps", "decode_tps")}
-            job.succeed(replace(job.usage(), output=tuple(used), **speeds))
+        speeds = {name: _speed(reply.get(name)) for name in ("prefill_tps", "decode_tps")}
+        job.finish_choice(output=tuple(used), **speeds)
 
     def _ask(self, job: Job, message: dict[str, Any]) -> dict[str, Any]:
         deadline, unsent, received = time.monotonic() + self._seconds, json.dumps(message).encode() + b"\n", b""
@@ -105,21 +114,3 @@ class OutsideEngine(Generator):
 
 def _speed(value: Any) -> float:
     return float(value) if type(value) in (int, float) and 0 <= value < 1e12 else 0.0
-
-
-def _refuse_what_it_cannot_carry(request: Request) -> None:
-    """A seed and the cuts of top-k, top-p and min-p change nothing for a greedy engine."""
-    sampling = request.sampling
-    for name, asked in {
-        "temperature": sampling.temperature > 0 and sampling.top_k != 1,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "repetition_penalty": sampling.repetition_penalty != 1,
-        "logit_bias": sampling.logit_bias,
-        "logprobs": request.top_logprobs is not None,
-        "ignore_eos": request.ignore_eos,
-        "thinking.budget_tokens": request.thinking_budget,
-        "response_format" if request.prompts[0].reply_format.json_content else "tools": request.constraint,
-    }.items():
-        if asked:
-            raise RequestError(f"{name} can't be honoured as given: the outside engine only decodes greedily", name)

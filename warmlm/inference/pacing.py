@@ -1,6 +1,7 @@
-"""What passes cost on this machine, learnt as they run. It sizes prefill chunks and drafts."""
+"""Shares out time. What passes cost is learnt as they run, and sizes prefill chunks and drafts."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 
 _CHUNK_SECONDS = 1.0  # the longest that a cancel or a new request waits behind a prefill
@@ -77,6 +78,26 @@ class Pacing:
             if (rate := expected / (self.step_seconds(len(chances) + count) + drafting(max(lengths)))) > best_rate:
                 best, best_rate = list(lengths), rate
         return best
+
+
+class Share:
+    """Gives side work, which comes in slices, as much time as the main work takes while there is both."""
+
+    def __init__(self) -> None:
+        self._credit = 0.0  # seconds
+
+    def run(self, main: Callable[[], bool], side: Callable[[], bool]) -> bool:
+        """Each says whether it had work, and so does this."""
+        started = time.perf_counter()
+        if not main():
+            self._credit = 0.0
+            return side()
+        self._credit += time.perf_counter() - started
+        while self._credit > 0:
+            started = time.perf_counter()
+            worked = side()
+            self._credit = self._credit - (time.perf_counter() - started) if worked else 0.0
+        return True
 
 
 def _between_knots(rows: int) -> tuple[int, float]:

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 class PlannedRunner(Runner):
     """A model with an operation that plans lack (`plan` is then None) runs as `Runner` would run it."""
 
-    def __init__(self, model: Any, backend: Backend) -> None:
-        super().__init__(model, backend)
+    def __init__(self, model: Any, backend: Backend, *, shares: bool = True) -> None:
+        super().__init__(model, backend, shares=shares)
         self.plan = None
         if backend.tier and self.shares_passes:
             try:
@@ -40,7 +40,8 @@ class PlannedRunner(Runner):
         for span in spans:
             span.state.reserve(len(span.tokens))
             layers = [(layer.keys, layer.values, layer.base) for layer in span.state.layers]
-            arguments.append((span.tokens, span.state.length, span.wanted, layers))
+            given = [(place - span.state.length, row) for place, row in span.embeddings.items()]
+            arguments.append((span.tokens, span.state.length, span.wanted, layers, given))
         ends = list(accumulate((span.wanted for span in spans), initial=0))
         logits = np.empty((ends[-1], self.width), np.float32)
         self.plan.run(arguments, logits)
@@ -51,8 +52,9 @@ class PlannedRunner(Runner):
     def _record(self) -> Any:
         tier, position = self.backend.tier, native().position()
         layers = [_RecordedLayer(shape, position, tier, index) for index, shape in enumerate(self.layout.shapes)]
+        options = {"substitute": native().substitute} if getattr(self.model, "takes_embeddings", False) else {}
         with self.building():
-            logits = self.model(native().token(), cache=caches_with(self.model, iter(layers)))
+            logits = self.model(native().token(), cache=caches_with(self.model, iter(layers)), **options)
         return native().Plan(tier, [layer.stored for layer in layers if layer.stored is not None], logits)
 
 

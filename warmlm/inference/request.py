@@ -26,6 +26,17 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Unmasking:
+    """For masked-diffusion models."""
+
+    steps: int | None = None  # for the whole reply; None is one a token
+    block_length: int = 32
+    threshold: float | None = None  # of confidence, from which a mask is filled ahead of its turn
+    block_cache: bool = False
+    random: bool = False  # fills masks in a random order, and not the surest first
+
+
+@dataclass(frozen=True)
 class Request:
     prompts: tuple[Prompt, ...]
     sampling: Sampling = field(default_factory=Sampling)
@@ -37,6 +48,29 @@ class Request:
     constraint: "Constraint | None" = None  # the prompt's grammar, compiled
     thinking_budget: int | None = None  # tokens, after which a think block is closed for the model
     score_prompt: bool = False  # needs the logits of every prompt token, so the cache can't help
+    unmasking: Unmasking = field(default_factory=Unmasking)
+    embeds: bool = False  # each prompt gets an `Embedding`, and no reply
+    dimensions: int | None = None  # to cut embeddings to
+
+    def refuse(self, reason: str, *lacking: str) -> None:
+        """Raises if it asks for one of these fields, its own or its sampling's."""
+        sampling, wants_json = self.sampling, any(prompt.reply_format.json_content for prompt in self.prompts)
+        asked = {
+            **vars(self),
+            **vars(sampling),
+            "temperature": sampling.temperature > 0 and sampling.top_k != 1,
+            "repetition_penalty": sampling.repetition_penalty != 1,
+            "top_logprobs": self.top_logprobs is not None,
+        }
+        params = {
+            "top_logprobs": "logprobs",
+            "thinking_budget": "thinking.budget_tokens",
+            "score_prompt": "echo",
+            "constraint": "response_format" if wants_json else "tools",
+        }
+        for name in filter(asked.__getitem__, lacking):
+            param = params.get(name, name)
+            raise RequestError(f"{param} can't be honoured as given: {reason}", param)
 
 
 @dataclass(frozen=True)
@@ -74,6 +108,12 @@ class PromptScores:
     logprobs: tuple[Logprob, ...]  # from the second token on
 
 
+@dataclass(frozen=True)
+class Embedding:
+    choice: int
+    vector: Any  # numpy's, in f32
+
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -105,5 +145,5 @@ class Failure:
 
 
 # A request's last event is its `Usage` or a `Failure`.
-Event = Text | Reasoning | Call | PromptScores | Finish | Usage | Failure
+Event = Text | Reasoning | Call | PromptScores | Embedding | Finish | Usage | Failure
 Sink = Callable[[Event], None]  # called on the inference thread, so it must not block

@@ -8,40 +8,69 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
 import mlx.core as mx
 
 from warmlm import machine
 from warmlm.errors import RequestError, one_line
 from warmlm.inference.engine import Engine
-from warmlm.inference.generator import Generator
-from warmlm.inference.resident import Resident
+from warmlm.inference.generator import Generator, Problem, Stepper
+from warmlm.inference.job import Job
+from warmlm.inference.pacing import Share
+from warmlm.inference.request import Request, Sink
+from warmlm.inference.scheduler import Scheduler
 from warmlm.kernels.backend import worker_threads
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
 
 
+@dataclass(frozen=True)
+class Tenant:
+    """How to load a model, each time that it is needed."""
+
+    load: Callable[[Settings, Scheduler, Callable[[], None]], Stepper]  # the last argument wakes the thread
+    refuse: Callable[[Request], None] = lambda request: None  # raises for what that model can't do
+
+
 class Residence(Generator):
     """It must be made on the thread that calls `run`."""
 
-    def __init__(
-        self, load: Callable[[Settings], Resident], make_engine: Callable[..., Engine], settings: Settings
-    ) -> None:
-        self._load, self._make_engine, self._settings = load, make_engine, settings
+    def __init__(self, settings: Settings, generating: Tenant | None, embedding: Tenant | None) -> None:
+        self._settings, self._generating, self._embedding = settings, generating, embedding
         super().__init__(settings.parallel)
         self._disk_changes: deque[Future[int]] = deque()
-        self._engine: Engine | None = None
+        self._held: ExitStack | None = None
+        self._engine: Stepper | None = None
+        self._embedder: Stepper | None = None
+        self._share = Share()
         self._move_in()
 
     @property
     def loaded(self) -> bool:
-        return self._engine is not None
+        return self._held is not None
 
     @property
     def engine(self) -> Engine:
-        assert self._engine
+        """For a caller that knows it to be an autoregressive model on this machine."""
+        assert isinstance(self._engine, Engine)
         return self._engine
+
+    @property
+    def problem(self) -> Problem | None:
+        engine = self._engine
+        return (engine.problem if engine else None) or super().problem
+
+    def figures(self) -> dict[str, int]:
+        engine = self._engine
+        return super().figures() | (engine.figures() if engine else {})
+
+    def submit(self, request: Request, sink: Sink) -> Job:
+        if not (tenant := self._embedding if request.embeds else self._generating):
+            raise RequestError("no model that can do this is served here", "model")
+        tenant.refuse(request)
+        return super().submit(request, sink)
 
     def configure_disk(self, settings: Settings) -> int:
         """Applies the settings' disk cache. Returns how many conversations it holds."""
@@ -51,17 +80,22 @@ class Residence(Generator):
         return done.result(timeout=600)
 
     def _turn(self) -> None:
-        if not self._engine and self.scheduler.waiting:
+        if not self.loaded and (self.scheduler.waiting or self.embedding_queue.waiting):
             self._come_back()
         while self._disk_changes:
             self._disk_changes.popleft().set_result(self._change_disk())
-        if self._engine and self._engine.step():
+        self._step_began = time.monotonic()
+        busy = self._share.run(
+            lambda: bool(self._engine and self._engine.step()), lambda: bool(self._embedder and self._embedder.step())
+        )
+        self._step_began = None
+        if busy:
             self._last_work = time.monotonic()
         else:
             self._rest()
 
     def _change_disk(self) -> int:
-        if not self._engine:
+        if not isinstance(self._engine, Engine):
             return 0
         settings, store = self._settings, self._engine.store
         store.use_disk(settings.cache_root, settings.cache_disk, settings.cache_entries)
@@ -70,8 +104,8 @@ class Residence(Generator):
     def _rest(self) -> None:
         """An idle server sleeps until it is woken, unless the disk is behind or the model is due to go."""
         mx.clear_cache()
-        waits = [1.0] if self._engine and self._engine.store.cache.catch_up() else []
-        if self._engine and self._settings.idle_unload and not self.scheduler.running:
+        waits = [1.0] if self._engine and self._engine.catch_up() else []
+        if self.loaded and self._settings.idle_unload and not (self.scheduler.running or self.problem):
             waits.append(self._last_work + self._settings.idle_unload - time.monotonic())
             if waits[-1] <= 0:
                 self._close()
@@ -85,23 +119,33 @@ class Residence(Generator):
             self._move_in()
         except Exception as error:
             log.error("reloading the model failed: %s", one_line(error))
-            for job in list(self.scheduler.waiting):
-                job.fail(RequestError("the model could not be reloaded; see the server's log", status=503))
-            self.scheduler.take_abandoned()
+            self._engine = self._embedder = None
+            for queue in (self.scheduler, self.embedding_queue):
+                queue.fail_waiting(RequestError("the model could not be reloaded; see the server's log", status=503))
 
     def _move_in(self) -> None:
+        def load(tenant: Tenant | None, queue: Scheduler) -> Stepper | None:
+            if not tenant:
+                return None
+            stepper = tenant.load(self._settings, queue, self._wake.set)
+            held.callback(stepper.close)
+            return stepper
+
         with ExitStack() as held:
             held.enter_context(worker_threads(self._settings.threads or machine.cpu_count()))
-            self._engine = self._make_engine(self._load(self._settings), self.scheduler, self._wake.set)
+            self._embedder = load(
+                self._embedding, self.embedding_queue
+            )  # first: the other takes the memory that is left
+            self._engine = load(self._generating, self.scheduler)
             self._held = held.pop_all()
         self._last_work = time.monotonic()
         release_memory()
 
     def _close(self) -> None:
-        if self._engine:
-            with self._held:
-                self._engine.close()
-            self._engine = None
+        held, self._held = self._held, None
+        if held:
+            held.close()
+            self._engine = self._embedder = None
             release_memory()
 
 

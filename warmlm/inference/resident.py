@@ -4,11 +4,8 @@ import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import mlx.core as mx
-
-from warmlm import machine
 from warmlm.cache.folder import DRAFTS
 from warmlm.cache.prefix_cache import PrefixCache
 from warmlm.errors import StartupError
@@ -17,19 +14,25 @@ from warmlm.inference.drafters.dflash import DFlashDrafter, TappedModel
 from warmlm.inference.drafters.lookup import LookupDrafter
 from warmlm.inference.drafters.model import ModelDrafter
 from warmlm.inference.identity import files_digest, identity_of
+from warmlm.inference.memory import Footprint
 from warmlm.inference.pacing import Pacing
 from warmlm.inference.planned import PlannedRunner
 from warmlm.inference.runner import Runner, Span
-from warmlm.inference.state import State
+from warmlm.inference.state import Layout, State
 from warmlm.inference.store import Store
 from warmlm.inference.weights import apply_adapter, build_model, is_dflash
 from warmlm.kernels.backend import Backend
 from warmlm.settings import Settings
 
+if TYPE_CHECKING:
+    from warmlm.inference.vision.processor import Processor
+    from warmlm.inference.vision.sight import Sight
+
 log = logging.getLogger("warmlm")
 
 _DRAFT_SHARE = 1 / 8  # of the cache's budgets, for a draft model's KV
 _CACHE_SHARE = 1 / 4  # of the memory that the weights leave
+_QUEUE_SHARE = 1 / 32  # of the memory limit, for KV on its way to the disk
 
 
 @dataclass(frozen=True)
@@ -38,37 +41,47 @@ class Resident:
     store: Store
     pacing: Pacing
     drafter: Drafter | None
+    footprint: Footprint
+    weight_bytes: int
+    sight: "Sight | None" = None
 
 
-def load_resident(settings: Settings, folder: Path, draft_folder: Path | None, backend: Backend) -> Resident:
-    def build(name: str, source: Path, overrides: Any = None) -> Any:
-        trusted, root = settings.trust_remote_code, settings.cache_root
-        return build_model(
-            name, source, settings.quantize, trust_remote_code=trusted, overrides=overrides, cache_root=root
-        )
+def load_resident(
+    settings: Settings,
+    folder: Path,
+    backend: Backend,
+    draft_folder: Path | None = None,
+    processor: "Processor | None" = None,
+) -> Resident:
+    """With a `processor`, the model reads images."""
 
     def open_store(runner: Runner, probe: State, name: str, files: str, share: float, subfolder: str = "") -> Store:
-        memory, layout = settings.cache_memory, runner.layout
-        if memory is None:
-            memory = max(0, int(_CACHE_SHARE * (machine.memory_bytes() - target.weight_bytes)))
-        cache = PrefixCache(int(memory * share), None, layout.row_bytes, needs_snapshots=layout.needs_snapshots)
-        store = Store(
-            runner, cache, identity_of(files, settings.quantize, backend.name, probe) if layout.known else None, name
-        )
+        cache = new_cache(runner, int(cache_budget(settings, target.weight_bytes) * share))
+        identity = identity_of(files, settings.quantize, backend.name, probe) if runner.layout.known else None
+        store = Store(runner, cache, identity, name, int(settings.memory_limit * _QUEUE_SHARE * share))
         store.use_disk(settings.cache_root / subfolder, int(settings.cache_disk * share), settings.cache_entries)
         return store
 
-    if backend.name == "metal":  # as mlx-lm does, so that macOS keeps the weights resident
-        mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
-    model, folders = build(settings.model, folder, settings.model_config), [folder]
+    model = build_model(settings.model, folder, settings, overrides=settings.model_config, vision=bool(processor))
+    folders, sight, beside = [folder], None, 0
+    if processor:
+        from warmlm.inference.vision.model import ImageHalf, LanguageHalf
+        from warmlm.inference.vision.sight import Sight
+
+        encoder = ImageHalf(model, processor, backend)
+        model, sight, beside = LanguageHalf(model), Sight(encoder), encoder.weight_bytes
     if settings.adapter:
         apply_adapter(model, settings.adapter)
         folders.append(settings.adapter)
     if dflash := draft_folder if draft_folder and is_dflash(draft_folder) else None:
-        model = TappedModel(model, build(settings.draft, dflash))
+        model = TappedModel(model, build_model(settings.draft, dflash, settings))
         folders.append(dflash)
     target = PlannedRunner(model, backend)
-    small = PlannedRunner(build(settings.draft, draft_folder), backend) if draft_folder and not dflash else None
+    small = (
+        PlannedRunner(build_model(settings.draft, draft_folder, settings), backend)
+        if draft_folder and not dflash
+        else None
+    )
     if not all(runner.layout.known for runner in (target, small) if runner):
         if draft_folder:
             raise StartupError(
@@ -76,22 +89,39 @@ def load_resident(settings: Settings, folder: Path, draft_folder: Path | None, b
             )
         log.warning("warmlm does not know this model's kind of cache, so it runs without prefix caching or drafts")
 
-    probe, step_seconds = _warm_up(target)
+    probe, step_seconds = warm_up(target)
+    footprint = target.footprint(probe)
     files = files_digest(folders, settings.model_config)
     store = open_store(target, probe, settings.model_name, files, 1 - _DRAFT_SHARE if small else 1)
-    longest = settings.block_size and settings.block_size - 1  # a block begins with a token that is known
-    drafter: Drafter | None = None
+    drafter: Drafter | None = lookup_drafter(settings, target.layout)
     if small and draft_folder:
-        own = open_store(small, _warm_up(small)[0], settings.draft, files_digest([draft_folder]), _DRAFT_SHARE, DRAFTS)
-        drafter = ModelDrafter(small, own, target.width, longest)
+        probe = warm_up(small)[0]
+        footprint, beside = footprint + small.footprint(probe), beside + small.weight_bytes
+        own = open_store(small, probe, settings.draft, files_digest([draft_folder]), _DRAFT_SHARE, DRAFTS)
+        drafter = ModelDrafter(small, own, target.width, _longest_draft(settings))
     elif dflash:
         drafter = DFlashDrafter(target, settings.block_size)
-    elif settings.draft == "lookup" and target.layout.known:
-        drafter = LookupDrafter(longest)
-    return Resident(target, store, Pacing(step_seconds), drafter)
+    return Resident(target, store, Pacing(step_seconds), drafter, footprint, target.weight_bytes + beside, sight)
 
 
-def _warm_up(runner: Runner) -> tuple[State, float]:
+def cache_budget(settings: Settings, weight_bytes: int) -> int:
+    usual = max(0, int(_CACHE_SHARE * (settings.memory_limit - weight_bytes)))
+    return usual if settings.cache_memory is None else settings.cache_memory
+
+
+def new_cache(runner: Runner, budget: int) -> PrefixCache:
+    return PrefixCache(budget, None, runner.layout.row_bytes, needs_snapshots=runner.layout.needs_snapshots)
+
+
+def lookup_drafter(settings: Settings, layout: Layout) -> Drafter | None:
+    return LookupDrafter(_longest_draft(settings)) if settings.draft == "lookup" and layout.known else None
+
+
+def _longest_draft(settings: Settings) -> int | None:
+    return settings.block_size and settings.block_size - 1  # a block begins with a token that is known
+
+
+def warm_up(runner: Runner) -> tuple[State, float]:
     """Runs a few fixed tokens. Gives their state, and the time of a one-token pass."""
     state, seconds = runner.new_state(), 0.0
     for tokens in ([1, 2], [3]):

@@ -1,8 +1,8 @@
 """Runs a model of mlx-lm's over spans of tokens, by building MLX's graph for each pass."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from warmlm.inference.kv import KVLayer
+from warmlm.inference.memory import Footprint
 from warmlm.inference.shared_pass import SharedLayer, with_stand_ins
 from warmlm.inference.state import Layout, State, arrays_in, caches_with, find_layout
 from warmlm.kernels import hooks
@@ -28,10 +29,11 @@ class Span:
     state: State
     tokens: list[int] | mx.array  # an array while the pass that samples it is still running
     wanted: int  # how many of the last tokens need logits
+    embeddings: Mapping[int, Any] = field(default_factory=dict)  # by position, for tokens that stand for an image
 
 
 class Runner:
-    def __init__(self, model: Any, backend: Backend) -> None:
+    def __init__(self, model: Any, backend: Backend, *, shares: bool = True) -> None:
         """`model` may be lazily loaded. Its weights are read here."""
         self.model, self.backend = model, backend
         self.lazy = backend.tier is None  # whether logits are MLX's arrays, not yet computed, or numpy's
@@ -43,12 +45,27 @@ class Runner:
         self.weight_bytes = packed + sum(array.nbytes for array in arrays_in(model.parameters()))
         self.width, caches = self._rehearse()
         self.layout = find_layout(caches, None if self.lazy else mx.float16)
+        self.shares_passes = shares and self.layout.known and not self.layout.recurrent
         if not self._works([2]):
             self.layout = Layout()
-        self.shares_passes = self.layout.known and not self.layout.recurrent and self._works([2, 1])
+        self.shares_passes = self.shares_passes and self.layout.known and self._works([2, 1])
 
     def new_state(self) -> State:
         return State(self.model, self.layout, KVLayer)
+
+    def footprint(self, probe: State) -> Footprint:
+        """`probe` has run a few tokens."""
+        if not self.layout.known:  # what has an axis as long as the probe is taken to grow with it
+            growing = sum(each.nbytes for each in probe.arrays() if probe.length in each.shape[1:])
+            return Footprint(2 * growing // probe.length, 2 * sum(each.nbytes for each in probe.arrays()))
+        windows = [layer for layer in probe.layers if layer.shape.window]
+        full = [layer for layer in probe.layers if not layer.shape.window]
+        return Footprint(
+            sum(layer.token_bytes for layer in full),
+            sum(layer.spare_bytes for layer in probe.layers) + 3 * probe.recurrent_bytes,  # with a mark and a snapshot
+            sum(layer.shape.row_bytes for layer in windows) * 5 // 2,  # with the room to slide, and a snapshot
+            max((layer.shape.window or 0 for layer in windows), default=0) + self.max_rows,
+        )
 
     def forward(self, spans: list[Span]) -> list[Any]:
         """Advances each span's state, and gives its logits as [wanted, width]. If `lazy`, `launch` must follow."""
@@ -71,14 +88,9 @@ class Runner:
         if launched:
             mx.eval(launched)
 
-    @contextmanager
-    def building(self) -> Iterator[None]:
+    def building(self) -> AbstractContextManager[None]:
         """Calls into the model belong in here."""
-        with ExitStack() as stack:
-            if self.backend.device == mx.cpu:
-                stack.enter_context(hooks.uncompiled())
-            stack.enter_context(hooks.overriding(self._overrides))
-            yield
+        return hooks.building(self.backend.device, self._overrides)
 
     def _graph(self, spans: list[Span]) -> list[Any]:
         with self.building():
@@ -86,16 +98,29 @@ class Runner:
             for span in spans:
                 # Tokens that need no logits go first and apart: evaluating only the cache skips the LM head.
                 if unwanted := len(span.tokens) - span.wanted:
-                    self._alone(span.state, span.tokens[:unwanted])
+                    self._alone(replace(span, tokens=span.tokens[:unwanted]))
                 if span.wanted:
-                    tails.append(Span(span.state, span.tokens[unwanted:], span.wanted) if unwanted else span)
-            short = [span for span in tails if span.wanted <= _SHARED_TOKENS]
+                    tails.append(replace(span, tokens=span.tokens[unwanted:]) if unwanted else span)
+            short = [span for span in tails if span.wanted <= _SHARED_TOKENS and not span.embeddings]
             logits = self._together(short) if len(short) > 1 and self.shares_passes else {}
-            logits |= {span.state: self._alone(span.state, span.tokens) for span in tails if span.state not in logits}
+            logits |= {span.state: self._alone(span) for span in tails if span.state not in logits}
             return [logits[span.state] if span.wanted else mx.zeros((0, self.width)) for span in spans]
 
-    def _alone(self, state: State, tokens: list[int] | mx.array) -> Any:
-        logits = self.model(_as_array(tokens)[None], cache=state.caches)
+    def _alone(self, span: Span) -> Any:
+        state, tokens = span.state, span.tokens
+        given = {
+            place - state.length: row
+            for place, row in span.embeddings.items()
+            if 0 <= place - state.length < len(tokens)
+        }
+
+        def substitute(embeddings: mx.array) -> mx.array:
+            embeddings[0, mx.array(list(given))] = mx.array(np.stack(list(given.values())))
+            return embeddings
+
+        logits = self.model(
+            _as_array(tokens)[None], cache=state.caches, **({"substitute": substitute} if given else {})
+        )
         state.move_to(state.length + len(tokens))
         return logits.squeeze(0)
 
@@ -119,7 +144,6 @@ class Runner:
 
     def _works(self, lengths: list[int]) -> bool:
         """Whether the model accepts our caches for spans of these lengths. Nothing is computed."""
-        self.shares_passes = True
         try:
             states = [State(self.model, self.layout, KVLayer) for _ in lengths]
             for counts in (lengths, [1] * len(lengths)):

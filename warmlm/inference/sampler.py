@@ -58,8 +58,11 @@ class Sampler:
             self._counts[token] += 1
             self._recent.append(token)
 
-    def draw(self, logits: Any, unsettled: list[Any]) -> Any:
-        """The token that follows those accepted and then `unsettled`: drafts, or a token still being computed."""
+    def draw(self, logits: Any, unsettled: list[Any], label: str | None = None) -> Any:
+        """The token that follows those accepted and then `unsettled`: drafts, or a token still being computed.
+
+        A model that does not write in order gives each draw a `label`, in place of its position.
+        """
         xp, sampling = self._xp, self._sampling
         if self.forced:
             return xp.array(self.forced[0])
@@ -75,11 +78,11 @@ class Sampler:
         weights = self._truncate(xp.exp((logits - xp.max(logits)) / sampling.temperature))
         # In two stages: one running sum over a whole vocabulary would swallow its smallest weights.
         blocks = xp.pad(weights, (0, -weights.size % _BLOCK)).reshape(-1, _BLOCK)
-        outer, inner = self._uniforms(self._position + len(unsettled))
+        outer, inner = self.uniforms(label or self._position + len(unsettled))
         block = _pick(xp, xp.sum(blocks, axis=1), outer)
         return block * _BLOCK + _pick(xp, blocks[block], inner)
 
-    def _uniforms(self, position: int) -> tuple[float, float]:
+    def uniforms(self, position: int | str) -> tuple[float, float]:
         """A function of seed, choice and position alone, so drafts and batches can't change the answer."""
         digest = hashlib.blake2b(f"{self._key} {position}".encode(), digest_size=6).digest()
         return int.from_bytes(digest[:3]) // 4 / 2**22, int.from_bytes(digest[3:]) // 4 / 2**22

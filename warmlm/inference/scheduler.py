@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from warmlm.cache.tree import shared_length
 from warmlm.errors import RequestError
@@ -42,9 +42,14 @@ class Scheduler:
                 self.waiting.remove(job)
         return abandoned
 
-    def admit(self) -> Iterator[tuple[Job, int]]:
-        """Jobs and their next choices, while there is room. Jobs take turns, so a large `n` starves nobody."""
-        while self.waiting and len(self.running) < self._parallel:
+    def fail_waiting(self, error: RequestError) -> None:
+        for job in list(self.waiting):
+            job.fail(error)
+        self.take_abandoned()
+
+    def admit(self, taken: Callable[[], int]) -> Iterator[tuple[Job, int]]:
+        """Jobs and their next choices, until all places are `taken`. They take turns, so a large `n` starves nobody."""
+        while self.waiting and taken() < self._parallel:
             with self._lock:
                 job = self.waiting.popleft()
                 job.admitted += 1
@@ -54,9 +59,9 @@ class Scheduler:
 
     def leader_of(self, sequence: Sequence) -> tuple[Sequence | None, int]:
         """The started sequence that shares most of this one's prompt, and how many tokens that is."""
-        wanted = sequence.tokens[:-1]
+        wanted = sequence.key[:-1]
         started = [other for other in self.running if other.state or other.hit]
-        shares = ((other, shared_length(other.tokens[:-1], wanted)) for other in started)
+        shares = ((other, shared_length(other.key[:-1], wanted)) for other in started)
         return max(shares, key=lambda pair: pair[1], default=(None, 0))
 
     def chunks(self, budget: int) -> list[tuple[Sequence, int]]:
@@ -65,7 +70,9 @@ class Scheduler:
         for sequence in [sequence for sequence in self.running if sequence.prefilling]:
             ahead = sequence.checkpoints[bisect_right(sequence.checkpoints, sequence.computed) :]
             count = min(budget, (ahead[0] if ahead else len(sequence.tokens)) - sequence.computed)
-            if sequence.job.request.score_prompt:
+            if unseen := next(sequence.unseen(), None):
+                count = min(count, max(0, unseen.start - sequence.computed))
+            if sequence.scoring:
                 count = min(count, _SCORED_CHUNK)
             if count:
                 chunks.append((sequence, count))

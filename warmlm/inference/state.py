@@ -88,7 +88,7 @@ class Mark:
 class State:
     def __init__(self, model: Any, layout: Layout, make_layer: Callable[[LayerShape], KVLayer]) -> None:
         self.layout = layout
-        self.length = 0
+        self.length = self.longest = 0
         self.layers = [make_layer(shape) for shape in layout.shapes]
         self.caches = caches_with(model, iter(self.layers)) if layout.known else make_prompt_cache(model)
         self._full = [layer for layer in self.layers if layer.shape.heads and not layer.shape.window]
@@ -97,7 +97,11 @@ class State:
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers) + sum(cache.nbytes for cache in self._recurrent)
+        return sum(layer.nbytes for layer in self.layers) + self.recurrent_bytes
+
+    @property
+    def recurrent_bytes(self) -> int:
+        return sum(cache.nbytes for cache in self._recurrent)
 
     def arrays(self) -> list[mx.array]:
         return arrays_in([cache.state for cache in _leaves(self.caches)])
@@ -107,7 +111,7 @@ class State:
             layer.reserve(count)
 
     def move_to(self, length: int) -> None:
-        self.length = length
+        self.length, self.longest = length, max(self.longest, length)
         for layer in self.layers:
             layer.offset = length
 
@@ -143,11 +147,15 @@ class State:
         return row
 
     def restore(self, kept: int, parts: list[Rows], snapshot: Rows | None, room: int) -> None:
-        """Becomes the state after all of `parts`. Its first `kept` positions are those already, and stay."""
+        """Becomes the state after all of `parts`. Its first `kept` positions are those already, and stay.
+
+        It empties `parts`, so that what the cache does not hold is freed as it is copied.
+        """
         self.move_to(kept)
         self.reserve(room - kept, windows=False)
         end = 0
-        for rows in parts:
+        while parts:
+            rows = parts.pop(0)
             start, end = end, end + len(rows)
             for layer, columns in _by_layer(self._full, rows[max(0, kept - start) :]) if end > kept else ():
                 layer.write(columns)

@@ -11,20 +11,39 @@ from warmlm.inference.state import State
 
 
 class Store:
-    def __init__(self, runner: Runner, cache: PrefixCache, identity: str | None, model: str) -> None:
-        """With no identity, there is no disk cache."""
+    def __init__(
+        self, runner: Runner, cache: PrefixCache, identity: str | None, model: str, queue_bytes: int | None = None
+    ) -> None:
+        """With no identity, there is no disk cache. `queue_bytes` bounds what waits to be written."""
+        self._queue_bytes = queue_bytes
         self.cache, self._runner, self._identity, self._model = cache, runner, identity, model
         # The last finished sequence's buffers, which save its next turn a copy. They count against the budget.
         self._spare: tuple[list[int], State] | None = None
+        self.budget = cache.memory.budget  # while running sequences leave that much
 
     @property
     def nbytes(self) -> int:
-        return self.cache.memory.nbytes + (self._spare[1].nbytes if self._spare else 0)
+        spare = self._spare  # another thread may ask
+        return self.cache.memory.nbytes + (spare[1].nbytes if spare else 0)
+
+    def figures(self) -> dict[str, int]:
+        disk = self.cache.disk
+        on_disk = {"cache_disk": disk.tree.nbytes, "cache_disk_budget": disk.tree.budget} if disk else {}
+        return {"cache_memory": self.nbytes, "cache_memory_budget": self.cache.memory.budget, **on_disk}
+
+    def fit(self, nbytes: int) -> None:
+        """Evicts down to that, even the prefixes of running sequences, which have their own copies."""
+        memory = self.cache.memory
+        before, memory.budget = memory.budget, min(self.budget, nbytes)
+        if memory.budget < before:
+            self._fit_spare()
+            memory.make_room(0, self.cache.held())
+            memory.make_room(0, ())
 
     def use_disk(self, root: Path, budget: int, conversations: int | None) -> None:
         self.cache.close()
         self.cache.disk = (
-            DiskCache(root, budget, self._identity, self._model[-200:], conversations)
+            DiskCache(root, budget, self._identity, self._model[-200:], conversations, self._queue_bytes)
             if budget and self._identity
             else None
         )

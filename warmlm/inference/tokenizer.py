@@ -12,6 +12,7 @@ from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.template import FALLBACK, Template
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError, StartupError, one_line
+from warmlm.inference.encoders import bert
 from warmlm.inference.hub import read_json
 from warmlm.inference.request import Sampling
 
@@ -49,15 +50,18 @@ def load_vocabulary(
         stated = config.get("eos_token_id")
         eos.update(stated if isinstance(stated, list) else [] if stated is None else [stated])
     eos.update(index for index, token in tokenizer.added_tokens_decoder.items() if token.content in _TURN_ENDS)
-    return Vocabulary(tokenizer, eos), wrapper
+    return Vocabulary(tokenizer, eos - {None} or {tokenizer.sep_token_id} - {None}), wrapper  # BERT has only that
 
 
-def load_template(wrapper: Any, override: Path | None) -> Template:
+def load_template(wrapper: Any, override: Path | None, folder: Path | None = None) -> Template:
+    """`folder` may have the template of an image processor, for a tokenizer that has none."""
     tokenizer = wrapper._tokenizer
     reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) | {"conversations", "self"}
     source = _read_template(override) if override else tokenizer.chat_template
     if source is None and wrapper.has_chat_template:  # a template written in Python
         return Template(partial(wrapper.apply_chat_template, tokenize=False), "", reserved)
+    if source is None and folder:
+        source = read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, dict):  # transformers picks among them, by whether there are tools
         return Template(partial(tokenizer.apply_chat_template, tokenize=False), "".join(source.values()), reserved)
     source = source or FALLBACK
@@ -73,6 +77,8 @@ def load_template(wrapper: Any, override: Path | None) -> Template:
 def context_length(folder: Path, wanted: int | None, overrides: Mapping[str, Any]) -> int:
     config = {**_text_config(folder), **overrides}
     stated = next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
+    if stated and config.get("model_type") in bert.MODEL_TYPES:
+        stated -= bert.first_position(config)
     scaling = config.get("rope_scaling") or {}
     if stated and "yarn" in (scaling.get("type"), scaling.get("rope_type")):
         stated = max(stated, int(scaling.get("factor", 1) * scaling.get("original_max_position_embeddings", stated)))
@@ -81,14 +87,14 @@ def context_length(folder: Path, wanted: int | None, overrides: Mapping[str, Any
     return wanted or stated or _UNSTATED_CONTEXT
 
 
-def sampling_defaults(folder: Path) -> Sampling:
+def sampling_defaults(folder: Path, temperature: float = 1.0) -> Sampling:
     config = read_json(folder / "generation_config.json")
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
     stated: dict[str, Any] = {name: config[name] for name in names if isinstance(config.get(name), int | float)}
     stated["top_k"] = max(0, int(stated.get("top_k", 0)))
     if config.get("do_sample") is False:
         stated["temperature"] = 0.0
-    return Sampling(**stated)
+    return Sampling(**{"temperature": temperature, **stated})
 
 
 def _text_config(folder: Path) -> dict[str, Any]:

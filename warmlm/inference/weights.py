@@ -1,7 +1,7 @@
-"""Builds a model from its folder with mlx-lm, lazily: load, quantise, adapter."""
+"""Builds a model from its folder lazily, in this order: load, quantise, adapter or split."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,18 @@ from warmlm.cache.folder import quantized_folder
 from warmlm.errors import StartupError, one_line
 from warmlm.inference import quantized
 from warmlm.inference.drafters.dflash_model import ARCHITECTURE, DFlash, DFlashConfig
+from warmlm.inference.encoders import bert, llada
+from warmlm.inference.encoders.layers import Config
 from warmlm.inference.hub import read_json
 from warmlm.inference.identity import files_digest
+from warmlm.inference.memory import refuse_if_too_large
+from warmlm.inference.state import arrays_in
+from warmlm.settings import Settings
+
+_ENCODERS: dict[str, tuple[type, type]] = {
+    **dict.fromkeys(bert.MODEL_TYPES, (bert.Bert, Config)),
+    **dict.fromkeys(llada.MODEL_TYPES, (llada.LLaDA, Config)),
+}
 
 
 def is_dflash(folder: Path) -> bool:
@@ -31,42 +41,57 @@ def quantized_bits(folder: Path) -> int | None:
 def build_model(
     name: str,
     folder: Path,
-    bits: int | None,
+    settings: Settings,
     *,
-    trust_remote_code: bool,
     overrides: Mapping[str, Any] | None = None,
-    cache_root: Path | None = None,
+    vision: bool = False,
+    split: Callable[[Any], None] | None = None,
 ) -> Any:
-    """With `cache_root`, the result of quantising is kept there."""
-    own_code = read_json(folder / "config.json").get("model_file")
-    if own_code and not trust_remote_code:
+    """No weight is read until all are known to fit. `split` cuts the model down to this machine's share."""
+    config = read_json(folder / "config.json")
+    if (own_code := config.get("model_file")) and not settings.trust_remote_code:
         raise StartupError(f"{name} brings its own Python code; pass --trust-remote-code if you trust it.")
+    bits = quantized_bits(folder) if quantized_bits(folder) is not None else settings.quantize
+    converts = bool(settings.quantize) and quantized_bits(folder) is None
+    digest = files_digest([folder], {**(overrides or {}), "vision": True} if vision else overrides) if converts else ""
+    kept = quantized_folder(settings.cache_root, digest, bits) if bits and converts and not own_code else None
 
     def read(source: Path) -> tuple[Any, dict[str, Any]]:
-        options: dict[str, Any] = (
-            {"get_model_classes": lambda config: (DFlash, DFlashConfig)} if is_dflash(folder) else {}
-        )
         try:
-            model, config = load_model(
-                source, True, model_config=dict(overrides or {}), trust_remote_code=trust_remote_code, **options
-            )
+            return _read(source, config, settings.trust_remote_code, overrides, vision)
         except Exception as error:
-            raise StartupError(f"mlx-lm can't load {name}: {one_line(error)}.") from None
-        return model, config
+            raise StartupError(f"{'mlx-vlm' if vision else 'mlx-lm'} can't load {name}: {one_line(error)}.") from None
 
-    if not bits or quantized_bits(folder) is not None:
-        return read(folder)[0]
-    kept = (
-        quantized_folder(cache_root, files_digest([folder], overrides), bits) if cache_root and not own_code else None
-    )
+    model = None
     if kept and kept.is_dir():
         try:
-            return read(kept)[0]
+            model, converts = read(kept)[0], False
         except StartupError:
             shutil.rmtree(kept, ignore_errors=True)
-    model, config = read(folder)
-    quantized.quantize(model, bits)
-    return read(kept)[0] if kept and quantized.keep(model, config, bits, kept) else model
+    if model is None:
+        model, loaded_config = read(folder)
+        if bits and converts:
+            quantized.quantize(model.language_model if vision else model, bits)
+    if split:
+        split(model)
+    refuse_if_too_large(name, sum(each.nbytes for each in arrays_in(model.parameters())), settings.memory_limit, bits)
+    # Keeping it takes the whole in memory, which a machine with a share need not have.
+    if bits and converts and kept and not split and quantized.keep(model, loaded_config, bits, kept):
+        return read(kept)[0]
+    return model
+
+
+def _read(
+    folder: Path, config: dict[str, Any], trusted: bool, overrides: Mapping[str, Any] | None, vision: bool
+) -> tuple[Any, dict[str, Any]]:
+    if vision:
+        from warmlm.inference.vision.model import read_vision_model
+
+        return read_vision_model(folder, trusted)
+    own = (DFlash, DFlashConfig) if is_dflash(folder) else _ENCODERS.get(str(config.get("model_type")))
+    options: dict[str, Any] = {"get_model_classes": lambda config: own} if own else {}
+    model, loaded = load_model(folder, True, model_config=dict(overrides or {}), trust_remote_code=trusted, **options)
+    return model, loaded
 
 
 def apply_adapter(model: Any, folder: Path) -> None:

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -31,6 +31,12 @@ class _Active(threading.local):
 
 
 _active = _Active()
+
+
+@contextmanager
+def building(device: mx.Device, overrides: Overrides) -> Iterator[None]:
+    with uncompiled() if device == mx.cpu else nullcontext(), overriding(overrides):
+        yield
 
 
 @contextmanager

@@ -35,6 +35,10 @@ class Drafter(ABC):
     def propose(self, asks: dict[Any, int]) -> dict[Draft, list[int]]:
         """Up to the asked number of tokens, for drafts that this drafter opened."""
 
+    def fit_cache(self, nbytes: int) -> int:
+        """Keeps a cache of its own within that. Returns what it may take."""
+        return 0
+
     def seconds(self, length: int) -> float:
         return 0.0
 

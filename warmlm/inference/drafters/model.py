@@ -26,6 +26,10 @@ class ModelDrafter(Drafter):
     def open(self, sequence: Sequence) -> "ModelDraft":
         return ModelDraft(self, sequence)
 
+    def fit_cache(self, nbytes: int) -> int:
+        self.store.fit(nbytes)
+        return self.store.cache.memory.budget
+
     def seconds(self, length: int) -> float:
         return length * self.record.pass_seconds
 

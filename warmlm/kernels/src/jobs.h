@@ -11,7 +11,7 @@
 namespace warmlm {
 
 enum class Float { f32, f16, bf16 };
-enum class Activation { silu, gelu_tanh };
+enum class Activation { silu, gelu_tanh, gelu_sigmoid, gelu };
 enum class Arithmetic { add, multiply, divide };
 
 // A weight matrix is cut into panels of `Tier::panel_rows` output rows, and each vector lane
@@ -102,6 +102,8 @@ struct Tier {
   void (*multiply_panel)(const PanelJob&);
   void (*attend)(const AttentionJob&);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, float* out,
+                     int size);
   void (*rotate)(const Rotation&, float position, const float* x, float* out, int heads);
   void (*activate)(Activation, const float* gate, const float* factor, float* out, int size);
   void (*combine)(Arithmetic, const float* a, const float* b, float* out, int size);

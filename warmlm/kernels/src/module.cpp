@@ -22,8 +22,10 @@ using MaybeArray = const std::optional<mx::array>&;
 using Layer = const std::shared_ptr<Weights>&;
 using Halves = nb::ndarray<uint16_t, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Embedding = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using SpanArgument =
-    std::tuple<std::vector<int32_t>, int, int, std::vector<std::tuple<Halves, Halves, int>>>;
+    std::tuple<std::vector<int32_t>, int, int, std::vector<std::tuple<Halves, Halves, int>>,
+               std::vector<std::tuple<int, Embedding>>>;
 
 mx::Shape with_width(mx::Shape shape, int width) {
   shape.back() = width;
@@ -51,9 +53,11 @@ std::shared_ptr<Weights> pack(const Tier& tier, Array weight, MaybeArray scales,
 void run_plan(Plan& plan, const std::vector<SpanArgument>& arguments, Logits logits) {
   std::vector<Span> spans;
   size_t wanted = 0;
-  for (const auto& [tokens, position, count, layers] : arguments) {
-    Span& span = spans.emplace_back(Span{tokens, position, count, {}});
+  for (const auto& [tokens, position, count, layers, given] : arguments) {
+    Span& span = spans.emplace_back(Span{tokens, position, count, {}, {}});
     wanted += count;
+    span.given.resize(given.empty() ? 0 : tokens.size());
+    for (const auto& [index, embedding] : given) span.given.at(index) = embedding.data();
     for (const auto& [keys, values, base] : layers) {
       if (position < base || position - base + tokens.size() > keys.shape(2)) {
         throw std::invalid_argument("the cache has no room for these positions");
@@ -79,10 +83,13 @@ NB_MODULE(_native, m) {
   m.def("set_threads", set_threads, nb::call_guard<nb::gil_scoped_release>());
   m.def("token", [] { return apply({}, Role::token, {}, {1, 1}, mx::int32); });
   m.def("position", [] { return apply({}, Role::position, {}, {1}, mx::int32); });
+  m.def("substitute", [](Array x) { return apply(substitute_op(), Role::cache, {x}, x.shape()); });
 
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::silu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("gelu_sigmoid", Activation::gelu_sigmoid)
+      .value("gelu", Activation::gelu);
 
   nb::class_<Weights>(m, "Weights")
       .def_prop_ro("nbytes", &Weights::bytes)
@@ -114,6 +121,13 @@ NB_MODULE(_native, m) {
                          with_optional({x}, weight), x.shape());
           },
           "x"_a, "weight"_a.none(), "eps"_a)
+      .def(
+          "layer_norm",
+          [](const Tier& tier, Array x, Array weight, MaybeArray bias, float eps) {
+            return apply(layer_norm_op(tier, eps), Role::one_row, with_optional({x, weight}, bias),
+                         x.shape());
+          },
+          "x"_a, "weight"_a, "bias"_a.none(), "eps"_a)
       .def(
           "activate",
           [](const Tier& tier, Activation kind, Array gate, MaybeArray factor) {

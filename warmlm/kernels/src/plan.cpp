@@ -7,6 +7,8 @@
 #include <string>
 #include <unordered_map>
 
+#include "mlx/distributed/primitives.h"
+
 namespace warmlm {
 namespace {
 
@@ -31,6 +33,21 @@ int offset_of_part(const mx::Shape& whole, const mx::Shape& part, const mx::Shap
     offset += starts[axis] * stride;
   }
   return offset;
+}
+
+// Adds up the rows of every machine in the group, all of a pass's at once.
+RowOp all_sum_op(mx::distributed::Group group) {
+  return [=](const std::vector<Rows>& in, Rows out, const Batch& batch) {
+    const size_t width = out.width;
+    mx::array own(mx::allocator::malloc(batch.rows * width * sizeof(float)),
+                  {batch.rows, out.width}, mx::float32);
+    for (int row = 0; row < batch.rows; ++row)
+      std::copy_n(in[0][row], width, own.data<float>() + row * width);
+    mx::array sum = mx::distributed::all_sum(own, group);
+    sum.eval();
+    for (int row = 0; row < batch.rows; ++row)
+      std::copy_n(sum.data<float>() + row * width, width, out[row]);
+  };
 }
 
 }  // namespace
@@ -94,6 +111,10 @@ class Plan::Recorder {
     const std::string name = array.primitive().name();
     if (kArithmetic.contains(name) && array.dtype() == mx::float32) {
       return step(arithmetic_op(tier_, kArithmetic.at(name)), array);
+    }
+    if (name == "Sum AllReduce" && array.dtype() == mx::float32) {
+      return step(all_sum_op(((const mx::distributed::AllReduce&)array.primitive()).group()),
+                  array);
     }
     if (name == "Concatenate" && array.size() == size_t(array.shape(-1)))
       return step(join_op(), array);
@@ -185,7 +206,8 @@ void Plan::run(const std::vector<Span>& spans, float* logits) {
       const int row = tokens.size(), position = span.position + i;
       std::memcpy(rows_of(kTokens)[row], &span.tokens[i], sizeof(float));
       std::memcpy(rows_of(kPositions)[row], &position, sizeof(float));
-      tokens.push_back({position, span.layers.data()});
+      tokens.push_back(
+          {position, span.layers.data(), span.given.empty() ? nullptr : span.given[i]});
       if (i >= count - span.wanted) wanted.push_back(row);
     }
   }

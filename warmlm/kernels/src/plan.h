@@ -15,6 +15,7 @@ struct Span {
   int position;
   int wanted;  // how many of the last tokens need logits
   std::vector<LayerCache> layers;
+  std::vector<const float*> given;  // for each token, or empty: see `Token`
 };
 
 class Plan {

@@ -58,6 +58,14 @@ RowOp rms_norm_op(const Tier& tier, int size, float eps) {
   };
 }
 
+RowOp layer_norm_op(const Tier& tier, float eps) {
+  return [=, &tier](Inputs in, Rows out, const Batch& batch) {
+    for_each_row(batch, out.width, [&](int row) {
+      tier.layer_norm(in[0][row], in[1][row], optional(in, 2, row), eps, out[row], out.width);
+    });
+  };
+}
+
 RowOp activation_op(const Tier& tier, Activation kind) {
   return [=, &tier](Inputs in, Rows out, const Batch& batch) {
     for_each_row(batch, out.width, [&](int row) {
@@ -89,6 +97,15 @@ RowOp join_op() {
     for_each_row(batch, out.width, [&](int row) {
       float* next = out[row];
       for (const Rows& part : in) next = std::copy_n(part[row], part.width, next);
+    });
+  };
+}
+
+RowOp substitute_op() {
+  return [](Inputs in, Rows out, const Batch& batch) {
+    for_each_row(batch, out.width, [&](int row) {
+      const float* given = batch.tokens[row].given;
+      std::copy_n(given ? given : in[0][row], out.width, out[row]);
     });
   };
 }

@@ -18,6 +18,7 @@ struct LayerCache {
 struct Token {
   int position;
   const LayerCache* layers;  // of its sequence
+  const float* given;        // if not null, stands in place of its embedding
 };
 
 struct Batch {
@@ -33,10 +34,12 @@ RowOp embedding_op(SharedWeights);                    // token id
 RowOp linear_op(SharedWeights);                       // x, [bias]
 RowOp experts_op(SharedWeights);                      // x, expert
 RowOp rms_norm_op(const Tier&, int size, float eps);  // x, [weight]
+RowOp layer_norm_op(const Tier&, float eps);          // x, weight, [bias]
 RowOp activation_op(const Tier&, Activation);         // gate, [factor]
 RowOp arithmetic_op(const Tier&, Arithmetic);         // a, b
 RowOp rope_op(const Tier&, Rotation, float scale);    // x, position, frequencies
 RowOp join_op();                                      // any number, laid end to end
+RowOp substitute_op();                                // embedding
 RowOp store_op(const Tier&, int layer);               // keys, values
 // The result of the layer's store, queries, [sinks]. A window of 0 is no window.
 RowOp attend_op(const Tier&, int layer, int window, float scale);

@@ -18,6 +18,18 @@ void rms_norm(const float* x, const float* weight, float eps, float* out, int si
   }
 }
 
+void layer_norm(const float* x, const float* weight, const float* bias, float eps, float* out,
+                int size) {
+  F32 sum = splat(0);
+  for (int i = 0; i < size; i += kLanes) sum += load(x + i, size - i);
+  const F32 mean = splat(sum_of(sum) / size);
+  for (int i = 0; i < size; i += kLanes) store(out + i, load(x + i, size - i) - mean, size - i);
+  rms_norm(out, weight, eps, out, size);
+  for (int i = 0; bias && i < size; i += kLanes) {
+    store(out + i, load(out + i, size - i) + load(bias + i, size - i), size - i);
+  }
+}
+
 void rotate(const Rotation& rotation, float position, const float* x, float* out, int heads) {
   const int half = rotation.dims / 2, size = rotation.head_size;
   float sines[kMaxRotationDims / 2], cosines[kMaxRotationDims / 2];
@@ -42,12 +54,28 @@ void rotate(const Rotation& rotation, float position, const float* x, float* out
   }
 }
 
-// Both activations are x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
+// With erfc as in Abramowitz and Stegun, 7.1.26, which is right to 1.5e-7.
+inline F32 gelu(F32 x) {
+  const F32 z = abs(x) * splat(0.707106781f), t = splat(1) / fma(z, splat(0.3275911f), splat(1));
+  F32 series = splat(1.061405429f);
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  WARMLM_UNROLL for (float term : kTerms)
+    series = fma(series, t, splat(term));
+  return fma(abs(x) * splat(-0.5f), series * t * exp(-z * z), max(splat(0), x));
+}
+
+// The others are all x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
+inline F32 activation(Activation kind, F32 x) {
+  if (kind == Activation::gelu) return gelu(x);
+  F32 y = x;
+  if (kind == Activation::gelu_tanh) y = x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
+  if (kind == Activation::gelu_sigmoid) y = x * splat(1.702f);
+  return x / (splat(1) + exp(-y));
+}
+
 void activate(Activation kind, const float* gate, const float* factor, float* out, int size) {
   for (int i = 0; i < size; i += kLanes) {
-    F32 x = load(gate + i, size - i);
-    F32 y = kind == Activation::silu ? x : x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
-    F32 result = x / (splat(1) + exp(-y));
+    F32 result = activation(kind, load(gate + i, size - i));
     store(out + i, factor ? result * load(factor + i, size - i) : result, size - i);
   }
 }

@@ -5,8 +5,8 @@
 
 namespace warmlm {
 
-extern const Tier WARMLM_TIER = {kName,          kPanelRows, tile_rows, quantize_row,
-                                 multiply_panel, attend,     rms_norm,  rotate,
-                                 activate,       combine,    to_half,   to_float};
+extern const Tier WARMLM_TIER = {kName,   kPanelRows, tile_rows,  quantize_row, multiply_panel,
+                                 attend,  rms_norm,   layer_norm, rotate,       activate,
+                                 combine, to_half,    to_float};
 
 }  // namespace warmlm

@@ -1,0 +1,1 @@
+"""Models in which every token sees every other: for embeddings, and for generating by unmasking."""

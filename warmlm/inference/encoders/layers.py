@@ -1,0 +1,34 @@
+"""What the encoders' definitions have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+# Takes a layer's index and its queries, keys and values, as [1, head, token, size]. The caller decides who sees whom.
+Attend = Callable[[int, mx.array, mx.array, mx.array], mx.array]
+
+
+class Config(dict[str, Any]):
+    """config.json, as mlx-lm's loader wants to be given it."""
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any]) -> "Config":
+        return cls(config)
+
+    def require(self, **supported: tuple[Any, ...]) -> None:
+        for name, values in supported.items():
+            if self.get(name) is not None and self[name] not in values:
+                raise ValueError(f"{name} is {self[name]!r}, and only {values[0]!r} is supported")
+
+
+def attend_to_all(index: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=queries.shape[-1] ** -0.5)
+
+
+def split_heads(x: mx.array, heads: int) -> mx.array:
+    return x.reshape(1, x.shape[0], heads, -1).swapaxes(1, 2)
+
+
+def join_heads(x: mx.array) -> mx.array:
+    return x.swapaxes(1, 2).reshape(x.shape[2], -1)

@@ -1,0 +1,1 @@
+"""Images. Only a model that reads them imports mlx-vlm and Pillow, which the `vision` extra installs."""
