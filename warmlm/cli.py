@@ -17,6 +17,11 @@ from warmlm.settings import DEFAULT_MODEL, Settings
 from warmlm.version import VERSION
 
 _OPEN_FILES = 4096  # room for every connection that the listener allows
+_WORKER_HELP = {
+    "port": "port to listen on (9998; 0 picks one)",
+    "api_key": "key that the root must have; needed off loopback",
+    "model": "this machine's copy of the model, if the root's name for it does not lead there",
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -55,6 +60,14 @@ def _parser() -> argparse.ArgumentParser:
     sub = commands.add_parser("bridge", help=about, description=about, epilog=variables, allow_abbrev=False)
     add_flags(sub, ("quantize", "trust_remote_code", "device", "threads", "parallel", "cache_memory", "cache_dir"))
     sub.set_defaults(command=_bridge)
+    about = "take a share of a model that `warmlm serve --workers` runs on another machine"
+    sub = commands.add_parser("worker", help=about, description=about, epilog=variables, allow_abbrev=False)
+    add_flags(
+        sub,
+        ("host", "port", "api_key", "model", "trust_remote_code", "device", "threads", "memory_limit", "cache_dir"),
+        _WORKER_HELP,
+    )
+    sub.set_defaults(command=_worker, defaults={"port": 9998, "model": ""})
     actions = commands.add_parser("cache", help="list or clear the disk cache").add_subparsers(required=True)
     for name, command, about in (
         ("list", _cache_list, "show what is stored"),
@@ -98,6 +111,14 @@ def _bridge(settings: Settings) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it flushes the cache
     Bridge(settings).run()
+
+
+def _worker(settings: Settings) -> None:
+    from warmlm.inference.group.worker import Worker
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        Worker(settings).run()
 
 
 def _bench(settings: Settings) -> None:

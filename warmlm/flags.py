@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,13 @@ def _one_of(options: dict[str, Any]) -> Callable[[str], Any]:
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _addresses(text: str) -> list[str]:
+    for address in _names(text):
+        if not (match := re.fullmatch(r"[\w.-]{1,253}:(\d{1,5})", address, re.ASCII)) or not 0 < int(match[1]) < 65536:
+            raise argparse.ArgumentTypeError(f"expected HOST:PORT, with an IPv4 address or a name, got {address!r}")
+    return _names(text)
 
 
 def _path(text: str) -> Path:
@@ -95,6 +102,13 @@ GROUPS = {
         Flag("--sock", "PATH", _path, "generate with the outside engine on this Unix socket"),
         Flag("--parallel", "N", _within(int, 1, 256), "replies to generate at once (8)"),
         Flag("--memory-limit", "SIZE", size, "memory for the whole process (90%% of the machine, or what is free)"),
+        Flag("--workers", "HOST:PORT", _addresses, "machines that run `warmlm worker`, to share the model with"),
+        Flag(
+            "--distributed-backend",
+            "ring|jaccl|nccl",
+            _one_of({name: name for name in ("ring", "jaccl", "nccl")}),
+            "how MLX sends tensors between them (ring)",
+        ),
     ],
     "sampling defaults": [
         Flag("--temperature", "T", _within(float, 0, 100), "(the model's, or 1)"),
@@ -113,8 +127,10 @@ GROUPS = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, only: Container[str] | None = None) -> None:
-    """`only` names groups or fields."""
+def add_flags(
+    parser: argparse.ArgumentParser, only: Container[str] | None = None, helps: Mapping[str, str] = {}
+) -> None:
+    """`only` names groups or fields. `helps` replace the usual texts, by field."""
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
@@ -123,19 +139,23 @@ def add_flags(parser: argparse.ArgumentParser, only: Container[str] | None = Non
                 if flag.parse is _switch:
                     options = {"action": "store_const", "const": True}
                 elif flag.parse is _names:
-                    options["action"] = "extend"
-                group.add_argument(*flag.names.split(), help=flag.help, **options)
+                    options["action"] = "append"
+                elif flag.parse is _addresses:
+                    options |= {"action": "extend", "nargs": "+"}
+                group.add_argument(*flag.names.split(), help=helps.get(flag.field, flag.help), **options)
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments)
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = dict(given.get("defaults", {}))
     if positional := given.get("positional"):
         if given["model"] not in (None, positional):
             raise StartupError(f"two models were given, {positional} and {given['model']}; name one.")
         given = {**given, "model": positional}
     for flag in (flag for flags in GROUPS.values() for flag in flags if flag.field in given):
         value, variable = given[flag.field], f"WARMLM_{flag.field.upper()}"
+        if isinstance(value, list):  # each of its words may name several
+            value = [name for names in value for name in names]
         if value is None and os.environ.get(variable):
             try:
                 value = flag.parse(os.environ[variable])
@@ -145,6 +165,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
             raise StartupError(f"{flag.names.split()[0]} is empty; give it a value, or leave it out.")
         if value is not None:
             values[flag.field] = tuple(value) if isinstance(value, list) else value
+    if len(set(workers := values.get("workers", ()))) < len(workers):
+        raise StartupError("--workers names one worker twice; each takes one share.")
     if "embedding_model" in values:
         values.setdefault("model", values["embedding_model"])
     return Settings(**values)

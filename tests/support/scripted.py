@@ -16,13 +16,13 @@ class Script:
         self.passes = []  # for each, the lengths of its spans
         draw, forward = Sampler.draw, PlannedRunner.forward
 
-        def scripted_draw(sampler, logits, unsettled):
+        def scripted_draw(sampler, logits, unsettled, *label):
             position = sampler._position + len(unsettled)
             if position < len(self.tokens):
                 favour = np.zeros(logits.size, np.float32)
                 favour[self.tokens[position]] = 1000
                 logits = logits + sampler._xp.array(favour)
-            return draw(sampler, logits, unsettled)
+            return draw(sampler, logits, unsettled, *label)
 
         def watched_forward(runner, spans):
             time.sleep(self.delay)

@@ -4,11 +4,12 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -51,6 +52,9 @@ class Client:
         finally:
             link.close()
 
+    def connect(self):
+        return socket.create_connection(self.address, 60)
+
     def post(self, path, status=200, **body):
         response = self.send("POST", path, body)
         assert response.status == status, response.data
@@ -67,6 +71,15 @@ class Client:
         assert response.status == 200, response.data
         lines = [line[6:] for line in response.data.decode().split("\n") if line.startswith("data: ")]
         return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+    @contextmanager
+    def opened(self, path=CHAT, **body):
+        """A stream, to be read at the test's pace."""
+        with closing(http.client.HTTPConnection(*self.address, timeout=120)) as link:
+            link.request("POST", path, json.dumps({"messages": [user("Hi")], "temperature": 0, **body, "stream": True}))
+            response = link.getresponse()
+            assert response.status == 200, response.read()
+            yield (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
 
     def chunks(self, **body):
         *chunks, last = self.events(CHAT, **{"messages": [user("Hi")], "max_tokens": 400, "temperature": 0, **body})
@@ -100,19 +113,33 @@ def warmlm(*arguments, **environment):
 
 
 @contextmanager
-def as_process(*arguments, prefix=(), **environment):
+def started(*arguments, until, prefix=(), **environment):
+    """A warmlm command, once it has printed `until`. Its `log()` gives all that it has printed."""
     with tempfile.NamedTemporaryFile() as output:
-        command = [*prefix, sys.executable, "-m", "warmlm", "serve", "--port", "0", *map(str, arguments)]
+        command = [*prefix, sys.executable, "-m", "warmlm", *map(str, arguments)]
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
-        log = Path(output.name).read_text
+        process.log = Path(output.name).read_text
         try:
-            wait_until(lambda: "try: curl" in log() or process.poll() is not None, 600)
-            assert process.poll() is None, log()
-            client = Client(re.search(r"warmlm listening on (\S+)", log())[1])
-            client.process, client.log = process, log
-            yield client
+            wait_until(lambda: until in process.log() or process.poll() is not None, 600)
+            assert process.poll() is None, process.log()
+            yield process
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(30)
             process.kill()
+
+
+@contextmanager
+def as_process(*arguments, **options):
+    with started("serve", "--port", "0", *arguments, until="try: curl", **options) as process:
+        client = Client(re.search(r"warmlm listening on (\S+)", process.log())[1])
+        client.process, client.log = process, process.log
+        yield client
+
+
+@contextmanager
+def worker(*arguments, port=0, **options):
+    with started("worker", "--port", port, "--threads", 1, *arguments, until="listening on", **options) as process:
+        process.address = re.search(r"listening on (\S+)", process.log())[1]
+        yield process

@@ -299,6 +299,8 @@ class Engine(Stepper):
         draft, sequence.draft = sequence.draft, None
         if state and keep:
             self.store.release(sequence.key, state)
+        elif state:
+            self.store.discard(state)
         if draft:
             draft.close(keep=keep)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from warmlm.inference.hub import read_json
 from warmlm.inference.state import State
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -19,6 +20,14 @@ def files_digest(folders: Iterable[Path], overrides: Mapping[str, Any] | None = 
             digest.update(path.read_bytes() if path.exists() else b"")
         for path in sorted(folder.glob("*.safetensors")):
             digest.update(_fingerprint(path))
+    return digest.hexdigest()
+
+
+def contents_digest(folder: Path) -> str:
+    """The same for a copy on another machine. It samples the weights, so it tells models apart and not bit rot."""
+    digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
+    for path in sorted(folder.glob("model*.safetensors")):
+        digest.update(f"{path.name} {path.stat().st_size}".encode() + _samples(path))
     return digest.hexdigest()
 
 
@@ -38,9 +47,13 @@ def _fingerprint(path: Path) -> bytes:
     status, target = path.stat(), path.resolve()
     if target.parent.name == "blobs":
         return target.name.encode()
-    parts = [f"{path.name} {status.st_size} {status.st_mtime_ns}".encode()]
+    return f"{path.name} {status.st_size} {status.st_mtime_ns}".encode() + _samples(path)
+
+
+def _samples(path: Path) -> bytes:
+    size, parts = path.stat().st_size, []
     with path.open("rb") as file:
         for index in range(_SAMPLES):
-            file.seek(status.st_size * index // _SAMPLES)
+            file.seek(size * index // _SAMPLES)
             parts.append(file.read(_SAMPLE_BYTES))
     return b"".join(parts)

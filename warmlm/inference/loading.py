@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +18,15 @@ from warmlm.inference.encoders.recipe import Recipe
 from warmlm.inference.encoders.unmasker import MaskedModel, Unmasker, refuse_what_needs_order
 from warmlm.inference.engine import Engine
 from warmlm.inference.generator import Generator, Stepper
+from warmlm.inference.group.root import Root
+from warmlm.inference.group.split import check_machine_count
 from warmlm.inference.host import Served
 from warmlm.inference.hub import find_folder, read_json
 from warmlm.inference.memory import Footprint, context_within, room_beside
 from warmlm.inference.outside import OutsideEngine
 from warmlm.inference.request import Sampling
 from warmlm.inference.residence import Residence, Tenant, release_memory
-from warmlm.inference.resident import load_resident
+from warmlm.inference.resident import Resident, load_resident
 from warmlm.inference.scheduler import Scheduler
 from warmlm.inference.tokenizer import context_length, load_template, load_vocabulary, sampling_defaults
 from warmlm.inference.vision.families import why_blind
@@ -57,7 +60,9 @@ def load(settings: Settings, folder: Path, backend: Backend) -> Served:
         return loader.embedding_alone()
     if is_bert and not bert.has_head(config):
         raise StartupError(f"{settings.model} is an encoder that can't write; serve it as --embedding-model.")
-    return loader.diffusion() if is_bert or config.get("model_type") in llada.MODEL_TYPES else loader.autoregressive()
+    if is_bert or config.get("model_type") in llada.MODEL_TYPES:
+        return loader.diffusion()
+    return loader.across_machines() if settings.workers else loader.autoregressive()
 
 
 class _Loader:
@@ -80,10 +85,7 @@ class _Loader:
             prompter, drafter = reading.result(), resident.drafter
             pool = self._pool(resident.weight_bytes) - _IMAGE_BYTES * bool(processor)
             pool -= drafter.fit_cache(pool // 8) if drafter else 0
-            self._note(
-                prompter, resident.footprint, pool, resident.runner.width, drafter.mode if drafter else "baseline"
-            )
-            return Engine(resident, pool, scheduler, wake, prompter)
+            return self._engine(scheduler, wake, prompter, resident, pool)
 
         with ThreadPoolExecutor(1, "warmlm-tokenizer") as helper:
             reading = helper.submit(self._prompter, draft_folder)
@@ -91,6 +93,21 @@ class _Loader:
                 reading.result()  # a bad tokenizer or template is reported before the long wait
             residence = Residence(settings, Tenant(load_engine), self._embedding())
         return replace(self._served(residence, reading.result()), why_blind=blind or "", images=processor)
+
+    def across_machines(self) -> Served:
+        settings, folder = self._settings, self._folder
+        settings.refuse("a model that --workers share", "adapter", "draft_model")
+        if settings.cache_disk not in (0, Settings.cache_disk):
+            raise StartupError("a model that --workers share has its cache in memory only; drop --cache-disk.")
+        blind = why_blind(settings, folder)
+        check_machine_count(settings, folder, 1 + len(settings.workers))
+        prompter = self._prompter()
+
+        def load_root(settings: Settings, scheduler: Scheduler, wake: _Wake) -> Stepper:
+            return Root(settings, folder, scheduler, wake, partial(self._engine, scheduler, wake, prompter))
+
+        residence = Residence(settings, Tenant(load_root), self._embedding())
+        return replace(self._served(residence, prompter), why_blind=blind or "")
 
     def diffusion(self) -> Served:
         settings, prompter = self._settings, self._prompter()
@@ -130,6 +147,11 @@ class _Loader:
         prompter, self._mode = self._prompter(), "socket"
         engine = OutsideEngine(path, prompter.vocabulary, prompter.maximum + 1, settings.request_timeout)
         return replace(self._served(engine, prompter), defaults=Sampling(temperature=0), kernels=None)
+
+    def _engine(self, scheduler: Scheduler, wake: _Wake, prompter: Prompter, resident: Resident, pool: int) -> Engine:
+        mode = resident.drafter.mode if resident.drafter else "baseline"
+        self._note(prompter, resident.footprint, pool, resident.runner.width, mode)
+        return Engine(resident, pool, scheduler, wake, prompter)
 
     def _served(self, engine: Generator, prompter: Prompter) -> Served:
         settings, vocabulary = self._settings, prompter.vocabulary

@@ -2,9 +2,10 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warmlm.cache.folder import DRAFTS
 from warmlm.cache.prefix_cache import PrefixCache
@@ -121,11 +122,14 @@ def _longest_draft(settings: Settings) -> int | None:
     return settings.block_size and settings.block_size - 1  # a block begins with a token that is known
 
 
-def warm_up(runner: Runner) -> tuple[State, float]:
-    """Runs a few fixed tokens. Gives their state, and the time of a one-token pass."""
+def warm_up(runner: Runner, forward: Callable[[list[Span]], list[Any]] | None = None) -> tuple[State, float]:
+    """Runs a few fixed tokens, by `forward` if it is given. Gives their state, and the time of a one-token pass."""
     state, seconds = runner.new_state(), 0.0
     for tokens in ([1, 2], [3]):
         started, spans = time.perf_counter(), [Span(state, tokens, 1)]
-        runner.wait(runner.launch(spans, runner.forward(spans)))
+        if forward:
+            forward(spans)
+        else:
+            runner.wait(runner.launch(spans, runner.forward(spans)))
         seconds = time.perf_counter() - started
     return state, seconds

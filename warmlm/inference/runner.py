@@ -19,7 +19,7 @@ from warmlm.kernels.backend import Backend
 from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
 
-_SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its own
+SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its own
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Runner:
                     self._alone(replace(span, tokens=span.tokens[:unwanted]))
                 if span.wanted:
                     tails.append(replace(span, tokens=span.tokens[unwanted:]) if unwanted else span)
-            short = [span for span in tails if span.wanted <= _SHARED_TOKENS and not span.embeddings]
+            short = [span for span in tails if span.wanted <= SHARED_TOKENS and not span.embeddings]
             logits = self._together(short) if len(short) > 1 and self.shares_passes else {}
             logits |= {span.state: self._alone(span) for span in tails if span.state not in logits}
             return [logits[span.state] if span.wanted else mx.zeros((0, self.width)) for span in spans]

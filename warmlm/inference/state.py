@@ -21,6 +21,7 @@ class Layout:
     shapes: tuple[LayerShape, ...] = ()
     recurrent: bool = False
     known: bool = False  # if not, the model gets its own cache classes, and nothing is reused or undone
+    slides: bool = False  # whether some layers see only a window
 
     @property
     def row_bytes(self) -> int:
@@ -29,7 +30,7 @@ class Layout:
 
     @property
     def needs_snapshots(self) -> bool:
-        return self.recurrent or any(shape.window for shape in self.shapes)
+        return self.recurrent or self.slides
 
 
 def find_layout(caches: list[Any], dtype: mx.Dtype | None) -> Layout:
@@ -47,7 +48,7 @@ def find_layout(caches: list[Any], dtype: mx.Dtype | None) -> Layout:
             shapes.append(LayerShape(*sizes, dtype or cache.keys.dtype, getattr(cache, "max_size", None)))
         else:
             return Layout()
-    return Layout(tuple(shapes), recurrent, known=True)
+    return Layout(tuple(shapes), recurrent, known=True, slides=any(shape.window for shape in shapes))
 
 
 def caches_with(model: Any, layers: Iterator[Any]) -> list[Any]:

@@ -78,6 +78,9 @@ class Store:
             self._spare = (tokens[: state.length], state)
             self._fit_spare()
 
+    def discard(self, state: State) -> None:
+        """For one that is not worth keeping."""
+
     def close(self) -> None:
         self._spare = None
         self.cache.close()

@@ -46,7 +46,7 @@ def load_vocabulary(
     tokenizer, eos = wrapper._tokenizer, set(wrapper.eos_token_ids)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one from no files
         raise StartupError(f"there is no tokenizer in {folder}; name one with --tokenizer.")
-    for config in (_text_config(model_folder), read_json(model_folder / "generation_config.json")):
+    for config in (text_config(model_folder), read_json(model_folder / "generation_config.json")):
         stated = config.get("eos_token_id")
         eos.update(stated if isinstance(stated, list) else [] if stated is None else [stated])
     eos.update(index for index, token in tokenizer.added_tokens_decoder.items() if token.content in _TURN_ENDS)
@@ -75,7 +75,7 @@ def load_template(wrapper: Any, override: Path | None, folder: Path | None = Non
 
 
 def context_length(folder: Path, wanted: int | None, overrides: Mapping[str, Any]) -> int:
-    config = {**_text_config(folder), **overrides}
+    config = {**text_config(folder), **overrides}
     stated = next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
     if stated and config.get("model_type") in bert.MODEL_TYPES:
         stated -= bert.first_position(config)
@@ -97,7 +97,7 @@ def sampling_defaults(folder: Path, temperature: float = 1.0) -> Sampling:
     return Sampling(**{"temperature": temperature, **stated})
 
 
-def _text_config(folder: Path) -> dict[str, Any]:
+def text_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     return {**(config.get("text_config") or {}), **{key: value for key, value in config.items() if value is not None}}
 

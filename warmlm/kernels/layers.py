@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx import nn
+from mlx.nn.layers import distributed
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from warmlm.kernels.ops import FLOATS
@@ -46,16 +47,27 @@ class _Packed(nn.Module):
             super().__setattr__(name, value)
 
     def as_linear(self, x: mx.array) -> Any:
+        return self.product(x, self.get("bias"))
+
+    def product(self, x: mx.array, bias: mx.array | None) -> Any:
         storage = self.storage
         if x.shape[-1] != storage.columns:
             raise ValueError(f"a layer of {storage.columns} inputs was given the shape {x.shape}")
         if storage.packed is None:
             return mx.zeros((*x.shape[:-1], storage.rows))
-        return storage.packed.linear(x.astype(mx.float32), self.get("bias"))
+        return storage.packed.linear(x.astype(mx.float32), bias)
 
 
 class PackedLinear(_Packed):
     __call__ = _Packed.as_linear
+
+
+class PackedShare(_Packed):
+    """Has some of a layer's inputs. The machines add up their results."""
+
+    def __call__(self, x: mx.array) -> Any:
+        total = mx.distributed.all_sum(self.product(x, None), group=self.group)
+        return total + self["bias"] if "bias" in self else total
 
 
 class PackedEmbedding(_Packed):
@@ -79,6 +91,10 @@ class PackedExperts(_Packed):
 _BEHAVIOURS: dict[type, type[_Packed]] = {
     nn.Linear: PackedLinear,
     nn.QuantizedLinear: PackedLinear,
+    distributed.AllToShardedLinear: PackedLinear,
+    distributed.QuantizedAllToShardedLinear: PackedLinear,
+    distributed.ShardedToAllLinear: PackedShare,
+    distributed.QuantizedShardedToAllLinear: PackedShare,
     nn.Embedding: PackedEmbedding,
     nn.QuantizedEmbedding: PackedEmbedding,
     SwitchLinear: PackedExperts,

@@ -92,12 +92,12 @@ class Unmasker(Stepper):
             self._replies.append(self._waiting.popleft())
         if not self._replies:
             return False
-        reply = self._replies.popleft()
+        reply = self._replies[0]
         try:
             next(reply.work)
-            self._replies.append(reply)
+            self._replies.rotate(-1)
         except StopIteration:
-            reply.job.finish_choice()
+            self._replies.popleft().job.finish_choice()
         except Exception as error:
             log.exception("a step failed")
             reply.job.crash(error)

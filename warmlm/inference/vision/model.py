@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,13 @@ class LanguageHalf(nn.Module):
     def __init__(self, whole: Any) -> None:
         super().__init__()
         self.language_model = whole.language_model
-        self._embed = lambda tokens: whole.get_input_embeddings(tokens, None).inputs_embeds
+        self._embed = whole.get_input_embeddings  # a method, so that the encoder is not among our modules
 
     def make_cache(self) -> list[Any]:
         return [KVCache() for _ in self.language_model.layers]
 
     def __call__(self, tokens: mx.array, cache: list[Any], substitute: Callable[[Any], Any] | None = None) -> Any:
-        embeddings = self._embed(tokens)
+        embeddings = self._embed(tokens, None).inputs_embeds
         embeddings = substitute(embeddings) if substitute else embeddings
         return self.language_model(tokens, inputs_embeds=embeddings, cache=cache).logits
 
@@ -57,7 +58,7 @@ class ImageHalf:
     def encode(self, inputs: Inputs) -> Sliced[Features]:
         parts = []
         for tile in self._tiles(inputs):
-            parts.append(np.array((yield from self._slicer.run(lambda tile=tile: self._graph(tile)))))  # type: ignore[misc]
+            parts.append(np.array((yield from self._slicer.run(partial(self._graph, tile)))))
         return np.concatenate(parts)
 
     def _tiles(self, inputs: Inputs) -> Iterator[Inputs]:
