@@ -27,8 +27,8 @@ def main() -> None:
     with worker_threads(machine.cpu_count()):
         for backend in (choose_backend("cpu"), Backend("stock", mx.Device(mx.cpu))):
             model = read_vision_model(folder, False)[0]
-            if backend.name == "stock":
-                model.set_dtype(mx.float32)  # so that BLAS does its products
+            # The features take the language model's type. On stock MLX, f32 also lets BLAS do the products.
+            (model if backend.name == "stock" else model.language_model).set_dtype(mx.float32)
             work, started = ImageHalf(model, processor, backend).encode(inputs), time.perf_counter()
             try:
                 while True:

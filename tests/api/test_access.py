@@ -1,5 +1,12 @@
+from contextlib import nullcontext
+
 import pytest
 from support.servers import CHAT, in_process, user
+
+from warmlm.api.access import Access
+from warmlm.errors import RequestError
+from warmlm.httpcore.messages import Request
+from warmlm.settings import Settings
 
 ASK = {"messages": [user("a")], "max_tokens": 1, "stream": True}
 
@@ -57,3 +64,26 @@ def test_a_foreign_page_is_refused_with_the_flag_that_would_allow_it(client, ori
 def test_an_unknown_host_name_is_refused(guarded, host, status):
     response = guarded.send("GET", "/health", headers={"Host": host})
     assert response.status == status and (b"--allow-host" in response.data) == (status == 403)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "allowed"),
+    [
+        ("192.0.2.7", {}, True),
+        ("rebound.example", {}, False),
+        ("box.lan", {"allow_host": ("box.lan",)}, True),
+        ("box.lan", {"api_key": "key"}, True),
+    ],
+)
+def test_off_loopback_our_own_page_is_allowed_unless_its_name_could_be_a_strangers(name, options, allowed):
+    access = Access(Settings(host="0.0.0.0", **options))
+    headers = {"host": f"{name}:8080", "origin": f"http://{name}:8080", "x-api-key": "key"}
+    with nullcontext() if allowed else pytest.raises(RequestError, match="--allow-origin"):
+        access.check(Request("POST", CHAT, "", (1, 1), headers))
+    with pytest.raises(RequestError, match="--allow-origin"):
+        access.check(Request("POST", CHAT, "", (1, 1), headers | {"origin": "http://192.0.2.8:8080"}))
+
+
+def test_the_pages_files_need_no_key_and_metrics_do(guarded):
+    paths = ("/", "/page/chat.js", "/page/../metrics", "/page/%2e%2e/cli.py", "/metrics")
+    assert [guarded.send("GET", path).status for path in paths] == [200, 200, 404, 404, 401]

@@ -182,3 +182,20 @@ def test_json_depth_is_limited():
     for text in ("[[[[]]]]", "[" * 100_000):
         with pytest.raises(ValueError, match="more than 3 levels"):
             parse_json(text, 3)
+
+
+def test_a_stranger_is_answered_before_its_body_is_read():
+    with serving() as server, server.connect() as sock:
+        sock.sendall(b"POST / HTTP/1.1\r\nHost: a\r\nX-Stranger: 1\r\nContent-Length: 999999\r\n\r\n")
+        assert b"Connection: close" in sock.recv(4096)
+
+
+def test_bodies_are_limited_together_and_small_requests_still_pass():
+    with serving(all_bodies_bytes=300_000) as server, server.connect() as first, server.connect() as second:
+        request = post(b"x" * 250_000)
+        first.sendall(request[:-1])
+        time.sleep(0.1)
+        assert exchange(second, request[:-1])[0] == 503
+        with server.connect() as third:
+            assert exchange(third, post(b"small"))[0] == 200
+        assert exchange(first, request[-1:])[0] == 200
