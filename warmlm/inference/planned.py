@@ -36,18 +36,23 @@ class PlannedRunner(Runner):
     def forward(self, spans: list[Span]) -> list[Any]:
         if not self.plan:
             return super().forward(spans)
+        ends = list(accumulate((span.wanted for span in spans), initial=0))
+        logits = np.empty((ends[-1], self.width), np.float32)
+        self.replay(spans, logits)
+        return [logits[start:end] for start, end in pairwise(ends)]
+
+    def replay(self, spans: list[Span], logits: Any) -> None:
+        """`logits` is None on a machine that only helps another to get them."""
+        assert self.plan
         arguments = []
         for span in spans:
             span.state.reserve(len(span.tokens))
             layers = [(layer.keys, layer.values, layer.base) for layer in span.state.layers]
             given = [(place - span.state.length, row) for place, row in span.embeddings.items()]
             arguments.append((span.tokens, span.state.length, span.wanted, layers, given))
-        ends = list(accumulate((span.wanted for span in spans), initial=0))
-        logits = np.empty((ends[-1], self.width), np.float32)
         self.plan.run(arguments, logits)
         for span in spans:
             span.state.move_to(span.state.length + len(span.tokens))
-        return [logits[start:end] for start, end in pairwise(ends)]
 
     def _record(self) -> Any:
         tier, position = self.backend.tier, native().position()

@@ -88,6 +88,9 @@ class Share:
     def _run(self, spans: list[Span]) -> list[Any]:
         """Without a plan, each graph is computed alone: of two, the machines might begin with different ones."""
         runner = self._runner
+        if runner.plan and not self._answers:
+            runner.replay(spans, None)
+            return []
         if runner.plan:
             return runner.forward(spans)
         tails = []

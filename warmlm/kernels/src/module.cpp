@@ -50,7 +50,8 @@ std::shared_ptr<Weights> pack(const Tier& tier, Array weight, MaybeArray scales,
                    int(weight.size() / rows / stored), rows, bits ? stored * 32 / bits : stored});
 }
 
-void run_plan(Plan& plan, const std::vector<SpanArgument>& arguments, Logits logits) {
+void run_plan(Plan& plan, const std::vector<SpanArgument>& arguments,
+              std::optional<Logits> logits) {
   std::vector<Span> spans;
   size_t wanted = 0;
   for (const auto& [tokens, position, count, layers, given] : arguments) {
@@ -66,11 +67,11 @@ void run_plan(Plan& plan, const std::vector<SpanArgument>& arguments, Logits log
                              int(keys.shape(3)), int(values.shape(3)), base});
     }
   }
-  if (logits.shape(0) != wanted || logits.shape(1) != size_t(plan.logits_width())) {
+  if (logits && (logits->shape(0) != wanted || logits->shape(1) != size_t(plan.logits_width()))) {
     throw std::invalid_argument("the logits have the wrong shape");
   }
   nb::gil_scoped_release unlocked;
-  plan.run(spans, logits.data());
+  plan.run(spans, logits ? logits->data() : nullptr);
 }
 
 }  // namespace
@@ -163,5 +164,5 @@ NB_MODULE(_native, m) {
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<const Tier&, const std::vector<mx::array>&, Array>())
       .def_prop_ro("logits_width", &Plan::logits_width)
-      .def("run", run_plan, "spans"_a.noconvert(), "logits"_a.noconvert());
+      .def("run", run_plan, "spans"_a.noconvert(), "logits"_a.noconvert().none());
 }

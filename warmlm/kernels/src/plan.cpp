@@ -35,18 +35,34 @@ int offset_of_part(const mx::Shape& whole, const mx::Shape& part, const mx::Shap
   return offset;
 }
 
-// Adds up the rows of every machine in the group, all of a pass's at once.
-RowOp all_sum_op(mx::distributed::Group group) {
-  return [=](const std::vector<Rows>& in, Rows out, const Batch& batch) {
-    const size_t width = out.width;
-    mx::array own(mx::allocator::malloc(batch.rows * width * sizeof(float)),
-                  {batch.rows, out.width}, mx::float32);
-    for (int row = 0; row < batch.rows; ++row)
-      std::copy_n(in[0][row], width, own.data<float>() + row * width);
-    mx::array sum = mx::distributed::all_sum(own, group);
-    sum.eval();
-    for (int row = 0; row < batch.rows; ++row)
-      std::copy_n(sum.data<float>() + row * width, width, out[row]);
+// Adds up the rows of every machine in the group.
+//
+// Two machines swap their rows, which is one trip over the network where a ring's sum is two. Rows
+// go in pieces: for larger ones the ring spins on two threads, and they starve each other of a
+// core.
+RowOp all_sum_op(const Tier& tier, mx::distributed::Group group) {
+  constexpr size_t kPieceBytes = 256 << 10;
+  return [=, &tier](const std::vector<Rows>& in, Rows out, const Batch& batch) {
+    const size_t width = out.width, row_bytes = width * sizeof(float);
+    const bool swaps = group.size() == 2;
+    const int most = std::max<size_t>(1, (swaps ? 1 : group.size()) * kPieceBytes / row_bytes);
+    for (int first = 0; first < batch.rows; first += most) {
+      const int rows = std::min(most, batch.rows - first);
+      mx::array own(mx::allocator::malloc(rows * row_bytes), {rows, out.width}, mx::float32);
+      for (int row = 0; row < rows; ++row)
+        std::copy_n(in[0][first + row], width, own.data<float>() + row * width);
+      mx::array all =
+          swaps ? mx::distributed::all_gather(own, group) : mx::distributed::all_sum(own, group);
+      all.eval();
+      for (int row = 0; row < rows; ++row) {
+        const float* part = all.data<float>() + row * width;
+        if (swaps) {
+          tier.combine(Arithmetic::add, part, part + rows * width, out[first + row], width);
+        } else {
+          std::copy_n(part, width, out[first + row]);
+        }
+      }
+    }
   };
 }
 
@@ -113,8 +129,10 @@ class Plan::Recorder {
       return step(arithmetic_op(tier_, kArithmetic.at(name)), array);
     }
     if (name == "Sum AllReduce" && array.dtype() == mx::float32) {
-      return step(all_sum_op(((const mx::distributed::AllReduce&)array.primitive()).group()),
-                  array);
+      const auto& group = ((const mx::distributed::AllReduce&)array.primitive()).group();
+      const Value sum = step(all_sum_op(tier_, group), array);
+      plan_.group_steps_ = plan_.steps_.size();
+      return sum;
     }
     if (name == "Concatenate" && array.size() == size_t(array.shape(-1)))
       return step(join_op(), array);
@@ -232,7 +250,7 @@ void Plan::run(const std::vector<Span>& spans, float* logits) {
     }
   }
   tokens.resize(wanted.size());
-  run_steps(cache_steps_, steps_.size());
+  run_steps(cache_steps_, logits ? steps_.size() : group_steps_);
 }
 
 }  // namespace warmlm

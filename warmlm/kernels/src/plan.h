@@ -24,6 +24,7 @@ class Plan {
   Plan(const Tier& tier, const std::vector<mx::array>& stores, const mx::array& logits);
 
   int logits_width() const { return buffers_[logits_].width; }
+  // With no place for the logits, it does only what other machines need in order to get them.
   void run(const std::vector<Span>& spans, float* logits);
 
  private:
@@ -51,6 +52,7 @@ class Plan {
   std::vector<Step> steps_;
   size_t cache_steps_;        // after these, only the rows that need logits go on
   std::vector<int> carried_;  // the buffers that are in use at that point
+  size_t group_steps_ = 0;    // after these, no other machine is involved
   int logits_;
   size_t arena_width_ = 0;
   std::vector<float> arena_;
