@@ -35,11 +35,19 @@ int offset_of_part(const mx::Shape& whole, const mx::Shape& part, const mx::Shap
   return offset;
 }
 
-// Adds up the rows of every machine in the group.
-//
-// Two machines swap their rows, which is one trip over the network where a ring's sum is two. Rows
-// go in pieces: for larger ones the ring spins on two threads, and they starve each other of a
-// core.
+// The other machine's rows, in a group of two. That is one trip over the network, where a ring's
+// sum is two.
+mx::array swap(const mx::array& own, const mx::distributed::Group& group) {
+  constexpr size_t kSocketHolds = 16 << 10;  // so both may send before either receives
+  const int other = 1 - group.rank();
+  if (own.nbytes() > kSocketHolds)
+    return mx::split(mx::distributed::all_gather(own, group), 2)[other];
+  mx::async_eval({mx::distributed::send(own, other, group)});
+  return mx::distributed::recv_like(own, other, group);
+}
+
+// Adds up the rows of every machine in the group. They go in pieces: for larger ones the ring spins
+// on two threads, which starve each other of a core.
 RowOp all_sum_op(const Tier& tier, mx::distributed::Group group) {
   constexpr size_t kPieceBytes = 256 << 10;
   return [=, &tier](const std::vector<Rows>& in, Rows out, const Batch& batch) {
@@ -51,13 +59,12 @@ RowOp all_sum_op(const Tier& tier, mx::distributed::Group group) {
       mx::array own(mx::allocator::malloc(rows * row_bytes), {rows, out.width}, mx::float32);
       for (int row = 0; row < rows; ++row)
         std::copy_n(in[0][first + row], width, own.data<float>() + row * width);
-      mx::array all =
-          swaps ? mx::distributed::all_gather(own, group) : mx::distributed::all_sum(own, group);
-      all.eval();
+      mx::array got = swaps ? swap(own, group) : mx::distributed::all_sum(own, group);
+      got.eval();
       for (int row = 0; row < rows; ++row) {
-        const float* part = all.data<float>() + row * width;
+        const float* part = got.data<float>() + row * width;
         if (swaps) {
-          tier.combine(Arithmetic::add, part, part + rows * width, out[first + row], width);
+          tier.combine(Arithmetic::add, in[0][first + row], part, out[first + row], width);
         } else {
           std::copy_n(part, width, out[first + row]);
         }
