@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from warmlm.errors import StartupError
+from warmlm.machine import user_path
 from warmlm.settings import Settings
 
 
@@ -54,10 +54,6 @@ def _addresses(text: str) -> list[str]:
     return _names(text)
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 _switch = _one_of({"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False})
 
 
@@ -77,7 +73,7 @@ GROUPS = {
     "listening": [
         Flag("--host", "HOST", str, "address to listen on (127.0.0.1)"),
         Flag("--port", "PORT", _within(int, 0, 65535), "port to listen on (8080; 0 picks one)"),
-        Flag("--unix-socket", "PATH", _path, "listen here, and not on TCP"),
+        Flag("--unix-socket", "PATH", user_path, "listen here, and not on TCP"),
         Flag("--api-key", "KEY", str, "key that clients must send"),
         Flag("--request-timeout", "SECONDS", _within(float, 0.001, 10**7), "end a request with 504 after this long"),
         Flag("--shutdown-grace", "SECONDS", _within(float, 0, 10**7), "time for open requests to end at a stop (8)"),
@@ -89,9 +85,9 @@ GROUPS = {
         Flag("--embedding-model", "MODEL", str, "serve /v1/embeddings with this, beside MODEL or alone"),
         Flag("--tokenizer", "MODEL", str, "take the tokenizer from here"),
         Flag("--revision", "REV", str, "branch, tag or commit on the Hub"),
-        Flag("--adapter", "PATH", _path, "folder of a LoRA adapter from mlx-lm"),
+        Flag("--adapter", "PATH", user_path, "folder of a LoRA adapter from mlx-lm"),
         Flag("--idle-unload", "SECONDS", _within(float, 0.001, 10**7), "free the model after this long without work"),
-        Flag("--chat-template", "FILE", _path, "Jinja template to use in place of the model's"),
+        Flag("--chat-template", "FILE", user_path, "Jinja template to use in place of the model's"),
         Flag("--quantize", "4|8", _one_of({"4": 4, "8": 8}), "quantise the weights while loading"),
         Flag("--max-seq-len", "N", _within(int, 2), "context length (the model's)"),
         Flag("--trust-remote-code", "", _switch, "run Python code that comes with the model"),
@@ -99,7 +95,7 @@ GROUPS = {
     "compute": [
         Flag("--device", "auto|cpu|gpu", _one_of({"auto": "auto", "cpu": "cpu", "gpu": "gpu"}), "where to run (auto)"),
         Flag("--threads --nthreads", "N", _within(int, 1, 1024), "threads of the CPU kernels (the usable cores)"),
-        Flag("--sock", "PATH", _path, "generate with the outside engine on this Unix socket"),
+        Flag("--sock", "PATH", user_path, "generate with the outside engine on this Unix socket"),
         Flag("--parallel", "N", _within(int, 1, 256), "replies to generate at once (8)"),
         Flag("--memory-limit", "SIZE", size, "memory for the whole process (90%% of the machine, or what is free)"),
         Flag("--workers", "HOST:PORT", _addresses, "machines that run `warmlm worker`, to share the model with"),
@@ -118,7 +114,7 @@ GROUPS = {
     "cache": [
         Flag("--cache-memory", "SIZE", size, "budget in memory (a quarter of what the weights leave)"),
         Flag("--cache-disk", "SIZE", size, "budget on disk (5G; 0 is off)"),
-        Flag("--cache-dir", "PATH", _path, "folder on disk (warmlm, in the user's cache folder)"),
+        Flag("--cache-dir", "PATH", user_path, "folder on disk (warmlm, in the user's cache folder)"),
     ],
     "speculation": [
         Flag("--draft", "lookup|none|MODEL", str, "where drafts come from (lookup)"),

@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -48,6 +49,13 @@ def usable_bytes(root: Path = Path("/")) -> int:
     fields = _read(root / "proc/meminfo").split()
     free = int(fields[fields.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in fields else math.inf
     return int(min(0.9 * memory_bytes(root), free + (own_bytes() or 0)))
+
+
+def user_path(text: str) -> Path:
+    """As a shell reads it: `~` is the home folder, and a `~name` that is nobody's stays as it is."""
+    with suppress(RuntimeError, ValueError):
+        return Path(text).expanduser()
+    return Path(text)
 
 
 def cache_folder() -> Path:

@@ -1,5 +1,6 @@
 """What the user chose. None means: decide from the model or the machine."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,5 +83,5 @@ class Settings:
 
 def public_name(model: str) -> str:
     """What clients see. A folder's path stays private."""
-    path = Path(model).expanduser()
-    return path.absolute().name if path.is_dir() else model
+    path = machine.user_path(model)
+    return path.absolute().name if os.path.isdir(path) else model

@@ -1,17 +1,15 @@
 import base64
 import json
-import shutil
 import subprocess
 import sys
 
 import mlx.core as mx
 import pytest
 from support.engines import BACKENDS, needs_kernels
-from support.pictures import VISION_MODEL, data_url, saved, sign
+from support.pictures import VISION_MODEL, data_url, saved, sign, write_vision_model
 from support.servers import CHAT, in_process, user, wait_until
 
 from warmlm.errors import StartupError
-from warmlm.inference.hub import find_folder
 from warmlm.inference.vision import families
 
 RED, BLUE = saved(sign("red", "HELLO")), saved(sign("blue", "TIGER"), "JPEG")
@@ -60,35 +58,7 @@ def test_a_real_model_names_colours_reads_words_and_encodes_each_picture_once():
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    """The real tokenizer and processor, before tiny random weights."""
-    from mlx.utils import tree_flatten
-    from mlx_vlm.models import idefics3
-
-    folder = tmp_path_factory.mktemp("vision") / "small"
-    shutil.copytree(find_folder(VISION_MODEL), folder, ignore=shutil.ignore_patterns("*.safetensors"))
-
-    def change(name, edit):
-        edit(value := json.loads((folder / name).read_text()))
-        (folder / name).write_text(json.dumps(value))
-        return value
-
-    def shrink(config):
-        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-        config["text_config"] |= sizes | {"num_key_value_heads": 2, "head_dim": 16}
-        config["vision_config"] |= sizes | {"image_size": 128}
-
-    change(
-        "preprocessor_config.json",
-        lambda each: each.update(size={"longest_edge": 256}, max_image_size={"longest_edge": 128}),
-    )
-    change("processor_config.json", lambda each: each.update(image_seq_len=4))
-    config = change("config.json", shrink)
-    parts = idefics3.ModelConfig.from_dict(config)
-    parts.text_config = idefics3.TextConfig.from_dict(config["text_config"])
-    parts.vision_config = idefics3.VisionConfig.from_dict(config["vision_config"])
-    mx.random.seed(0)
-    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(idefics3.Model(parts).parameters())))
-    return folder
+    return write_vision_model(tmp_path_factory.mktemp("vision") / "small")
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,7 @@ from warmlm.settings import Settings
 log = logging.getLogger(__name__)
 
 MAX_WAITING_CALLS = 1024
+_PATH_BYTES = 4096
 _EXIT_SECONDS = 10  # for flushing, once the parent has gone
 _Result = dict[str, Any]
 
@@ -144,13 +145,12 @@ class Bridge:
 
         if (vlm := str(params.get("vlm") if "vlm" in params else "auto").lower()) not in ("auto", "true", "false"):
             params.invalid("vlm", '"auto", true or false')
-        adapter = params.string("adapter_path")
         settings = replace(
             self._settings,
             model=params.required_string("model"),
             text_only=vlm == "false",
             revision=params.string("revision"),
-            adapter=Path(adapter).expanduser() if adapter else None,
+            adapter=_path(params, "adapter_path"),
             tokenizer_config=params.object("tokenizer_config").values,
             model_config=params.object("model_config").values,
         )
@@ -174,12 +174,12 @@ class Bridge:
     def _configure_cache(self, params: Fields) -> _Result:
         enabled, folder, size = (
             params.flag("enabled", True),
-            params.string("cache_dir"),
+            _path(params, "cache_dir"),
             params.integer("max_size_bytes", 0),
         )
         self._settings = replace(
             self._settings,
-            cache_dir=Path(folder).expanduser() if folder else self._settings.cache_dir,
+            cache_dir=folder or self._settings.cache_dir,
             cache_disk=(Settings.cache_disk if size is None else size) * enabled,
             cache_entries=params.integer("max_entries", 1) or 100,
         )
@@ -212,6 +212,15 @@ class _ImageMarks(ImageReader):
 
     def read_part(self, part: Fields) -> Image:
         return Image(b"", False, b"", (), 0) if self.sees else super().read_part(part)
+
+
+def _path(params: Fields, name: str) -> Path | None:
+    if not (text := params.string(name)):
+        return None
+    with suppress(UnicodeError):
+        if b"\0" not in (spelled := os.fsencode(text)) and len(spelled) < _PATH_BYTES:
+            return machine.user_path(text)
+    return params.invalid(name, "a path")
 
 
 def _is_id(value: Any) -> bool:

@@ -2,13 +2,13 @@
 
 import base64
 import re
-from pathlib import Path
 
 from warmlm.api.fields import Fields
 from warmlm.chat.messages import Image
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.limits import Limits
 from warmlm.inference.host import Served
+from warmlm.machine import user_path
 
 MAX_IMAGES = 256
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -50,13 +50,13 @@ class ImageReader:
         if _DATA_URL.match(text) or len(text) > 4096:
             return self._read(_decoded(text, param), param)
         try:
-            path = Path(text.removeprefix("file://")).expanduser()
+            path = user_path(text.removeprefix("file://"))
             if not path.is_file():  # nor a pipe, which might never end
                 return self._read(_decoded(text, param, "is neither a file nor base64"), param)
             if path.stat().st_size > Limits.body_bytes:
                 raise RequestError(f"{param} is larger than {Limits.body_bytes} bytes", param)
             return self._read(path.read_bytes(), param)
-        except (OSError, RuntimeError, ValueError):
+        except OSError:
             return self._read(_decoded(text, param, "is neither a readable file nor base64"), param)
 
     def _read(self, data: bytes, param: str, low_detail: bool = False) -> Image:

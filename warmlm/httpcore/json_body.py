@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ def parse_json(data: bytes | str, max_depth: int) -> Any:
     """Reads UTF-8, -16 or -32, with or without a byte order mark. Raises `ValueError` with the cause."""
     too_deep = ValueError(f"it is nested more than {max_depth} levels deep")
     try:
-        value = json.loads(data, parse_constant=_refuse_constant)
+        value = json.loads(data, parse_constant=_refuse_constant, parse_float=_finite)
     except UnicodeDecodeError as error:
         raise ValueError(
             f"it is not {error.encoding.upper()} at byte {error.start}; save or send it as UTF-8"
@@ -58,6 +59,11 @@ def _likely_cause(body: bytes) -> str:
     if re.match(rb"'|\{\s*\w+\s*:", body):
         return " (a Windows shell may have taken its quotes; put it in a file, and send that with -d @FILE)"
     return ""
+
+
+def _finite(text: str) -> float:
+    """1e999 is JSON, but the infinity that it would become is not, and some values are sent back."""
+    return max(-sys.float_info.max, min(sys.float_info.max, float(text)))
 
 
 def _refuse_constant(name: str) -> NoReturn:

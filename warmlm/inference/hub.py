@@ -1,6 +1,7 @@
 """Finds a model's folder: one that the user named, or a download from the Hugging Face Hub."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,18 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 
 from warmlm.errors import StartupError, one_line
+from warmlm.machine import user_path
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 _GGUF = "{} is GGUF, which warmlm does not read; give it the model's safetensors version, with --quantize 4."
 
 
 def find_folder(name: str, revision: str | None = None, *, weights: bool = True) -> Path:
-    path = Path(name).expanduser()
-    if name.lower().endswith(".gguf") and not path.is_dir():
+    path = user_path(name)
+    if name.lower().endswith(".gguf") and not os.path.isdir(path):
         raise StartupError(_GGUF.format(name))
-    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        if not path.is_dir():
+    if os.path.exists(path) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        if not os.path.isdir(path):
             raise StartupError(f"there is no folder {name}; give a model's folder, or a Hub id such as owner/name.")
         if revision:
             raise StartupError(f"--revision is for a Hub id, and {name} is a folder.")

@@ -91,7 +91,7 @@ class Group:
         self._fail(None, "has stopped")
 
     def _model(self) -> Message:
-        settings, on_hub = self._settings, not Path(self._settings.model).expanduser().is_dir()
+        settings, on_hub = self._settings, not machine.user_path(self._settings.model).is_dir()
         return {
             "model": settings.model if on_hub else str(self._folder.absolute()),
             "revision": self._folder.name if on_hub else None,  # a snapshot's folder is named for its commit
