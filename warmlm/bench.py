@@ -27,6 +27,8 @@ def bench(settings: Settings) -> Iterator[str]:
     host.start()
     try:
         served = host.loaded.result()
+        if served.mode == "diffusion" or not served.generates:
+            raise StartupError(f"bench measures models that write token by token, and {served.name} does not.")
         threads, weights = settings.threads or machine.cpu_count(), served.local.engine.runner.weight_bytes
         yield f"{served.name}: {weights / 1e6:.0f} MB of weights, kernels {served.kernels}, {threads} cores"
         room = served.prompter.maximum // 2

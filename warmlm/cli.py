@@ -58,7 +58,10 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(command=command)
     about = "run models for another program, over stdin and stdout"
     sub = commands.add_parser("bridge", help=about, description=about, epilog=variables, allow_abbrev=False)
-    add_flags(sub, ("quantize", "trust_remote_code", "device", "threads", "parallel", "cache_memory", "cache_dir"))
+    add_flags(
+        sub,
+        ("quantize", "trust_remote_code", "device", "threads", "parallel", "memory_limit", "cache_memory", "cache_dir"),
+    )
     sub.set_defaults(command=_bridge)
     about = "take a share of a model that `warmlm serve --workers` runs on another machine"
     sub = commands.add_parser("worker", help=about, description=about, epilog=variables, allow_abbrev=False)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from warmlm import machine
 from warmlm.errors import RequestError
 from warmlm.settings import DEFAULT_MODEL, Settings
 
@@ -107,6 +108,7 @@ class Model:
         quantize: Literal[4, 8] | None = None,
         max_seq_len: int | None = None,
         threads: int | None = None,
+        memory_limit: int | None = None,
         draft: str = "lookup",
         cache_memory: int | None = None,
         cache_dir: _PathLike | None = None,
@@ -123,6 +125,7 @@ class Model:
             quantize=quantize,
             max_seq_len=max_seq_len,
             threads=threads,
+            memory_limit=machine.usable_bytes() if memory_limit is None else memory_limit,
             draft=draft,
             cache_memory=cache_memory,
             cache_dir=None if cache_dir is None else Path(cache_dir),

@@ -32,19 +32,20 @@ _BASE = {
     "max_position_embeddings": 4096,
     "tie_word_embeddings": False,
 }
+_HYBRID = {
+    "full_attention_interval": 2,
+    "linear_num_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
 CONFIGS = {
     "llama": {},
     "qwen3": {},
     "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 2, "query_pre_attn_scalar": 16},
     "gpt_oss": {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_5": {
-        "full_attention_interval": 2,
-        "linear_num_value_heads": 2,
-        "linear_num_key_heads": 2,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-        "linear_conv_kernel_dim": 4,
-    },
+    "qwen3_5": _HYBRID,
     "lfm2": {
         "norm_eps": 1e-5,
         "conv_bias": False,
@@ -58,12 +59,7 @@ CONFIGS = {
     },
     "mamba": {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 8},
     "qwen3_next": {  # it splits by layers only
-        "full_attention_interval": 2,
-        "linear_num_value_heads": 2,
-        "linear_num_key_heads": 2,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-        "linear_conv_kernel_dim": 4,
+        **_HYBRID,
         "num_experts": 4,
         "num_experts_per_tok": 2,
         "decoder_sparse_step": 1,

@@ -1,4 +1,4 @@
-"""`warmlm bridge`: the engine over stdin and stdout. docs/embedding.md has the protocol."""
+"""`warmlm bridge`: the engine over stdin and stdout. docs/programs.md has the protocol."""
 
 import logging
 import os

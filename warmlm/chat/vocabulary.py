@@ -12,6 +12,11 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _CHARACTERS_A_TOKEN = 8  # more than most text has
 
 
+def well_formed(text: str) -> str:
+    """JavaScript clients that cut a string in mid-emoji send half of a surrogate pair, which has no UTF-8."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Any, eos: Iterable[int]) -> None:
         """`tokenizer` is one of transformers'."""
@@ -49,9 +54,7 @@ class Vocabulary:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        # JavaScript clients that cut a string in mid-emoji send half of a surrogate pair.
-        text = _SURROGATE.sub("\ufffd", text)
-        return list(self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
+        return list(self.tokenizer.encode(well_formed(text), add_special_tokens=add_special, verbose=False))
 
     def encode_document(self, text: str) -> list[int]:
         """With the start token that the model expects, unless the text has its own."""

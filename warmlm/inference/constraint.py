@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from warmlm.chat.grammar import arguments_schema, json_grammar
 from warmlm.chat.messages import Conversation
 from warmlm.chat.prompt import Prompt
-from warmlm.chat.vocabulary import Vocabulary
+from warmlm.chat.vocabulary import Vocabulary, well_formed
 from warmlm.errors import RequestError, one_line
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the conversation
@@ -67,7 +67,7 @@ class Grammars:
                 alone = LLMatcher(tokenizer, json_grammar(schema), log_level=0, limits=_LIMITS)
                 if alone.is_error():
                     raise RequestError(f"{name} can't be enforced: {_reason(alone.get_error())}", param)
-        elif prompt.begun and not matcher.consume_tokens(tokenizer.tokenize_str(prompt.begun)):
+        elif prompt.begun and not matcher.consume_tokens(tokenizer.tokenize_str(well_formed(prompt.begun))):
             raise RequestError("the assistant's message to continue does not begin a valid reply", "messages")
         constraint = Constraint(matcher, self._vocabulary.eos, self._width)
         constraint.allowed([])  # the first mask builds tables that the others reuse

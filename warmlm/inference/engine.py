@@ -86,9 +86,9 @@ class Engine(Stepper):
     def _look(self) -> bool:
         """A slice of the work on an image."""
         assert self.sight
-        lacking = sum(any(each.unseen()) for each in self.scheduler.running)
+        lacked = any(any(each.unseen()) for each in self.scheduler.running)
         if not (sequence := self.sight.first_waiting(self.scheduler.running)):
-            return lacking > 0
+            return lacked  # they have what was kept now, and can go on
         try:
             return self.sight.step(sequence, self._wake)
         except Exception as error:
@@ -125,15 +125,9 @@ class Engine(Stepper):
                     self.scheduler.running.append(self._admission.sequence_for(job, choice))
             except Exception as error:
                 self._fail([job], error)
-        while crowded := self._reservations.top_up():
-            if self._flights:
-                self._land_all()
-            else:
-                self._put_down(crowded)
-                crowded.reserved, crowded.hit, crowded.caught_up, crowded.paused = 0, None, False, True
-        for sequence in sorted(
-            (each for each in self.scheduler.running if not each.state), key=lambda each: each.number
-        ):
+        self._pause_if_crowded()
+        waiting = [sequence for sequence in self.scheduler.running if not sequence.state]
+        for sequence in sorted(waiting, key=lambda each: each.number):
             if not self._reservations.reserve(sequence):
                 break
             try:
@@ -142,6 +136,15 @@ class Engine(Stepper):
             except Exception as error:
                 self._fail([sequence.job], error)
         self._admission.fit_cache()
+
+    def _pause_if_crowded(self) -> None:
+        """A paused sequence goes on from what the cache still has of it, and says what it would have said."""
+        while crowded := self._reservations.top_up():
+            if self._flights:
+                self._land_all()
+            else:
+                self._put_down(crowded)
+                crowded.reserved, crowded.hit, crowded.caught_up, crowded.paused = 0, None, False, True
 
     def _schedule(self) -> list[Work]:
         decoding = [sequence for sequence in self.scheduler.running if sequence.decoding]

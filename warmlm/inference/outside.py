@@ -1,4 +1,4 @@
-"""Turns requests into events by asking another process, over the token protocol of docs/embedding.md."""
+"""Turns requests into events by asking another process, over the token protocol of docs/programs.md."""
 
 import json
 import socket

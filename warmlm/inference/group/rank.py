@@ -85,6 +85,8 @@ class Rank:
     def _find_model(self, order: Message) -> tuple[Settings, Path]:
         from warmlm.inference.identity import contents_digest
 
+        if order["quantize"] not in (None, 4, 8):  # it becomes part of a path
+            raise ValueError("the root asked for bits that --quantize does not have")
         own, chosen = self._settings.model, {name: order[name] for name in ("quantize", "cache_memory")}
         settings = replace(self._settings, model=own or order["model"], **chosen)
         try:

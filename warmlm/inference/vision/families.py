@@ -9,8 +9,7 @@ from warmlm.inference.hub import read_json
 from warmlm.settings import Settings
 
 # In these, an image is only other embeddings for some tokens: attention stays causal, and positions plain.
-TILED = ("idefics3", "smolvlm")  # their tiles are encoded apart
-MODEL_TYPES = TILED
+MODEL_TYPES = ("idefics3", "smolvlm")
 INSTALL = "install the vision extra with `pip install '.[vision]'` in warmlm's checkout"
 
 

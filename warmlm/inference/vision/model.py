@@ -16,7 +16,6 @@ from PIL import Image
 
 from warmlm.inference.hub import read_json
 from warmlm.inference.slices import Sliced, Slicer
-from warmlm.inference.vision.families import TILED
 from warmlm.inference.vision.processor import Inputs, Processor
 from warmlm.kernels.backend import Backend
 
@@ -63,9 +62,6 @@ class ImageHalf:
 
     def _tiles(self, inputs: Inputs) -> Iterator[Inputs]:
         """Apart, they take less memory, and a stream waits for less."""
-        if self._whole.config.model_type not in TILED:
-            yield inputs
-            return
         count = inputs["pixel_values"].shape[1]
         tokens = inputs["input_ids"][inputs["input_ids"] == self.processor.placeholder].reshape(count, 1, -1)
         for index in range(count):
