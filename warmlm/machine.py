@@ -1,5 +1,6 @@
 """How much of this machine the process may use."""
 
+import ctypes
 import math
 import os
 import resource
@@ -49,6 +50,11 @@ def usable_bytes(root: Path = Path("/")) -> int:
     fields = _read(root / "proc/meminfo").split()
     free = int(fields[fields.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in fields else math.inf
     return int(min(0.9 * memory_bytes(root), free + (own_bytes() or 0)))
+
+
+def return_freed_memory() -> None:
+    with suppress(AttributeError):  # only glibc has it, and keeps freed memory without it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def user_path(text: str) -> Path:

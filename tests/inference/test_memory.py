@@ -87,3 +87,10 @@ def test_the_default_limit_heeds_the_cgroup_and_other_programs(tmp_path, monkeyp
     assert machine.usable_bytes(tmp_path) == 9 * 10**8
     (tmp_path / "proc/meminfo").write_text("MemTotal: 9000 kB\nMemAvailable: 5000 kB\n")
     assert machine.usable_bytes(tmp_path) == 5000 * 1024 + 1000
+
+
+def test_text_that_would_take_too_much_memory_to_tokenise_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr(machine, "own_bytes", lambda: 2**27)
+    with in_process(tiny(), memory_limit=3072 * 300_000) as client:
+        assert client.post("/tokenize", prompt="é" * 150_000)["count"] == 300_000
+        assert "--memory-limit" in client.post("/tokenize", 400, prompt="é" * 150_001)["error"]["message"]

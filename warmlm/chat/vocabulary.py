@@ -1,15 +1,21 @@
 """A tokenizer, seen as text to tokens and tokens to bytes."""
 
 import re
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from warmlm.errors import ContextOverflow
+from warmlm import machine
+from warmlm.errors import ContextOverflow, RequestError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _CHARACTERS_A_TOKEN = 8  # more than most text has
+# Tokenising takes up to 400 bytes for each of the text's, so long texts go one at a time, and have a limit.
+_LONG_BYTES, _LIMIT_A_BYTE = 2**16, 3072
+_long_text = threading.Lock()
 
 
 def well_formed(text: str) -> str:
@@ -21,6 +27,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, eos: Iterable[int]) -> None:
         """`tokenizer` is one of transformers'."""
         self.tokenizer = tokenizer
+        self.memory_limit: int | None = None
         self.eos = frozenset(eos)
         added = tokenizer.added_tokens_decoder
         self.added: dict[str, int] = {token.content: index for index, token in added.items()}
@@ -54,7 +61,18 @@ class Vocabulary:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        return list(self.tokenizer.encode(well_formed(text), add_special_tokens=add_special, verbose=False))
+        encode = partial(
+            self.tokenizer.encode, text := well_formed(text), add_special_tokens=add_special, verbose=False
+        )
+        if (size := len(text.encode())) < _LONG_BYTES:
+            return list(encode())
+        if self.memory_limit and size > (most := self.memory_limit // _LIMIT_A_BYTE):
+            message = f"the text has {size} bytes, and the server's --memory-limit can tokenise {most} at once"
+            raise RequestError(message, code="context_length_exceeded")
+        with _long_text:
+            tokens = list(encode())
+            machine.return_freed_memory()
+        return tokens
 
     def encode_document(self, text: str) -> list[int]:
         """With the start token that the model expects, unless the text has its own."""

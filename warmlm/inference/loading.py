@@ -220,6 +220,7 @@ class _Loader:
         vocabulary, wrapper = load_vocabulary(
             source, folder, trust_remote_code=settings.trust_remote_code, options=settings.tokenizer_config
         )
+        vocabulary.memory_limit = settings.memory_limit
         if draft_folder and not is_dflash(draft_folder):
             _check_tokenizer(settings, draft_folder, vocabulary)
         context = context_length(folder, settings.max_seq_len, settings.model_config)

@@ -1,13 +1,12 @@
 """The inference thread's outer loop: it steps the engine, sleeps when idle, and unloads and reloads the model."""
 
-import ctypes
 import gc
 import logging
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -152,5 +151,4 @@ class Residence(Generator):
 def release_memory() -> None:
     gc.collect()
     mx.clear_cache()
-    with suppress(AttributeError):  # only glibc has it, and keeps freed memory without it
-        ctypes.CDLL(None).malloc_trim(0)
+    machine.return_freed_memory()

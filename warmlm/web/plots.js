@@ -2,8 +2,8 @@
 
 import { request } from "./server.js";
 
-const SAMPLES = 121; // one a second; the plots' width in the page's own units, plus one
-const HEIGHT = 40;
+const SAMPLES = 120; // one a second
+const [WIDTH, HEIGHT] = [120, 40]; // of a plot's viewBox
 
 function size(bytes) {
   return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GB` : `${Math.round(bytes / 2 ** 20)} MB`;
@@ -18,10 +18,10 @@ function plot(id, name) {
   return (value, label, note) => {
     values.push(value);
     values.splice(0, values.length - SAMPLES);
-    const [top, left] = [1.1 * Math.max(...values) || 1, SAMPLES - values.length];
-    const points = values.map((each, index) => `${left + index},${(HEIGHT - 1) * (1 - each / top)}`).join(" ");
+    const [top, step] = [1.1 * Math.max(...values) || 1, WIDTH / Math.max(1, values.length - 1)];
+    const points = values.map((each, index) => `${index * step},${(HEIGHT - 1) * (1 - each / top)}`).join(" ");
     figure.querySelector("polyline").setAttribute("points", points);
-    figure.querySelector("polygon").setAttribute("points", `${left},${HEIGHT} ${points} ${SAMPLES},${HEIGHT}`);
+    figure.querySelector("polygon").setAttribute("points", `0,${HEIGHT} ${points} ${WIDTH},${HEIGHT}`);
     figure.querySelector("strong").textContent = label;
     figure.querySelector("small").textContent = note;
   };
@@ -39,7 +39,7 @@ function showStatus(text, well) {
 
 async function sample() {
   const health = await (await fetch("health")).json();
-  if (health.status === "ok") showStatus([health.model, health.kernels].filter(Boolean).join(" · "), true);
+  if (health.status === "ok") showStatus([health.model.split("/").pop(), health.kernels].filter(Boolean).join(" · "), true);
   else if (health.status === "loading") showStatus("Loading the model", true);
   else showStatus(health.reason ?? health.status, false);
 

@@ -52,7 +52,7 @@ class Recipe:
         self.size = len(self._modes) * read_json(folder / "config.json")["hidden_size"]
 
     def tokens_of(self, text: str, param: str) -> list[int]:
-        text = (self._prefix + text).strip()
+        text = self._prefix + text
         self.vocabulary.refuse_if_far_over(text, self.maximum, param)
         tokens = self.vocabulary.encode(text.lower() if self._lowers else text, add_special=True)
         if len(tokens) > self.maximum:
