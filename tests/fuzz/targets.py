@@ -22,7 +22,7 @@ from warmlm.api.response_store import ResponseStore
 from warmlm.api.responses import ResponseExchange
 from warmlm.chat.messages import ToolCall
 from warmlm.errors import RequestError, StartupError
-from warmlm.httpcore.json_body import dump_json, read_object
+from warmlm.httpcore.json_body import dump_json, json_response, read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.messages import HttpError
 from warmlm.httpcore.parser import Parser
@@ -184,7 +184,7 @@ class Validators(Target):
             body = read_object(data, Limits())
             try:
                 result = self.routes.get(str(body.get("route")), ChatExchange)(Fields(body), self.served)
-                dump_json(result if isinstance(result, dict) else self._run(result))
+                json.loads(json_response(result if isinstance(result, dict) else self._run(result)).body)
             except RequestError as error:
                 assert error.status < 500, error
                 dump_json(openai.error_body(error))

@@ -6,6 +6,7 @@ from typing import Any
 from warmlm.api.fields import Fields
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import ContextOverflow, RequestError
+from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.host import Served
 from warmlm.inference.request import Embedding, Event, Request, Usage
 
@@ -33,15 +34,16 @@ class EmbeddingExchange:
                 raise RequestError(message, name, code=error.code) from None
         self.request = Request(tuple(prompts), embeds=True, dimensions=dimensions)
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
+    def whole(self, events: list[Event]) -> bytes:
+        """Encoded a vector at a time: all at once would hold the GIL, and stall a stream, for up to a second."""
         vectors, usage = {each.choice: each.vector for each in events if isinstance(each, Embedding)}, events[-1]
         assert isinstance(usage, Usage)
-        data = [
-            {"object": "embedding", "index": index, "embedding": self._spelled(vectors[index])}
+        data = b",".join(
+            dump_json({"object": "embedding", "index": index, "embedding": self._spelled(vectors[index])})
             for index in sorted(vectors)
-        ]
-        counts = dict.fromkeys(("prompt_tokens", "total_tokens"), usage.prompt_tokens)
-        return {"object": "list", "data": data, "model": self._name, "usage": counts}
+        )
+        counts = dump_json(dict.fromkeys(("prompt_tokens", "total_tokens"), usage.prompt_tokens))
+        return b'{"object":"list","data":[%s],"model":%s,"usage":%s}' % (data, dump_json(self._name), counts)
 
     def _spelled(self, vector: Any) -> Any:
         return base64.b64encode(vector.astype("<f4").tobytes()).decode() if self._packs else vector.tolist()

@@ -26,7 +26,7 @@ class Query(Protocol):
 
     request: Request
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
+    def whole(self, events: list[Event]) -> dict[str, Any] | bytes:
         """The reply that is not streamed. The events end with `Usage`."""
 
 

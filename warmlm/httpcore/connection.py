@@ -44,7 +44,7 @@ class Connection(asyncio.Protocol):
     def wind_up(self) -> None:
         """Closes after the request that is under way, or now if there is none."""
         self._last = True
-        if self.idle_since is not None:
+        if self.idle_since is not None and not self._transport.get_write_buffer_size():
             self.task.cancel()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -71,6 +71,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._peers.discard(self)
+        self._parser.close()
         self.task.cancel()
 
     def pause_writing(self) -> None:
@@ -178,7 +179,8 @@ class Connection(asyncio.Protocol):
 
     async def _linger(self) -> None:
         """Closing with unread input would reset the connection, and the client could lose our answer."""
-        self._closing, self._parser = True, Parser(self._limits)  # what the old one holds is freed
+        self._closing, self._held = True, 0
+        self._parser.close()
         self._transport.resume_reading()
         self._transport.set_write_buffer_limits(0)
         await self._drain()

@@ -48,7 +48,8 @@ def dump_json(value: object) -> bytes:
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(status, dump_json(value), {"Content-Type": "application/json", **(headers or {})})
+    """`value` may be bytes that are JSON already."""
+    return Response(status, value if isinstance(value, bytes) else dump_json(value), {"Content-Type": "application/json", **(headers or {})})
 
 
 def _likely_cause(body: bytes) -> str:

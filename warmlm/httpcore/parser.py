@@ -45,6 +45,11 @@ class Parser:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    def close(self) -> None:
+        """Frees a partial body now. The parser is in a cycle with its generator, and a collection may be far off."""
+        self._events.close()
+        self._buffer.clear()
+
     def next_event(self) -> Request | Continue | None:
         return next(self._events, None)
 

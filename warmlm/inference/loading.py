@@ -8,6 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import mlx.core as mx
+
+from warmlm import machine
 from warmlm.chat.prompt import Prompter
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import StartupError
@@ -25,7 +28,7 @@ from warmlm.inference.hub import find_folder, read_json
 from warmlm.inference.memory import Footprint, context_within, room_beside
 from warmlm.inference.outside import OutsideEngine
 from warmlm.inference.request import Sampling
-from warmlm.inference.residence import Residence, Tenant, release_memory
+from warmlm.inference.residence import Residence, Tenant
 from warmlm.inference.resident import Resident, load_resident
 from warmlm.inference.scheduler import Scheduler
 from warmlm.inference.tokenizer import context_length, load_template, load_vocabulary, sampling_defaults
@@ -172,7 +175,8 @@ class _Loader:
         )
 
     def _pool(self, weight_bytes: int) -> int:
-        release_memory()
+        mx.clear_cache()
+        machine.return_freed_memory()
         return room_beside(weight_bytes, self._settings.memory_limit, loaded=True)
 
     def _note(self, prompter: Prompter, footprint: Footprint, pool: int, width: int, mode: str) -> None:
