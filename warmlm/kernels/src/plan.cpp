@@ -36,24 +36,21 @@ int offset_of_part(const mx::Shape& whole, const mx::Shape& part, const mx::Shap
 }
 
 // The other machine's rows, in a group of two. That is one trip over the network, where a ring's
-// sum is two.
+// sum is two. Both send before either receives, so `own` must fit the sockets' buffers.
 mx::array swap(const mx::array& own, const mx::distributed::Group& group) {
-  constexpr size_t kSocketHolds = 16 << 10;  // so both may send before either receives
-  const int other = 1 - group.rank();
-  if (own.nbytes() > kSocketHolds)
-    return mx::split(mx::distributed::all_gather(own, group), 2)[other];
-  mx::async_eval({mx::distributed::send(own, other, group)});
-  return mx::distributed::recv_like(own, other, group);
+  mx::async_eval({mx::distributed::send(own, 1 - group.rank(), group)});
+  return mx::distributed::recv_like(own, 1 - group.rank(), group);
 }
 
-// Adds up the rows of every machine in the group. They go in pieces: for larger ones the ring spins
-// on two threads, which starve each other of a core.
+// Adds up the rows of every machine in the group. They go in pieces: for larger ones the ring's
+// threads, which spin, starve each other of a core.
 RowOp all_sum_op(const Tier& tier, mx::distributed::Group group) {
-  constexpr size_t kPieceBytes = 256 << 10;
+  constexpr size_t kSwapBytes = 64 << 10, kSumBytesEach = 256 << 10;
   return [=, &tier](const std::vector<Rows>& in, Rows out, const Batch& batch) {
     const size_t width = out.width, row_bytes = width * sizeof(float);
-    const bool swaps = group.size() == 2;
-    const int most = std::max<size_t>(1, (swaps ? 1 : group.size()) * kPieceBytes / row_bytes);
+    const bool swaps = group.size() == 2 && row_bytes <= kSwapBytes;
+    const int most =
+        std::max<size_t>(1, (swaps ? kSwapBytes : group.size() * kSumBytesEach) / row_bytes);
     for (int first = 0; first < batch.rows; first += most) {
       const int rows = std::min(most, batch.rows - first);
       mx::array own(mx::allocator::malloc(rows * row_bytes), {rows, out.width}, mx::float32);
