@@ -49,7 +49,11 @@ def dump_json(value: object) -> bytes:
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """`value` may be bytes that are JSON already."""
-    return Response(status, value if isinstance(value, bytes) else dump_json(value), {"Content-Type": "application/json", **(headers or {})})
+    return Response(
+        status,
+        value if isinstance(value, bytes) else dump_json(value),
+        {"Content-Type": "application/json", **(headers or {})},
+    )
 
 
 def _likely_cause(body: bytes) -> str:
