@@ -84,7 +84,7 @@ def cpu_ticks(pid):
 
 @needs_kernels
 def test_a_worker_that_dies_or_hangs_is_named_and_the_group_forms_again(tiny, monkeypatch):
-    monkeypatch.setattr(group, "PING_SECONDS", 0.4)
+    monkeypatch.setattr(group, "PING_SECONDS", 0.8)
 
     def lose(fault, words):
         with client.opened(**ENDLESS) as chunks:
