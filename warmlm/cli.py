@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     variables = "Each flag also reads a variable: --cache-dir reads WARMLM_CACHE_DIR."
     for name, command, flags, about in (
         ("serve", _serve, None, "serve a model over HTTP"),
-        ("bench", _bench, ("model", "device", "threads"), "measure this machine's speed"),
+        ("bench", _bench, "model --device --threads", "measure this machine's speed"),
     ):
         sub = commands.add_parser(name, help=about, description=about, epilog=variables, allow_abbrev=False)
         sub.add_argument("positional", nargs="?", metavar="MODEL", help=f"a Hub id or a folder ({DEFAULT_MODEL})")
@@ -59,15 +59,14 @@ def _parser() -> argparse.ArgumentParser:
     about = "run models for another program, over stdin and stdout"
     sub = commands.add_parser("bridge", help=about, description=about, epilog=variables, allow_abbrev=False)
     add_flags(
-        sub,
-        ("quantize", "trust_remote_code", "device", "threads", "parallel", "memory_limit", "cache_memory", "cache_dir"),
+        sub, "--quantize --trust-remote-code --device --threads --parallel --memory-limit --cache-memory --cache-dir"
     )
     sub.set_defaults(command=_bridge)
     about = "take a share of a model that `warmlm serve --workers` runs on another machine"
     sub = commands.add_parser("worker", help=about, description=about, epilog=variables, allow_abbrev=False)
     add_flags(
         sub,
-        ("host", "port", "api_key", "model", "trust_remote_code", "device", "threads", "memory_limit", "cache_dir"),
+        "--host --port --api-key --model --trust-remote-code --device --threads --memory-limit --cache-dir",
         _WORKER_HELP,
     )
     sub.set_defaults(command=_worker, defaults={"port": 9998, "model": ""})
@@ -77,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         ("clear", _cache_clear, "delete it all"),
     ):
         sub = actions.add_parser(name, help=about, description=about, allow_abbrev=False)
-        add_flags(sub, ("cache_dir",))
+        add_flags(sub, "--cache-dir")
         sub.set_defaults(command=command)
     return parser
 

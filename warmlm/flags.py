@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,14 +123,12 @@ GROUPS = {
 }
 
 
-def add_flags(
-    parser: argparse.ArgumentParser, only: Container[str] | None = None, helps: Mapping[str, str] = {}
-) -> None:
-    """`only` names groups or fields. `helps` replace the usual texts, by field."""
+def add_flags(parser: argparse.ArgumentParser, only: str | None = None, helps: Mapping[str, str] = {}) -> None:
+    """`only` names groups and flags, with spaces between. `helps` replace the usual texts, by field."""
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            if only is None or title in only or flag.field in only:
+            if only is None or {title, flag.names.split()[0]} & set(only.split()):
                 options: dict[str, Any] = {"type": flag.parse, "metavar": flag.value}
                 if flag.parse is _switch:
                     options = {"action": "store_const", "const": True}

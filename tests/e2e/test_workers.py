@@ -131,6 +131,7 @@ def test_what_cannot_work_is_refused_at_start(tiny, tmp_path):
         for options in ({"adapter": tmp_path}, {"draft": "some/model"}, {"cache_disk": 2**20}):
             assert f"--{next(iter(options)).replace('_', '-')}" in refusal(tiny(), absent, **options)
     assert "needs --api-key" in warmlm("worker", "--host", "0.0.0.0", "--port", 0).stderr
+    assert "unrecognized arguments: --quantize" in warmlm("worker", "--quantize", 4).stderr  # that is the root's
     assert "expected HOST:PORT" in warmlm("serve", "--workers", "127.0.0.1").stderr
 
 

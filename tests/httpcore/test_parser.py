@@ -119,3 +119,11 @@ def test_continue_comes_before_the_body_and_never_for_http_1_0():
 def test_what_the_rfc_asks_us_to_tolerate_is_read():
     (request,) = parse(b"\r\nPOST http://b:1/a%2Fb?c HTTP/1.1\nHost: a\nContent-Length: 2, 2\n\nhi\r\n")
     assert (request.path, request.query, request.headers["host"], request.body) == ("/a/b", "c", "b:1", b"hi")
+
+
+def test_closing_frees_a_partial_body_at_once():
+    parser = Parser(Limits())
+    parser.feed(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\npartial")
+    assert parser.next_event() is None and parser.buffered == 7
+    parser.close()
+    assert parser.next_event() is None and parser.buffered == 0
