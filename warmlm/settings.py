@@ -70,15 +70,13 @@ class Settings:
     def draft_model(self) -> str | None:
         return None if self.draft in ("lookup", "none") else self.draft
 
-    def first_given(self, *names: str) -> str | None:
-        """The flag of the first of these fields that is set."""
-        spelled = {"draft_model": "--draft", "model_config": "model_config", "text_only": "vlm: false"}
-        given = (name for name in names if getattr(self, name))
-        return next((spelled.get(name, f"--{name.replace('_', '-')}") for name in given), None)
-
     def refuse(self, subject: str, *names: str) -> None:
-        if flag := self.first_given(*names):
-            raise StartupError(f"{flag} can't apply to {subject}; drop it.")
+        """Raises if one of these fields is set."""
+        spelled = {"draft_model": "--draft", "model_config": "model_config", "text_only": "vlm: false"}
+        for name in names:
+            if getattr(self, name):
+                flag = spelled.get(name, f"--{name.replace('_', '-')}")
+                raise StartupError(f"{flag} can't apply to {subject}; drop it.")
 
 
 def public_name(model: str) -> str:

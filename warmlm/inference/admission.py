@@ -46,7 +46,7 @@ class Admission:
             choice,
             prompt,
             list(prompt.tokens),
-            room if request.max_tokens is None else min(room, request.max_tokens),
+            request.reply_limit(room),
             Sampler(
                 self._runner.xp,
                 request.sampling,

@@ -14,7 +14,7 @@ from warmlm.inference.admission import Admission
 from warmlm.inference.generator import Stepper
 from warmlm.inference.job import Job, Sequence
 from warmlm.inference.memory import Reservations
-from warmlm.inference.pacing import Share
+from warmlm.inference.pacing import TimeShare
 from warmlm.inference.request import PromptScores
 from warmlm.inference.resident import Resident
 from warmlm.inference.runner import Span
@@ -57,7 +57,7 @@ class Engine(Stepper):
     ) -> None:
         self.runner, self.store, self.drafter = resident.runner, resident.store, resident.drafter
         self.scheduler, self._pacing = scheduler, resident.pacing
-        self.sight, self._wake, self._share = resident.sight, wake, Share()
+        self.sight, self._wake, self._share = resident.sight, wake, TimeShare()
         self._reservations = Reservations(resident.footprint, pool, scheduler.running)
         self._admission = Admission(
             self.runner, self.store, scheduler, self._reservations, prompter.vocabulary, prompter.maximum + 1, wake

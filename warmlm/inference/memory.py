@@ -1,7 +1,7 @@
 """Keeps the process within --memory-limit: what the weights may take, and what they leave for KV."""
 
 from bisect import bisect_right
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from warmlm import machine
 from warmlm.errors import StartupError
@@ -29,8 +29,12 @@ class Footprint:
         return bisect_right(range(1, context + 1), nbytes, key=self.of)
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        *sums, _ = (a + b for a, b in zip(astuple(self), astuple(other), strict=True))
-        return Footprint(*sums, window=max(self.window, other.window))  # type: ignore[misc]
+        return Footprint(
+            self.per_token + other.per_token,
+            self.fixed + other.fixed,
+            self.per_window_token + other.per_window_token,
+            max(self.window, other.window),
+        )
 
 
 def room_beside(weight_bytes: int, limit: int, *, loaded: bool) -> int:

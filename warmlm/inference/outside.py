@@ -57,11 +57,7 @@ class OutsideEngine(Generator):
 
     def _serve(self, job: Job, choice: int) -> None:
         request, prompt = job.request, job.prompts[choice // job.request.n]
-        cap = min(
-            MAX_TOKENS,
-            self._context - len(prompt.tokens),
-            MAX_TOKENS if request.max_tokens is None else request.max_tokens,
-        )
+        cap = request.reply_limit(min(MAX_TOKENS, self._context - len(prompt.tokens)))
         reply = self._ask(job, {"tokens": prompt.tokens, "max_tokens": cap}) if cap else {"output": []}
         detector, used = StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink), []
         for token in reply["output"][:cap]:

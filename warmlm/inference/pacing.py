@@ -80,7 +80,7 @@ class Pacing:
         return best
 
 
-class Share:
+class TimeShare:
     """Gives side work, which comes in slices, as much time as the main work takes while there is both."""
 
     def __init__(self) -> None:

@@ -52,6 +52,11 @@ class Request:
     embeds: bool = False  # each prompt gets an `Embedding`, and no reply
     dimensions: int | None = None  # to cut embeddings to
 
+    def reply_limit(self, room: int, default: int | None = None) -> int:
+        """Its cap, or `default` if it has none, within the tokens that are left."""
+        cap = default if self.max_tokens is None else self.max_tokens
+        return room if cap is None else min(room, cap)
+
     def refuse(self, reason: str, *lacking: str) -> None:
         """Raises if it asks for one of these fields, its own or its sampling's."""
         sampling, wants_json = self.sampling, any(prompt.reply_format.json_content for prompt in self.prompts)

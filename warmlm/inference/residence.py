@@ -16,7 +16,7 @@ from warmlm.errors import RequestError, one_line
 from warmlm.inference.engine import Engine
 from warmlm.inference.generator import Generator, Problem, Stepper
 from warmlm.inference.job import Job
-from warmlm.inference.pacing import Share
+from warmlm.inference.pacing import TimeShare
 from warmlm.inference.request import Request, Sink
 from warmlm.inference.scheduler import Scheduler
 from warmlm.kernels.backend import worker_threads
@@ -43,7 +43,7 @@ class Residence(Generator):
         self._held: ExitStack | None = None
         self._engine: Stepper | None = None
         self._embedder: Stepper | None = None
-        self._share = Share()
+        self._share = TimeShare()
         self._move_in()
 
     @property
@@ -132,9 +132,8 @@ class Residence(Generator):
 
         with ExitStack() as held:
             held.enter_context(worker_threads(self._settings.threads or machine.cpu_count()))
-            self._embedder = load(
-                self._embedding, self.embedding_queue
-            )  # first: the other takes the memory that is left
+            # First, since the other takes the memory that is left.
+            self._embedder = load(self._embedding, self.embedding_queue)
             self._engine = load(self._generating, self.scheduler)
             self._held = held.pop_all()
         self._last_work = time.monotonic()

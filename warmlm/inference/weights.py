@@ -51,8 +51,8 @@ def build_model(
     config = read_json(folder / "config.json")
     if (own_code := config.get("model_file")) and not settings.trust_remote_code:
         raise StartupError(f"{name} brings its own Python code; pass --trust-remote-code if you trust it.")
-    bits = quantized_bits(folder) if quantized_bits(folder) is not None else settings.quantize
-    converts = bool(settings.quantize) and quantized_bits(folder) is None
+    stored = quantized_bits(folder)
+    bits, converts = (settings.quantize, bool(settings.quantize)) if stored is None else (stored, False)
     digest = files_digest([folder], {**(overrides or {}), "vision": True} if vision else overrides) if converts else ""
     kept = quantized_folder(settings.cache_root, digest, bits) if bits and converts and not own_code else None
 

@@ -26,7 +26,7 @@ class Embedder(Stepper):
     def __init__(self, model: Any, backend: Backend, recipe: Recipe, scheduler: Scheduler) -> None:
         self._model, self._recipe, self._scheduler = model, recipe, scheduler
         self._slicer = Slicer(model, backend, lambda: self._graph([[0, 1]]))
-        self.weight_bytes, self._rows = self._slicer.weight_bytes, _GPU_ROWS if backend.device == mx.gpu else _CPU_ROWS
+        self._rows = _GPU_ROWS if backend.device == mx.gpu else _CPU_ROWS
         self._batch: list[tuple[Job, int]] = []
         self._work: Sliced[None] | None = None
 

@@ -120,7 +120,7 @@ class Unmasker(Stepper):
 
     def _length(self, job: Job, choice: int) -> int:
         room = self._prompter.maximum + 1 - len(job.prompts[choice // job.request.n].tokens)
-        return min(room, DEFAULT_LENGTH if job.request.max_tokens is None else job.request.max_tokens)
+        return job.request.reply_limit(room, DEFAULT_LENGTH)
 
     def _generate(self, job: Job, choice: int) -> Sliced[None]:
         request, prompt, length = job.request, job.prompts[choice // job.request.n], self._length(job, choice)
