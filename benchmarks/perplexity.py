@@ -8,12 +8,12 @@ import numpy as np
 from mlx import nn
 
 from warmlm import machine
-from warmlm.inference.hub import find_folder
-from warmlm.inference.planned import PlannedRunner
-from warmlm.inference.runner import Span
-from warmlm.inference.tokenizer import load_vocabulary
-from warmlm.inference.weights import build_model
+from warmlm.inference.runners.base import Span
+from warmlm.inference.runners.plan import PlanRunner
 from warmlm.kernels.backend import choose_backend, native
+from warmlm.models.hub import find_folder
+from warmlm.models.load import build_model
+from warmlm.models.tokenizer import load_vocabulary
 from warmlm.settings import Settings
 
 
@@ -33,8 +33,8 @@ def main() -> None:
     print("| bits | ours | stock, f32 | ratio |")
     for bits in (4, 8, None):
         ours, stock = (build_model(arguments.model, folder, Settings(quantize=bits)) for _ in range(2))
-        runner = PlannedRunner(ours, choose_backend("cpu"))
-        mine = perplexity(mx.array(runner.forward([Span(runner.new_state(), tokens, len(tokens))])[0]), tokens)
+        runner = PlanRunner(ours, choose_backend("cpu"))
+        mine = perplexity(mx.array(runner.run([Span(runner.new_state(), tokens, len(tokens))])[0]), tokens)
         stock.set_dtype(mx.float32)
         reference = perplexity(stock(mx.array([tokens]))[0], tokens)
         print(f"| {bits or 16} | {mine:.3f} | {reference:.3f} | {mine / reference:.4f} |", flush=True)

@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from warmlm import machine
-from warmlm.inference.hub import find_folder
-from warmlm.inference.vision.model import ImageHalf, read_vision_model
-from warmlm.inference.vision.processor import Processor
 from warmlm.kernels.backend import Backend, choose_backend, worker_threads
+from warmlm.models.hub import find_folder
+from warmlm.models.vision.model import ImageHalf, read_vision_model
+from warmlm.models.vision.processor import Processor
 
 
 def main() -> None:

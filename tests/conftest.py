@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from warmlm.inference.host import import_mlx_lm
+from warmlm.models.mlx_import import import_mlx_lm
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import_mlx_lm()

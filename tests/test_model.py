@@ -22,8 +22,8 @@ from support.templates import CALL, FORECAST
 
 import warmlm
 from warmlm.cache import folder as cache_folder
-from warmlm.inference import quantized
 from warmlm.kernels import hooks
+from warmlm.models import quantize as quantized
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
 

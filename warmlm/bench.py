@@ -13,8 +13,10 @@ import numpy as np
 from warmlm import machine
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import StartupError
-from warmlm.inference.host import Host, Served
-from warmlm.inference.request import Event, Failure, Request, Sampling, Usage
+from warmlm.inference.catalog import Catalog
+from warmlm.inference.events import Event, Failure, Usage
+from warmlm.inference.request import GenerateRequest, Sampling
+from warmlm.inference.served import ServedModel
 from warmlm.settings import Settings
 
 _SECONDS_EACH = 10  # a slow machine gets fewer tokens, so that the whole takes under a minute
@@ -23,7 +25,7 @@ _BANDWIDTH_BYTES = 2**30  # far more than any cache holds
 
 def bench(settings: Settings) -> Iterator[str]:
     logging.getLogger("warmlm").setLevel(logging.WARNING)
-    host = Host(replace(settings, cache_disk=0, draft="none"))
+    host = Catalog(replace(settings, cache_disk=0, draft="none"))
     host.start()
     try:
         served = host.loaded.result()
@@ -69,14 +71,14 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _random_tokens(served: Served, count: int) -> list[int]:
+def _random_tokens(served: ServedModel, count: int) -> list[int]:
     return random.choices(range(served.token_count), k=count)
 
 
-def _run(served: Served, tokens: list[int], count: int) -> Usage:
+def _run(served: ServedModel, tokens: list[int], count: int) -> Usage:
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     prompt = Prompt(tokens, checkpoints=(len(tokens) - 1,))
-    served.engine.submit(Request((prompt,), Sampling(temperature=0), max_tokens=count, ignore_eos=True), events.put)
+    served.submit(GenerateRequest((prompt,), Sampling(temperature=0), max_tokens=count, ignore_eos=True), events.put)
     while not isinstance(event := events.get(), Usage):
         if isinstance(event, Failure):
             raise StartupError(f"{event.error}.")

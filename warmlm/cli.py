@@ -116,7 +116,7 @@ def _bridge(settings: Settings) -> None:
 
 
 def _worker(settings: Settings) -> None:
-    from warmlm.inference.group.worker import Worker
+    from warmlm.inference.distributed.worker import Worker
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

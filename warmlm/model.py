@@ -15,7 +15,7 @@ from warmlm.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
     from warmlm.api.openai import OpenAIExchange
-    from warmlm.inference.host import Served
+    from warmlm.inference.served import ServedModel
 
 _PathLike = str | os.PathLike[str]
 
@@ -35,14 +35,14 @@ class Reply:
 class Stream(Iterator[str]):
     """The pieces of a reply's text. Closing it, or dropping it before its end, cancels the work."""
 
-    def __init__(self, exchange: "OpenAIExchange", served: "Served") -> None:
+    def __init__(self, exchange: "OpenAIExchange", served: "ServedModel") -> None:
         self._exchange, self._queue = exchange, queue.SimpleQueue[Any]()
         self._events: list[Any] = []
         self._ended = False
-        self._job = served.engine.submit(exchange.request, self._queue.put)
+        self._job = served.submit(exchange.request, self._queue.put)
 
     def __next__(self) -> str:
-        from warmlm.inference.request import Failure, Text, Usage
+        from warmlm.inference.events import Failure, Text, Usage
 
         while not self._ended:
             try:
@@ -60,7 +60,7 @@ class Stream(Iterator[str]):
 
     def reply(self) -> Reply:
         """Waits for the end, and gives the whole."""
-        from warmlm.inference.request import Usage
+        from warmlm.inference.events import Usage
 
         for _ in self:
             pass
@@ -116,7 +116,7 @@ class Model:
         idle_unload: float | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        from warmlm.inference.host import Host
+        from warmlm.inference.catalog import Catalog
 
         self._settings = Settings(
             model=os.fspath(model),
@@ -133,11 +133,11 @@ class Model:
             idle_unload=idle_unload,
             trust_remote_code=trust_remote_code,
         )
-        self._host = Host(self._settings)
+        self._catalog = Catalog(self._settings)
         with ExitStack() as opened:
-            opened.callback(self._host.stop)
-            self._host.start()
-            self._host.loaded.result()
+            opened.callback(self._catalog.stop)
+            self._catalog.start()
+            self._catalog.loaded.result()
             self._opened = opened.pop_all()
         # A thread that is still inside MLX when the interpreter ends would abort the process.
         atexit.register(self._opened.close)
@@ -172,15 +172,15 @@ class Model:
 
         self._served()
         settings = replace(self._settings, host=host, port=port, api_key=api_key)
-        return self._opened.enter_context(in_background(listening(settings, self._host)))
+        return self._opened.enter_context(in_background(listening(settings, self._catalog)))
 
     def close(self) -> None:
         """Ends open requests, flushes the cache, and returns the threads and the memory."""
-        from warmlm.inference.host import Host
+        from warmlm.inference.catalog import Catalog
         from warmlm.inference.residence import release_memory
 
         self._opened.close()
-        self._host = Host(self._settings)  # one that never starts, in place of the one that holds the tokenizer
+        self._catalog = Catalog(self._settings)  # one that never starts, in place of the one that holds the tokenizer
         release_memory()
 
     def __enter__(self) -> Self:
@@ -189,8 +189,8 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _served(self) -> "Served":
-        if self._host.ended.done() or not (served := self._host.served):
+    def _served(self) -> "ServedModel":
+        if self._catalog.ended.done() or not (served := self._catalog.main):
             raise RequestError("the model is closed", status=503)
         return served
 

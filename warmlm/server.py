@@ -19,7 +19,8 @@ from warmlm.api.status import Status
 from warmlm.errors import StartupError
 from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.listener import Listener
-from warmlm.inference.host import Host, Served
+from warmlm.inference.catalog import Catalog
+from warmlm.inference.served import ServedModel
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
@@ -29,7 +30,7 @@ _LAST_WORD_SECONDS = 0.5  # for an interrupted reply to say so
 
 
 @asynccontextmanager
-async def listening(settings: Settings, host: Host, grace: float = 0) -> AsyncIterator[str]:
+async def listening(settings: Settings, host: Catalog, grace: float = 0) -> AsyncIterator[str]:
     """Answers HTTP for `host`'s model, and gives the URL. At the end, open requests have `grace` seconds."""
     limits = Limits.within(settings.memory_limit)
     service = Service(host, limits, settings.request_timeout)
@@ -37,7 +38,7 @@ async def listening(settings: Settings, host: Host, grace: float = 0) -> AsyncIt
     listener = Listener(app, limits)
     try:
         yield await _bind(listener, settings)
-        await listener.wind_up(grace if host.served else 0)
+        await listener.wind_up(grace if host.main else 0)
         service.interrupt()
         await listener.wind_up(_LAST_WORD_SECONDS)
     finally:
@@ -65,7 +66,7 @@ def in_background(manager: AbstractAsyncContextManager[_T]) -> Iterator[_T]:
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     """Serves until `stop` is set. Raises `StartupError`, or what killed the inference thread."""
-    host = Host(settings)
+    host = Catalog(settings)
     stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
     try:
         async with listening(settings, host, settings.shutdown_grace) as url:
@@ -73,7 +74,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
             if not (settings.unix_socket or settings.api_key or is_loopback(settings.host)):
                 log.warning("WARNING: anyone who can reach this machine can use the server; set --api-key")
             host.start()
-            host.loaded.add_done_callback(lambda _: _announce(host.served, settings, url))
+            host.loaded.add_done_callback(lambda _: _announce(host.main, settings, url))
             ended = asyncio.wrap_future(host.ended)
             await asyncio.wait([stopped, ended], return_when=asyncio.FIRST_COMPLETED)
             if ended.done():
@@ -103,7 +104,7 @@ async def _bind(listener: Listener, settings: Settings) -> str:
         raise StartupError(f"can't listen on {where}: {os.strerror(error.errno) if error.errno else error}.") from None
 
 
-def _announce(served: Served | None, settings: Settings, url: str) -> None:
+def _announce(served: ServedModel | None, settings: Settings, url: str) -> None:
     if not served:
         return
     target = f"--unix-socket {shlex.quote(str(settings.unix_socket))} http://localhost" if settings.unix_socket else url

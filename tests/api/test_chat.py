@@ -7,8 +7,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.servers import CHAT, in_process, joined, user, wait_until
 
 from warmlm.api import service
-from warmlm.inference import scheduler
-from warmlm.inference.engine import Engine
+from warmlm.inference.engines.decode import scheduler
+from warmlm.inference.engines.decode.engine import Engine
 
 
 def content(reply):

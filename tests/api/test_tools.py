@@ -12,7 +12,7 @@ from support.servers import in_process, joined, user
 from support.templates import CALL, FORECAST, SPECIAL, TEMPLATES
 from support.tiny import CHATML
 
-from warmlm.inference.pacing import Pacing
+from warmlm.inference.engines.decode.cost_model import Pacing
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": FORECAST}} for name in ("forecast", "history")]
 STRICT = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]

@@ -10,7 +10,7 @@ from support.pictures import VISION_MODEL, data_url, saved, sign, write_vision_m
 from support.servers import CHAT, in_process, user, wait_until
 
 from warmlm.errors import StartupError
-from warmlm.inference.vision import families
+from warmlm.models.vision import support as families
 
 RED, BLUE = saved(sign("red", "HELLO")), saved(sign("blue", "TIGER"), "JPEG")
 COLOUR, WORD = "What colour is the background?", "What word is written in the picture?"
@@ -164,7 +164,7 @@ def test_a_stream_goes_on_while_a_picture_is_encoded_and_leaving_stops_the_encod
             yield
 
     slices = []
-    monkeypatch.setattr("warmlm.inference.vision.model.ImageHalf.encode", endless)
+    monkeypatch.setattr("warmlm.models.vision.model.ImageHalf.encode", endless)
     with client.opened(CHAT, messages=[user([image(saved(sign("black", "SLOW")))])]):
         wait_until(lambda: slices)
         assert client.chat(max_tokens=20, ignore_eos=True)["usage"]["completion_tokens"] == 20

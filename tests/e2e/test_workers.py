@@ -16,8 +16,8 @@ from support.engines import BACKENDS, needs_kernels
 from support.servers import in_process, user, wait_until, warmlm, worker
 
 from warmlm.errors import StartupError
-from warmlm.inference.group import group, handshake
-from warmlm.inference.group.link import Link, LinkError
+from warmlm.inference.distributed import group, handshake
+from warmlm.inference.distributed.link import Link, LinkError
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4, "head_dim": 64}
 ENDLESS = {"max_tokens": 4000, "n": 64, "ignore_eos": True, "temperature": 1}

@@ -26,8 +26,8 @@ from warmlm.httpcore.json_body import dump_json, json_response, read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.messages import HttpError
 from warmlm.httpcore.parser import Parser
-from warmlm.inference.host import Host
-from warmlm.inference.request import Failure, Usage
+from warmlm.inference.catalog import Catalog
+from warmlm.inference.events import Failure, Usage
 from warmlm.settings import Settings
 
 _SECONDS = 20
@@ -50,7 +50,7 @@ class Target(ExitStack):
 
     def load(self, folder, **options):
         model = str(write_vision_model(folder / "model"))
-        host = Host(Settings(model=model, max_seq_len=512, cache_disk=0, cache_memory=2**24, threads=1, **options))
+        host = Catalog(Settings(model=model, max_seq_len=512, cache_disk=0, cache_memory=2**24, threads=1, **options))
         self.callback(host.stop)
         host.start()
         host.loaded.result()
@@ -166,7 +166,7 @@ class Validators(Target):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.served = self.load(folder, embedding_model="sentence-transformers/all-MiniLM-L6-v2").served
+        self.served = self.load(folder, embedding_model="sentence-transformers/all-MiniLM-L6-v2").main
         self.routes = {
             "chat": ChatExchange,
             "completions": CompletionExchange,
@@ -195,7 +195,7 @@ class Validators(Target):
         if len(exchange.request.prompts) * exchange.request.n > 8:
             return None
         cap, arrived, events = exchange.request.max_tokens, queue.SimpleQueue(), []
-        self.served.engine.submit(replace(exchange.request, max_tokens=2 if cap is None else min(cap, 2)), arrived.put)
+        self.served.submit(replace(exchange.request, max_tokens=2 if cap is None else min(cap, 2)), arrived.put)
         while not events or not isinstance(events[-1], Usage):
             events.append(arrived.get(timeout=_SECONDS))
             if isinstance(events[-1], Failure):
@@ -231,7 +231,7 @@ class BridgeReader(Target):
             "warmlm.api.bridge.Bridge._release": lambda *_: {},
             "warmlm.api.bridge.log.exception": lambda _: self.logged.append(sys.exception()),
             "pathlib.Path.is_file": lambda _: False,
-            "warmlm.inference.hub.find_folder": self._find_nothing,
+            "warmlm.models.hub.find_folder": self._find_nothing,
             "warmlm.inference.residence.Residence.configure_disk": lambda *_: 0,
             "warmlm.api.lines.MAX_LINE_BYTES": 2000,
         }.items():
@@ -243,7 +243,7 @@ class BridgeReader(Target):
     def __call__(self, data):
         """Every call is answered, with no unforeseen error."""
         reader = bridge.Bridge(Settings(memory_limit=2**32))
-        reader._host, rest, sizes = self.host, bytearray(data), cycle((1, 70, 900))
+        reader._catalog, rest, sizes = self.host, bytearray(data), cycle((1, 70, 900))
 
         def read(*_):
             chunk, rest[:] = bytes(rest[: (size := next(sizes))]), rest[size:]

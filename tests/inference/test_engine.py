@@ -15,15 +15,16 @@ from support.engines import BACKENDS, Driven, assert_same, backend, needs_kernel
 from support.tiny import CONFIGS, build, config_of
 
 from warmlm.errors import RequestError, StartupError
-from warmlm.inference import scheduler
-from warmlm.inference.drafters.dflash_model import DFlash, DFlashConfig
-from warmlm.inference.drafters.lookup import Lookup
-from warmlm.inference.pacing import Pacing
-from warmlm.inference.planned import PlannedRunner
-from warmlm.inference.request import Failure, Sampling
-from warmlm.inference.runner import Span
+from warmlm.inference.engines.decode import scheduler
+from warmlm.inference.engines.decode.cost_model import Pacing
+from warmlm.inference.engines.decode.speculative.lookup import Lookup
+from warmlm.inference.events import Failure
+from warmlm.inference.request import Sampling
+from warmlm.inference.runners.base import Span
+from warmlm.inference.runners.plan import PlanRunner
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import native
+from warmlm.models.families.dflash import DFlash, DFlashConfig
 
 TOKENS = random.Random(0).choices(range(256), k=40)
 
@@ -49,7 +50,7 @@ def dflash(tmp_path_factory):
 
 
 def logits_of(runner, *spans):
-    outputs = runner.forward(list(spans))
+    outputs = runner.run(list(spans))
     runner.wait(runner.launch(list(spans), outputs))
     return [np.array(each) for each in outputs]
 
@@ -59,7 +60,7 @@ def logits_of(runner, *spans):
 def test_logits_are_mlx_lms(name, kernels):
     with hooks.uncompiled():
         expected = np.array(build(name)(mx.array([TOKENS]))[0])
-    runner = PlannedRunner(build(name), backend(kernels))
+    runner = PlanRunner(build(name), backend(kernels))
     state, other = runner.new_state(), runner.new_state()
     (first,) = logits_of(runner, Span(state, TOKENS[:30], 5))
     _, rest = logits_of(runner, Span(other, [1, 2], 2), Span(state, TOKENS[30:], 10))
@@ -88,7 +89,7 @@ def test_a_sliding_window_is_bounded_and_right_after_it_slides(kernels):
     tokens = TOKENS * 18
     with hooks.uncompiled():
         expected = np.array(build("gemma3_text")(mx.array([tokens]))[0, -1])
-    runner = PlannedRunner(build("gemma3_text"), backend(kernels))
+    runner = PlanRunner(build("gemma3_text"), backend(kernels))
     state = runner.new_state()
     for start in range(0, len(tokens), 20):
         (logits,) = logits_of(runner, Span(state, tokens[start : start + 20], 1))

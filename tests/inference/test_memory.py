@@ -7,7 +7,7 @@ from support.servers import in_process, user
 from warmlm import machine
 from warmlm.errors import StartupError
 from warmlm.inference import loading
-from warmlm.inference.memory import Footprint
+from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.request import Sampling
 
 
@@ -74,7 +74,7 @@ def test_what_can_never_fit_is_refused_and_a_reply_ends_where_memory_does(tiny, 
 
 
 def test_a_model_that_is_too_large_is_refused_before_a_weight_is_read(tiny, monkeypatch):
-    monkeypatch.setattr("warmlm.inference.resident.PlannedRunner", None)
+    monkeypatch.setattr("warmlm.inference.engines.decode.parts.PlanRunner", None)
     with pytest.raises(StartupError, match=r"--quantize 4.*--memory-limit"), in_process(tiny(), memory_limit=2**27):
         pass
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from support.pictures import saved
 
-from warmlm.inference.vision.pictures import decode
+from warmlm.models.vision.pictures import decode
 
 
 def seen(data):

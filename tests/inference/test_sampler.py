@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from warmlm.inference.request import Sampling
-from warmlm.inference.sampler import Sampler, Scores
+from warmlm.inference.sampling.sampler import Sampler, Scores
 
 CHANCES = {3: 0.5, 300: 0.25, 301: 0.15, 699: 0.1}
 BOTH = pytest.mark.parametrize("xp", [np, mx], ids=["host", "device"])

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 from support.tiny import prompter_for
 
 from warmlm.chat.reply import ReplyFormat
-from warmlm.inference.request import Finish, Logprob, Reasoning, Request, Text
-from warmlm.inference.stop import StopDetector
+from warmlm.inference.events import Finish, Logprob, Reasoning, Text
+from warmlm.inference.request import GenerateRequest
+from warmlm.inference.sampling.stop import StopDetector
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +17,7 @@ def vocabulary(tiny):
 def detect(vocabulary, pieces, form=None, **options):
     """The events after each token, and those of the end."""
     events, steps = [], []
-    detector = StopDetector(vocabulary, Request((), **options), form or ReplyFormat(), 0, events.append)
+    detector = StopDetector(vocabulary, GenerateRequest((), **options), form or ReplyFormat(), 0, events.append)
     for token in [
         token for piece in pieces for token in ([piece] if isinstance(piece, int) else vocabulary.encode(piece))
     ]:

@@ -14,7 +14,7 @@ from support.tiny import THINKING
 
 from warmlm.cache.rows import MemorySegment
 from warmlm.chat.prompt import Prompt
-from warmlm.inference.kv import KVLayer
+from warmlm.inference.kv.attention import KVLayer
 from warmlm.inference.request import Sampling
 
 CLASSES = ["llama", "gemma3_text", "gpt_oss", "qwen3_5", "lfm2", "mamba"]

@@ -8,8 +8,9 @@ import pytest
 
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.prompt import Prompt
+from warmlm.inference.events import Failure, Text, Usage
 from warmlm.inference.loading import load
-from warmlm.inference.request import Failure, Request, Sampling, Text, Usage
+from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.kernels.backend import KernelsUnavailable, choose_backend, native
 from warmlm.settings import Settings
 
@@ -77,8 +78,8 @@ class Driven:
         prompt = prompt if isinstance(prompt, Prompt) else self.served.prompter.text(prompt)
         options = {"top_logprobs": 3, "ignore_eos": True, **options}
         reply = Reply()
-        request = Request((prompt,), sampling or Sampling(temperature=0), max_tokens=max_tokens, **options)
-        reply.job = self.served.engine.submit(request, reply.events.append)
+        request = GenerateRequest((prompt,), sampling or Sampling(temperature=0), max_tokens=max_tokens, **options)
+        reply.job = self.served.submit(request, reply.events.append)
         return reply
 
     def finish(self, *replies):

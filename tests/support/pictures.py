@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from PIL import Image, ImageDraw, ImageFont
 
-from warmlm.inference.hub import find_folder
+from warmlm.models.hub import find_folder
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

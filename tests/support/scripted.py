@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from warmlm.inference.planned import PlannedRunner
-from warmlm.inference.sampler import Sampler
+from warmlm.inference.runners.plan import PlanRunner
+from warmlm.inference.sampling.sampler import Sampler
 
 
 class Script:
@@ -14,7 +14,7 @@ class Script:
         self.delay = 0
         self.faults = []  # raised by the next passes
         self.passes = []  # for each, the lengths of its spans
-        draw, forward = Sampler.draw, PlannedRunner.forward
+        draw, forward = Sampler.draw, PlanRunner.run
 
         def scripted_draw(sampler, logits, unsettled, *label):
             position = sampler._position + len(unsettled)
@@ -32,7 +32,7 @@ class Script:
             return forward(runner, spans)
 
         monkeypatch.setattr(Sampler, "draw", scripted_draw)
-        monkeypatch.setattr(PlannedRunner, "forward", watched_forward)
+        monkeypatch.setattr(PlanRunner, "run", watched_forward)
 
     def say(self, served, *pieces, end="<|im_end|>"):
         """Each piece is tokenised apart."""

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import anthropic
 import openai
 
-from warmlm.inference.host import Host
+from warmlm.inference.catalog import Catalog
 from warmlm.server import in_background, listening
 from warmlm.settings import Settings
 
@@ -94,7 +94,7 @@ def joined(chunks, field="content"):
 @contextmanager
 def in_process(model, start=True, **options):
     settings = Settings(model=str(model), **{"port": 0, "cache_disk": 0, **options})
-    host = Host(settings)
+    host = Catalog(settings)
     try:
         with in_background(listening(settings, host)) as url:
             client = Client(url)

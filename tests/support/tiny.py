@@ -115,7 +115,7 @@ def write_tokenizer(folder, template=CHATML, special=()):
 
 def prompter_for(folder, context=100_000):
     from warmlm.chat.prompt import Prompter
-    from warmlm.inference.tokenizer import load_template, load_vocabulary
+    from warmlm.models.tokenizer import load_template, load_vocabulary
 
     vocabulary, wrapper = load_vocabulary(folder, folder, trust_remote_code=False)
     return Prompter(vocabulary, load_template(wrapper, None), context)

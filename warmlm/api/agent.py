@@ -10,8 +10,8 @@ from warmlm.api.fields import Fields, shown
 from warmlm.api.options import read_request, refuse_lacking
 from warmlm.chat.messages import Conversation, Tool
 from warmlm.errors import RequestError
-from warmlm.inference.host import Served
-from warmlm.inference.request import Request
+from warmlm.inference.request import GenerateRequest
+from warmlm.inference.served import ServedModel
 
 MAX_TOOLS = 1024
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
@@ -84,15 +84,15 @@ def read_variables(fields: Fields, effort: str | None, thinking: bool | None = N
 
 
 def chat_request(
-    fields: Fields, served: Served, conversation: Conversation, schema_param: str, stop_name: str = "stop"
-) -> Request:
+    fields: Fields, served: ServedModel, conversation: Conversation, schema_param: str, stop_name: str = "stop"
+) -> GenerateRequest:
     refuse_lacking(fields)
     request = read_request(fields, served, [], stop_name)  # first, since the checks are quick and the rest is not
     prompt = served.prompter.chat(conversation)
     return replace(request, prompts=(prompt,), constraint=served.grammars.compile(conversation, prompt, schema_param))
 
 
-def single(fields: Fields, request: Request) -> Request:
+def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:
     if request.n > 1:
         fields.refuse("n", "must be 1 here, since a reply in this dialect has one choice")
     return request

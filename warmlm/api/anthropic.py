@@ -24,8 +24,8 @@ from warmlm.chat.messages import Conversation, Message, ToolCall, join_parts
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
-from warmlm.inference.host import Served
-from warmlm.inference.request import Call, Event, Failure, Finish, Reasoning, Text, Usage
+from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
+from warmlm.inference.served import ServedModel
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -45,7 +45,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-def count_tokens(fields: Fields, served: Served) -> dict[str, Any]:
+def count_tokens(fields: Fields, served: ServedModel) -> dict[str, Any]:
     """Also for a conversation that does not fit: agents ask in order to find that out."""
     try:
         return {"input_tokens": len(served.prompter.chat(_read_conversation(fields, served)).tokens)}
@@ -53,7 +53,7 @@ def count_tokens(fields: Fields, served: Served) -> dict[str, Any]:
         return {"input_tokens": overflow.tokens}
 
 
-def _read_conversation(fields: Fields, served: Served) -> Conversation:
+def _read_conversation(fields: Fields, served: ServedModel) -> Conversation:
     images = ImageReader(served)
     messages = [each for message in fields.objects("messages", MAX_MESSAGES) for each in _read_message(message, images)]
     if not messages:
@@ -117,7 +117,7 @@ def _read_message(fields: Fields, images: ImageReader) -> Iterator[Message]:
 class MessageExchange:
     refusal: RequestError | None = None
 
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
         self.stream = fields.flag("stream")
         cap, budget = fields.integer("max_tokens", 1), fields.object("thinking").integer("budget_tokens", 1)
         request = chat_request(

@@ -23,7 +23,8 @@ from warmlm.chat.messages import Image
 from warmlm.errors import RequestError, StartupError, one_line
 from warmlm.httpcore.json_body import parse_json
 from warmlm.httpcore.limits import Limits
-from warmlm.inference.host import Host, Served
+from warmlm.inference.catalog import Catalog
+from warmlm.inference.served import ServedModel
 from warmlm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Bridge:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = replace(settings, cache_disk=0)
-        self._host: Host | None = None
+        self._catalog: Catalog | None = None
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._generations: dict[Any, Generation] = {}
         self._writer = LineWriter(lambda: self._calls.put(None))
@@ -127,8 +128,8 @@ class Bridge:
                 log.exception("a call failed")
             self._writer.send({"id": name, "error": {"message": one_line(error)}})
 
-    def _served(self) -> Served:
-        if not (self._host and (served := self._host.served)):
+    def _served(self) -> ServedModel:
+        if not (self._catalog and (served := self._catalog.main)):
             raise RequestError("No model loaded")
         return served
 
@@ -140,8 +141,8 @@ class Bridge:
         return {"ok": True, **versions}
 
     def _load(self, params: Fields) -> _Result:
-        from warmlm.inference.hub import find_folder
-        from warmlm.inference.vision.families import why_blind
+        from warmlm.models.hub import find_folder
+        from warmlm.models.vision.support import why_no_images
 
         if (vlm := str(params.get("vlm") if "vlm" in params else "auto").lower()) not in ("auto", "true", "false"):
             params.invalid("vlm", '"auto", true or false')
@@ -155,12 +156,12 @@ class Bridge:
             model_config=params.object("model_config").values,
         )
         folder = find_folder(settings.model, settings.revision)  # so that a typo does not cost the model that is loaded
-        if vlm == "true" and (reason := why_blind(settings, folder)):
+        if vlm == "true" and (reason := why_no_images(settings, folder)):
             params.refuse("vlm", f"can't be true: {reason}")
         self._release(params)
-        self._host = Host(settings)
-        self._host.start()
-        served, self._settings = self._host.loaded.result(), settings
+        self._catalog = Catalog(settings)
+        self._catalog.start()
+        served, self._settings = self._catalog.loaded.result(), settings
         return {"loaded": True, "model": settings.model, "vlm": served.images is not None}
 
     def _apply_chat_template(self, params: Fields) -> _Result:
@@ -183,12 +184,12 @@ class Bridge:
             cache_disk=(Settings.cache_disk if size is None else size) * enabled,
             cache_entries=params.integer("max_entries", 1) or 100,
         )
-        served = self._host and self._host.served
-        entries = served.local.configure_disk(self._settings) if served else 0
+        served = self._catalog and self._catalog.main
+        entries = served.configure_disk(self._settings) if served else 0
         return {"configured": True, "enabled": enabled, "entries": entries}
 
     def _release(self, params: Fields) -> _Result:
-        host, self._host = self._host, None
+        host, self._catalog = self._catalog, None
         if host:
             for generation in list(self._generations.values()):
                 generation.interrupt_if_running()
@@ -196,7 +197,7 @@ class Bridge:
         return {"released": True}
 
     def _get_info(self, params: Fields) -> _Result:
-        if not (self._host and self._host.served):
+        if not (self._catalog and self._catalog.main):
             return {"model": None, "loaded": False}
         active, peak = machine.resident_bytes()
         return {

@@ -11,8 +11,9 @@ from warmlm.api.images import ImageReader
 from warmlm.api.options import read_request, refuse_lacking
 from warmlm.chat.messages import Image
 from warmlm.errors import ContextOverflow
-from warmlm.inference.host import Served
-from warmlm.inference.request import Event, Failure, Finish, Sampling, Text, Usage
+from warmlm.inference.events import Event, Failure, Finish, Text, Usage
+from warmlm.inference.request import Sampling
+from warmlm.inference.served import ServedModel
 
 if TYPE_CHECKING:
     from warmlm.inference.job import Job
@@ -26,7 +27,7 @@ class Generation:
         self._pieces: list[str] = []
         self._reason: str | None = None
 
-    def start(self, params: Fields, served: Callable[[], Served]) -> None:
+    def start(self, params: Fields, served: Callable[[], ServedModel]) -> None:
         try:
             self._job = self._submit(params, replace(served(), defaults=Sampling(temperature=0)))
         except BaseException:
@@ -45,7 +46,7 @@ class Generation:
         if self._job:
             self.cancel()
 
-    def _submit(self, params: Fields, served: Served) -> "Job":
+    def _submit(self, params: Fields, served: ServedModel) -> "Job":
         refuse_lacking(params)
         prompt = served.prompter.text(params.required_string("prompt"), _read_images(params, served))
         cap = params.integer("max_tokens", 1) or 256
@@ -54,7 +55,7 @@ class Generation:
                 raise ContextOverflow(len(prompt.tokens), context - 1, "prompt")
             cap = min(cap, context - len(prompt.tokens))
         request = single(params, read_request(params, served, [prompt]))
-        return served.engine.submit(replace(request, max_tokens=cap), self._on_event)
+        return served.submit(replace(request, max_tokens=cap), self._on_event)
 
     def _on_event(self, event: Event) -> None:
         match event:
@@ -87,7 +88,7 @@ class Generation:
         self._send({"id": self._name, "event": "result", "data": data})
 
 
-def _read_images(params: Fields, served: Served) -> list[Image]:
+def _read_images(params: Fields, served: ServedModel) -> list[Image]:
     value, reader = params.get("image") or [], ImageReader(served)
     listed = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) for each in listed):

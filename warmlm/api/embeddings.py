@@ -7,8 +7,9 @@ from warmlm.api.fields import Fields
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.json_body import dump_json
-from warmlm.inference.host import Served
-from warmlm.inference.request import Embedding, Event, Request, Usage
+from warmlm.inference.events import Embedding, Event, Usage
+from warmlm.inference.request import EmbedRequest, Request
+from warmlm.inference.served import ServedModel
 
 MAX_INPUTS = 2048
 _NO_IDS = (
@@ -18,7 +19,7 @@ _NO_IDS = (
 
 
 class EmbeddingExchange:
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
         if not (recipe := served.embedding):
             raise RequestError(f"{served.name} does not make embeddings; start warmlm with --embedding-model", "model")
         self._name, self._packs = (
@@ -32,7 +33,7 @@ class EmbeddingExchange:
             except ContextOverflow as error:
                 message = f"{name} is too long: {error.tokens} tokens > {error.maximum} maximum; split it"
                 raise RequestError(message, name, code=error.code) from None
-        self.request = Request(tuple(prompts), embeds=True, dimensions=dimensions)
+        self.request: Request = EmbedRequest(tuple(prompts), dimensions)
 
     def whole(self, events: list[Event]) -> bytes:
         """Encoded a vector at a time: all at once would hold the GIL, and stall a stream, for up to a second."""

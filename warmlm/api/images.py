@@ -7,7 +7,7 @@ from warmlm.api.fields import Fields
 from warmlm.chat.messages import Image
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.limits import Limits
-from warmlm.inference.host import Served
+from warmlm.inference.served import ServedModel
 from warmlm.machine import user_path
 
 MAX_IMAGES = 256
@@ -23,13 +23,13 @@ def is_image_part(part: Fields) -> bool:
 class ImageReader:
     """For one request."""
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: ServedModel) -> None:
         self._served, self.sees = served, served.images is not None
         self._count = self._tokens = 0
 
     def read_part(self, part: Fields) -> Image:
         if not self.sees:
-            part.refuse("type", f"must be text, since {self._served.why_blind}")
+            part.refuse("type", f"must be text, since {self._served.why_no_images}")
         if "source" in part:
             holder, name = part.object("source"), "data"
             if holder.get("type") != "base64":
@@ -46,7 +46,7 @@ class ImageReader:
     def read_local(self, text: str, param: str) -> Image:
         """For the bridge, whose client is the user's own program and may name a file."""
         if not self.sees:
-            raise RequestError(f"{param} can't be read: {self._served.why_blind}", param)
+            raise RequestError(f"{param} can't be read: {self._served.why_no_images}", param)
         if _DATA_URL.match(text) or len(text) > 4096:
             return self._read(_decoded(text, param), param)
         try:

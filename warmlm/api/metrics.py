@@ -9,7 +9,7 @@ from typing import Any
 from warmlm import machine
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
-from warmlm.inference.host import Host
+from warmlm.inference.catalog import Catalog
 from warmlm.inference.metrics import BUCKETS, OUTCOMES, Ended, Totals
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
@@ -34,13 +34,13 @@ _SERIES = (
 
 
 class MetricsRoute:
-    def __init__(self, host: Host, memory_limit: int) -> None:
-        self._host, self._memory_limit, self._started = host, memory_limit, time.monotonic()
+    def __init__(self, host: Catalog, memory_limit: int) -> None:
+        self._catalog, self._memory_limit, self._started = host, memory_limit, time.monotonic()
 
     async def __call__(self, request: Request) -> Response:
-        served = self._host.served
-        totals = served.engine.metrics.read() if served else Totals()
-        figures = self._figures(totals, Counter(served.engine.figures() if served else {}))
+        served = self._catalog.main
+        totals = self._catalog.metrics.read()
+        figures = self._figures(totals, Counter(self._catalog.stats()))
         accepted = [kind.partition(";")[0].strip() for kind in request.header_list("accept")]
         if "application/json" not in accepted and {"text/plain", "application/openmetrics-text"} & set(accepted):
             text = "".join(f"{line}\n" for line in _prometheus(figures, totals))

@@ -10,8 +10,9 @@ from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
-from warmlm.inference.host import Served
-from warmlm.inference.request import Event, Failure, Finish, Logprob, Request, Usage
+from warmlm.inference.events import Event, Failure, Finish, Logprob, Usage
+from warmlm.inference.request import GenerateRequest
+from warmlm.inference.served import ServedModel
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 
@@ -39,13 +40,13 @@ def token_logprobs(vocabulary: Vocabulary, logprobs: Iterable[Logprob]) -> list[
 
 
 class OpenAIExchange:
-    request: Request
+    request: GenerateRequest
     refusal: RequestError | None = None
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
         self.stream = fields.flag("stream")
         self._include_usage = fields.object("stream_options").flag("include_usage")
         self._vocabulary = served.prompter.vocabulary

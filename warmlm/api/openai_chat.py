@@ -21,8 +21,8 @@ from warmlm.api.images import ImageReader
 from warmlm.api.openai import OpenAIExchange, new_id, token_logprobs
 from warmlm.api.options import MAX_MESSAGES, MAX_PARTS, MAX_TOP_LOGPROBS
 from warmlm.chat.messages import Conversation, Message, Role, Tool, ToolCall
-from warmlm.inference.host import Served
-from warmlm.inference.request import Call, Event, Finish, Logprob, Reasoning, Text
+from warmlm.inference.events import Call, Event, Finish, Logprob, Reasoning, Text
+from warmlm.inference.served import ServedModel
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -74,7 +74,7 @@ def _read_message(fields: Fields, images: ImageReader) -> Message:
 class ChatExchange(OpenAIExchange):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
         super().__init__(fields, served)
         top = fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS)
         if top and not fields.flag("logprobs"):

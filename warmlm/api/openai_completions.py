@@ -8,8 +8,8 @@ from warmlm.api.fields import Fields
 from warmlm.api.openai import OpenAIExchange
 from warmlm.api.options import MAX_TOP_LOGPROBS, read_request, refuse_lacking
 from warmlm.chat.prompt import Prompt
-from warmlm.inference.host import Served
-from warmlm.inference.request import Event, Finish, Logprob, PromptScores, Text
+from warmlm.inference.events import Event, Finish, Logprob, PromptScores, Text
+from warmlm.inference.served import ServedModel
 
 MAX_CHOICES = 2048  # prompts times n
 _LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -19,7 +19,7 @@ class CompletionExchange(OpenAIExchange):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
     default_cap: int | None = None
 
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
         super().__init__(fields, served)
         refuse_lacking(fields)
         request = read_request(fields, served, [])
@@ -46,7 +46,7 @@ class CompletionExchange(OpenAIExchange):
         )
         self._offsets = [0] * len(self.choices)
 
-    def prompt_for(self, given: str | list[int], served: Served) -> Prompt:
+    def prompt_for(self, given: str | list[int], served: ServedModel) -> Prompt:
         return served.prompter.text(given)
 
     def opening(self) -> Iterator[bytes]:

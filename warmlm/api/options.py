@@ -6,8 +6,8 @@ from typing import Any
 from warmlm.api.fields import Fields, shown
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import RequestError
-from warmlm.inference.host import Served
-from warmlm.inference.request import Request, Sampling, Unmasking
+from warmlm.inference.request import GenerateRequest, Sampling, Unmasking
+from warmlm.inference.served import ServedModel
 
 MAX_N = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
@@ -41,12 +41,14 @@ _LACKING: dict[str, tuple[Any, ...]] = {
 }
 
 
-def read_request(fields: Fields, served: Served, prompts: list[Prompt], stop_name: str = "stop") -> Request:
+def read_request(
+    fields: Fields, served: ServedModel, prompts: list[Prompt], stop_name: str = "stop"
+) -> GenerateRequest:
     if not served.generates:
         raise RequestError(
             f"{served.name} makes embeddings, and can't write; start warmlm with a chat model too", "model"
         )
-    return Request(
+    return GenerateRequest(
         tuple(prompts),
         _read_sampling(fields, served),
         n=fields.integer("n", 1, MAX_N) or 1,
@@ -62,7 +64,7 @@ def refuse_lacking(fields: Fields) -> None:
             fields.refuse(name, "would change the answer, and warmlm does not support it; leave it out")
 
 
-def _read_sampling(fields: Fields, served: Served) -> Sampling:
+def _read_sampling(fields: Fields, served: ServedModel) -> Sampling:
     top_k = fields.integer("top_k", -1)
     stated: dict[str, Any] = {
         "temperature": fields.number("temperature", 0, 100),
@@ -81,8 +83,8 @@ def _read_sampling(fields: Fields, served: Served) -> Sampling:
     return replace(served.defaults, **{name: value for name, value in stated.items() if value is not None})
 
 
-def _read_unmasking(fields: Fields, served: Served) -> Unmasking:
-    if served.mode != "diffusion":
+def _read_unmasking(fields: Fields, served: ServedModel) -> Unmasking:
+    if "diffusion" not in served.capabilities:
         for name in filter(fields.__contains__, ("steps", "block_length")):
             fields.refuse(
                 name, f"would change the answer of a masked-diffusion model, and {served.name} is not one; leave it out"

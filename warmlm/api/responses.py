@@ -26,8 +26,9 @@ from warmlm.chat.messages import Conversation, Message
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
-from warmlm.inference.host import Served
-from warmlm.inference.request import Call, Event, Failure, Finish, Reasoning, Request, Text, Usage
+from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
+from warmlm.inference.request import GenerateRequest
+from warmlm.inference.served import ServedModel
 
 _HOSTED = ("background", "conversation", "prompt", "context_management")
 _Events = Iterator[dict[str, Any]]
@@ -36,7 +37,7 @@ _Events = Iterator[dict[str, Any]]
 class ResponseExchange:
     refusal: RequestError | None = None
 
-    def __init__(self, store: ResponseStore, fields: Fields, served: Served) -> None:
+    def __init__(self, store: ResponseStore, fields: Fields, served: ServedModel) -> None:
         for name in _HOSTED:
             if fields.get(name):
                 fields.refuse(name, "is a feature of OpenAI's own service; leave it out")
@@ -56,7 +57,7 @@ class ResponseExchange:
         except ContextOverflow as error:
             if not self.stream:
                 raise
-            request, self.refusal = Request(()), error  # Codex shortens its history only on `response.failed`
+            request, self.refusal = GenerateRequest(()), error  # Codex shortens its history only on `response.failed`
         self.request = replace(request, max_tokens=cap, top_logprobs=top)
         self._response = _new_response(fields, served.name, self.request)
         self._output: list[dict[str, Any]] = self._response["output"]
@@ -203,7 +204,7 @@ class ResponseExchange:
         return {"type": f"response.{self._response['status']}", "response": self._response}
 
 
-def _new_response(fields: Fields, model: str, request: Request) -> dict[str, Any]:
+def _new_response(fields: Fields, model: str, request: GenerateRequest) -> dict[str, Any]:
     """Every field is there from the first event on. Clients check each event against the whole schema."""
     defaults = {"description": None, "parameters": None, "strict": False}
     tools = [defaults | tool if tool["type"] == "function" else tool for tool in fields.get("tools") or []]

@@ -12,8 +12,10 @@ from warmlm.httpcore import messages as http
 from warmlm.httpcore.json_body import json_response, read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.sse import event_stream
-from warmlm.inference.host import Host, Served
-from warmlm.inference.request import Event, Failure, Request, Usage
+from warmlm.inference.catalog import Catalog
+from warmlm.inference.events import Event, Failure, Usage
+from warmlm.inference.request import Request
+from warmlm.inference.served import ServedModel
 
 HEARTBEAT_SECONDS = 5.0
 _LARGE_BYTES = 2**19
@@ -24,7 +26,8 @@ _T = TypeVar("_T")
 class Query(Protocol):
     """One validated request in some dialect, which formats the reply."""
 
-    request: Request
+    @property
+    def request(self) -> Request: ...
 
     def whole(self, events: list[Event]) -> dict[str, Any] | bytes:
         """The reply that is not streamed. The events end with `Usage`."""
@@ -45,8 +48,8 @@ class Exchange(Query, Protocol):
 
 
 class Service:
-    def __init__(self, host: Host, limits: Limits, timeout: float | None) -> None:
-        self._host, self._limits, self._timeout = host, limits, timeout
+    def __init__(self, host: Catalog, limits: Limits, timeout: float | None) -> None:
+        self._catalog, self._limits, self._timeout = host, limits, timeout
         self._workers = ThreadPoolExecutor(4, "warmlm-request")
         # Parsed, a body may take many times its size. In single file, large ones also leave the others free.
         self._large_worker = ThreadPoolExecutor(1, "warmlm-large-request")
@@ -61,7 +64,7 @@ class Service:
         for workers in (self._workers, self._large_worker):
             workers.shutdown(cancel_futures=True)
 
-    def plain(self, answer: Callable[[Fields, Served], dict[str, Any]]) -> http.Handler:
+    def plain(self, answer: Callable[[Fields, ServedModel], dict[str, Any]]) -> http.Handler:
         """A handler for a request that needs the tokenizer, and not the model."""
 
         async def handle(request: http.Request) -> http.Response:
@@ -69,13 +72,13 @@ class Service:
 
         return handle
 
-    def computing(self, read: Callable[[Fields, Served], Query]) -> http.Handler:
+    def computing(self, read: Callable[[Fields, ServedModel], Query]) -> http.Handler:
         async def handle(request: http.Request) -> http.Response:
-            return await self._collect(*await self._read(request, read))
+            return await self._collect(*await self._read(request, read, embeds=True))
 
         return handle
 
-    def generating(self, read: Callable[[Fields, Served], Exchange]) -> http.Handler:
+    def generating(self, read: Callable[[Fields, ServedModel], Exchange]) -> http.Handler:
         async def handle(request: http.Request) -> http.Response:
             exchange, served = await self._read(request, read)
             if not exchange.stream:
@@ -94,7 +97,7 @@ class Service:
 
         return handle
 
-    async def _collect(self, query: Query, served: Served) -> http.Response:
+    async def _collect(self, query: Query, served: ServedModel) -> http.Response:
         queue, events = asyncio.Queue[Event](), list[Event]()
         with self._submit(query.request, served, queue, events):
             if isinstance(last := await queue.get(), Failure):
@@ -103,7 +106,7 @@ class Service:
         return await loop.run_in_executor(self._workers, lambda: json_response(query.whole([*events, last])))
 
     def _submit(
-        self, request: Request, served: Served, queue: asyncio.Queue[Event], quiet: list[Event] | None = None
+        self, request: Request, served: ServedModel, queue: asyncio.Queue[Event], quiet: list[Event] | None = None
     ) -> ExitStack:
         """Events go to `quiet` if it is given, all but the last: nobody need wake for them. Closing cancels."""
         loop, running = asyncio.get_running_loop(), ExitStack()
@@ -115,7 +118,7 @@ class Service:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, event)
 
-        running.callback(served.engine.submit(request, sink).cancel)
+        running.callback(served.submit(request, sink).cancel)
         self._open.add(queue)
         running.callback(self._open.discard, queue)
         if self._timeout:
@@ -123,12 +126,16 @@ class Service:
             running.callback(loop.call_later(self._timeout, queue.put_nowait, Failure(late)).cancel)
         return running
 
-    async def _read(self, request: http.Request, read: Callable[[Fields, Served], _T]) -> tuple[_T, Served]:
+    async def _read(
+        self, request: http.Request, read: Callable[[Fields, ServedModel], _T], *, embeds: bool = False
+    ) -> tuple[_T, ServedModel]:
         """A request that comes while the model loads waits for it."""
         try:
-            served = self._host.served or await asyncio.wrap_future(self._host.loaded)
+            served = self._catalog.main or await asyncio.wrap_future(self._catalog.loaded)
         except StartupError:
             raise RequestError("the model failed to load", status=503) from None
+        if embeds:
+            served = self._catalog.embedder or served
         lane = self._large_worker if len(request.body) > _LARGE_BYTES else self._workers
         result = await asyncio.get_running_loop().run_in_executor(
             lane, lambda: read(Fields(read_object(request.body, self._limits)), served)

@@ -7,19 +7,19 @@ from warmlm.api.fields import Fields
 from warmlm.api.openai_completions import CompletionExchange
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.prompt import Prompt
-from warmlm.inference.host import Served
-from warmlm.inference.request import Event, Usage
+from warmlm.inference.events import Event, Usage
+from warmlm.inference.served import ServedModel
 
 
 class SocketCompletionExchange(CompletionExchange):
     default_cap = 50
 
-    def __init__(self, fields: Fields, served: Served) -> None:
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
         self._started = time.perf_counter()
         self._system = [Message("system", text)] if (text := fields.string("system")) else []
         super().__init__(fields, served)
 
-    def prompt_for(self, given: str | list[int], served: Served) -> Prompt:
+    def prompt_for(self, given: str | list[int], served: ServedModel) -> Prompt:
         if not isinstance(given, str):
             return super().prompt_for(given, served)
         return served.prompter.chat(Conversation((*self._system, Message("user", given))))
@@ -38,5 +38,5 @@ class SocketCompletionExchange(CompletionExchange):
         }
 
 
-def completion_exchange(fields: Fields, served: Served) -> CompletionExchange:
+def completion_exchange(fields: Fields, served: ServedModel) -> CompletionExchange:
     return (SocketCompletionExchange if served.mode == "socket" else CompletionExchange)(fields, served)

@@ -9,28 +9,29 @@ from typing import Any
 from warmlm.errors import RequestError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
-from warmlm.inference.host import Host
+from warmlm.inference.catalog import Catalog
 from warmlm.settings import Settings, public_name
 
 
 class Status:
-    def __init__(self, host: Host, settings: Settings) -> None:
-        self._host, self._sock = host, settings.sock
+    def __init__(self, host: Catalog, settings: Settings) -> None:
+        self._catalog, self._sock = host, settings.sock
         self._names = list(dict.fromkeys(map(public_name, filter(None, (settings.model, settings.embedding_model)))))
         self._created = int(time.time())
 
     async def health(self, request: Request) -> Response:
-        if self._host.ended.done():
+        if self._catalog.ended.done():
             return json_response({"status": "stopped"}, 503)
-        if not (served := self._host.served):
+        if not (served := self._catalog.main):
             return json_response({"status": "loading"}, 503)
         about = {
             "model": served.name,
-            "model_loaded": served.engine.loaded,
+            "model_loaded": served.loaded,
             "mode": served.mode,
             "kernels": served.kernels,
+            "runner": served.runner,
         }
-        if problem := served.engine.problem:
+        if problem := served.problem:
             return json_response({**{name: each for name, each in vars(problem).items() if each}, **about}, 503)
         if not self._sock:
             return json_response({"status": "ok", **about})
@@ -49,19 +50,12 @@ class Status:
 
     def _model(self, name: str) -> dict[str, Any]:
         entry = {"id": name, "object": "model", "created": self._created, "owned_by": "warmlm"}
-        if not (served := self._host.served):
+        if not (served := self._catalog.main):
             return entry
-        if (recipe := served.embedding) and not (served.generates and name == served.name):
+        recipe = self._catalog.embedder.embedding if self._catalog.embedder else None
+        if recipe and not (served.generates and name == served.name):
             return entry | {"max_model_len": recipe.maximum, "capabilities": ["embeddings"], "dimensions": recipe.size}
-        able = {
-            "chat": True,
-            "completions": True,
-            "tools": True,
-            "structured_output": served.mode not in ("diffusion", "socket"),
-            "vision": served.images is not None,
-            "diffusion": served.mode == "diffusion",
-        }
-        return entry | {"max_model_len": served.prompter.maximum + 1, "capabilities": list(filter(able.get, able))}
+        return entry | {"max_model_len": served.prompter.maximum + 1, "capabilities": list(served.capabilities)}
 
 
 def _is_listening(path: Path) -> bool:

@@ -5,13 +5,13 @@ from typing import Any
 from warmlm.api.fields import Fields
 from warmlm.api.images import ImageReader
 from warmlm.api.openai_chat import read_conversation
-from warmlm.inference.host import Served
+from warmlm.inference.served import ServedModel
 
 MAX_CHARACTERS = 4_000_000
 MAX_TOKENS = 2_000_000
 
 
-def tokenize(fields: Fields, served: Served) -> dict[str, Any]:
+def tokenize(fields: Fields, served: ServedModel) -> dict[str, Any]:
     if "messages" in fields:
         tokens = served.prompter.chat(read_conversation(fields, ImageReader(served))).tokens
     else:
@@ -23,7 +23,7 @@ def tokenize(fields: Fields, served: Served) -> dict[str, Any]:
     return {"tokens": tokens, "count": len(tokens), "max_model_len": served.prompter.maximum + 1}
 
 
-def detokenize(fields: Fields, served: Served) -> dict[str, Any]:
+def detokenize(fields: Fields, served: ServedModel) -> dict[str, Any]:
     tokens = fields.token_ids("tokens", fields.get("tokens"), served.token_count)
     if len(tokens) > MAX_TOKENS:
         fields.refuse("tokens", f"may have {MAX_TOKENS} members at most, got {len(tokens)}")

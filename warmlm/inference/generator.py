@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from warmlm.errors import RequestError
+from warmlm.inference.engines.decode.scheduler import Scheduler
+from warmlm.inference.events import Sink
 from warmlm.inference.job import Job
 from warmlm.inference.metrics import Metrics
-from warmlm.inference.request import Request, Sink
-from warmlm.inference.scheduler import Scheduler
+from warmlm.inference.request import EmbedRequest, Request
 
 STUCK_SECONDS = 120.0  # a step is sized to take about one
 
@@ -73,10 +74,10 @@ class Generator(ABC):
         }
 
     def submit(self, request: Request, sink: Sink) -> Job:
-        if (problem := self.problem) and not (request.embeds and problem.worker):
+        if (problem := self.problem) and not (isinstance(request, EmbedRequest) and problem.worker):
             raise RequestError(problem.reason, status=503)
         job = Job(request, sink, self._wake.set, self.metrics)
-        (self.embedding_queue if request.embeds else self.scheduler).enqueue(job)
+        (self.embedding_queue if isinstance(request, EmbedRequest) else self.scheduler).enqueue(job)
         self._wake.set()
         return job
 

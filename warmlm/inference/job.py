@@ -12,14 +12,15 @@ from warmlm.cache.prefix_cache import Hit
 from warmlm.cache.respell import Edit, apply_edits, move_positions
 from warmlm.chat.prompt import Placed, Prompt
 from warmlm.errors import RequestError
+from warmlm.inference.events import Failure, Logprob, Sink, Usage
 from warmlm.inference.metrics import Metrics
-from warmlm.inference.request import Failure, Logprob, Request, Sink, Usage
-from warmlm.inference.sampler import Sampler
-from warmlm.inference.stop import StopDetector
+from warmlm.inference.request import EmbedRequest
+from warmlm.inference.sampling.sampler import Sampler
+from warmlm.inference.sampling.stop import StopDetector
 
 if TYPE_CHECKING:
-    from warmlm.inference.drafters.base import Draft
-    from warmlm.inference.state import Mark, State
+    from warmlm.inference.engines.decode.speculative.base import Draft
+    from warmlm.inference.kv.state import Mark, SequenceCache
 
 log = logging.getLogger("warmlm")
 
@@ -36,7 +37,7 @@ class Sequence:
     checkpoints: list[int]  # where prefill pauses for a snapshot
     end_of_thinking: list[int]  # to force when the thinking budget is spent; empty if there is none
     hit: Hit | None = None  # while it is being read from disk
-    state: "State | None" = None  # None before the cached prefix is in, and after the end
+    state: "SequenceCache | None" = None  # None before the cached prefix is in, and after the end
     mark: "Mark | None" = None  # from before the latest pass
     kept: int = 0  # tokens that have been offered to the cache
     ahead: Any = None  # its next token, if a pass that is still running samples it
@@ -108,10 +109,10 @@ class Sequence:
 class Job:
     """Any thread may `cancel`. The rest belongs to the inference thread."""
 
-    def __init__(self, request: Request, sink: Sink, wake: Callable[[], None], metrics: Metrics) -> None:
+    def __init__(self, request: Any, sink: Sink, wake: Callable[[], None], metrics: Metrics) -> None:
         self.request, self.sink, self._wake, self._metrics = request, sink, wake, metrics
         self.prompts = list(request.prompts)
-        self.choices = len(self.prompts) * request.n
+        self.choices = request.choices
         self.admitted = self.finished = 0  # choices
         self.cancelled = self.ended = False
         self.in_blocks = False  # its tokens come many at once, so its speed is counted from its start
@@ -182,8 +183,8 @@ class Job:
 
     def _end(self, outcome: str, usage: Usage) -> None:
         self.ended, seconds = True, time.perf_counter() - self._submitted
-        self._metrics.record(outcome, usage, seconds, embeds=self.request.embeds)
-        if self.request.embeds:
+        self._metrics.record(outcome, usage, seconds, embeds=isinstance(self.request, EmbedRequest))
+        if isinstance(self.request, EmbedRequest):
             log.info(
                 "%s: embeddings of %d inputs, %d tokens, in %.0f ms",
                 outcome,

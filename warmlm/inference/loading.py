@@ -14,31 +14,32 @@ from warmlm import machine
 from warmlm.chat.prompt import Prompter
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import StartupError
-from warmlm.inference.constraint import Grammars
-from warmlm.inference.encoders import bert, llada
-from warmlm.inference.encoders.embedder import Embedder
-from warmlm.inference.encoders.recipe import Recipe
-from warmlm.inference.encoders.unmasker import MaskedModel, Unmasker, refuse_what_needs_order
-from warmlm.inference.engine import Engine
+from warmlm.inference.budget import context_within, room_beside
+from warmlm.inference.distributed.root import Root
+from warmlm.inference.engines.decode.engine import Engine
+from warmlm.inference.engines.decode.parts import Resident, load_resident
+from warmlm.inference.engines.decode.scheduler import Scheduler
+from warmlm.inference.engines.diffusion.engine import MaskedModel, Unmasker, refuse_what_needs_order
+from warmlm.inference.engines.embedding import Embedder
+from warmlm.inference.engines.outside import OutsideEngine
 from warmlm.inference.generator import Generator, Stepper
-from warmlm.inference.group.root import Root
-from warmlm.inference.group.split import check_machine_count
-from warmlm.inference.host import Served
-from warmlm.inference.hub import find_folder, read_json
-from warmlm.inference.memory import Footprint, context_within, room_beside
-from warmlm.inference.outside import OutsideEngine
+from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.request import Sampling
 from warmlm.inference.residence import Residence, Tenant
-from warmlm.inference.resident import Resident, load_resident
-from warmlm.inference.scheduler import Scheduler
-from warmlm.inference.tokenizer import context_length, load_template, load_vocabulary, sampling_defaults
-from warmlm.inference.vision.families import why_blind
-from warmlm.inference.weights import build_model, is_dflash, quantized_bits
+from warmlm.inference.sampling.grammar import Grammars
+from warmlm.inference.served import ServedModel
 from warmlm.kernels.backend import Backend, wire_memory
+from warmlm.models.embedding import Recipe
+from warmlm.models.families import bert, llada
+from warmlm.models.hub import find_folder, read_json
+from warmlm.models.load import build_model, is_dflash, quantized_bits
+from warmlm.models.shard import check_machine_count
+from warmlm.models.tokenizer import context_length, load_template, load_vocabulary, sampling_defaults
+from warmlm.models.vision.support import why_no_images
 from warmlm.settings import Settings, public_name
 
 if TYPE_CHECKING:
-    from warmlm.inference.vision.processor import Processor
+    from warmlm.models.vision.processor import Processor
 
 log = logging.getLogger("warmlm")
 
@@ -47,7 +48,7 @@ _IMAGE_BYTES = 384 * 2**20  # for decoding and encoding one, and for the feature
 _Wake = Callable[[], None]
 
 
-def load(settings: Settings, folder: Path, backend: Backend) -> Served:
+def load(settings: Settings, folder: Path, backend: Backend) -> ServedModel:
     if settings.sock:
         return _Loader(settings, folder, backend).outside(settings.sock)
     if settings.quantize and quantized_bits(folder) not in (None, settings.quantize):
@@ -77,10 +78,10 @@ class _Loader:
         self._width = 0  # of the logits; 0 until the first load
         self._mode = "baseline"
 
-    def autoregressive(self) -> Served:
+    def autoregressive(self) -> ServedModel:
         settings, folder, backend = self._settings, self._folder, self._backend
         draft_folder = find_folder(settings.draft_model) if settings.draft_model else None
-        blind = why_blind(settings, folder)
+        blind = why_no_images(settings, folder)
         processor = None if blind else self._processor(draft_folder)
 
         def load_engine(settings: Settings, scheduler: Scheduler, wake: _Wake) -> Stepper:
@@ -95,14 +96,14 @@ class _Loader:
             if sum(path.stat().st_size for path in folder.glob("*.safetensors")) > _QUICK_WEIGHTS_BYTES:
                 reading.result()  # a bad tokenizer or template is reported before the long wait
             residence = Residence(settings, Tenant(load_engine), self._embedding())
-        return replace(self._served(residence, reading.result()), why_blind=blind or "", images=processor)
+        return replace(self._served(residence, reading.result()), why_no_images=blind or "", images=processor)
 
-    def across_machines(self) -> Served:
+    def across_machines(self) -> ServedModel:
         settings, folder = self._settings, self._folder
         settings.refuse("a model that --workers share", "adapter", "draft_model")
         if settings.cache_disk not in (0, Settings.cache_disk):
             raise StartupError("a model that --workers share has its cache in memory only; drop --cache-disk.")
-        blind = why_blind(settings, folder)
+        blind = why_no_images(settings, folder)
         check_machine_count(settings, folder, 1 + len(settings.workers))
         prompter = self._prompter()
 
@@ -110,9 +111,9 @@ class _Loader:
             return Root(settings, folder, scheduler, wake, partial(self._engine, scheduler, wake, prompter))
 
         residence = Residence(settings, Tenant(load_root), self._embedding())
-        return replace(self._served(residence, prompter), why_blind=blind or "")
+        return replace(self._served(residence, prompter), why_no_images=blind or "")
 
-    def diffusion(self) -> Served:
+    def diffusion(self) -> ServedModel:
         settings, prompter = self._settings, self._prompter()
         settings.refuse("a masked-diffusion model", "adapter", "draft_model", "block_size", "workers")
         tokenizer, config = prompter.vocabulary.tokenizer, read_json(self._folder / "config.json")
@@ -132,7 +133,7 @@ class _Loader:
             Residence(settings, Tenant(load_unmasker, refuse_what_needs_order), self._embedding()), prompter
         )
 
-    def embedding_alone(self) -> Served:
+    def embedding_alone(self) -> ServedModel:
         settings = self._settings
         if settings.embedding_model not in (None, settings.model):
             raise StartupError(f"{settings.model} is an embedding model too; serve one, or give a chat model as MODEL.")
@@ -143,7 +144,7 @@ class _Loader:
         tenant = self._embedder(settings, self._folder, prompter)
         return replace(self._served(Residence(settings, None, tenant), prompter), generates=False)
 
-    def outside(self, path: Path) -> Served:
+    def outside(self, path: Path) -> ServedModel:
         settings = self._settings
         unused = ("adapter", "quantize", "draft_model", "temperature", "idle_unload", "workers", "embedding_model")
         settings.refuse("an outside engine, which --sock names", *unused)
@@ -156,13 +157,13 @@ class _Loader:
         self._note(prompter, resident.footprint, pool, resident.runner.width, mode)
         return Engine(resident, pool, scheduler, wake, prompter)
 
-    def _served(self, engine: Generator, prompter: Prompter) -> Served:
+    def _served(self, engine: Generator, prompter: Prompter) -> ServedModel:
         settings, vocabulary = self._settings, prompter.vocabulary
         flags: dict[str, Any] = {"temperature": settings.temperature, "top_p": settings.top_p, "seed": settings.seed}
         # LLaDA's files state no temperature, and it is made to be run at 0.
         stated = sampling_defaults(self._folder, 0.0 if self._mode == "diffusion" else 1.0)
         width = self._width or len(vocabulary)
-        return Served(
+        return ServedModel(
             name=settings.model_name,
             engine=engine,
             prompter=prompter,
@@ -212,7 +213,7 @@ class _Loader:
         return Tenant(load_embedder)
 
     def _processor(self, draft_folder: Path | None) -> "Processor":
-        from warmlm.inference.vision.processor import Processor
+        from warmlm.models.vision.processor import Processor
 
         if draft_folder and is_dflash(draft_folder):
             raise StartupError("a DFlash drafter can't draft for a model that reads images; drop --draft.")

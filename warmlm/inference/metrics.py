@@ -7,7 +7,7 @@ from collections import Counter, deque
 from copy import deepcopy
 from dataclasses import dataclass, field
 
-from warmlm.inference.request import Usage
+from warmlm.inference.events import Usage
 
 OUTCOMES = ("done", "cancelled", "failed")
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)  # seconds

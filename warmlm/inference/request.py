@@ -1,14 +1,14 @@
-"""The one request that every dialect builds, and the events that it gets back."""
+"""What can be asked of a model. Every dialect builds one of these requests."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import RequestError
 
 if TYPE_CHECKING:
-    from warmlm.inference.constraint import Constraint
+    from warmlm.inference.sampling.grammar import Constraint
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Unmasking:
-    """For masked-diffusion models."""
+    """The options of masked diffusion."""
 
-    steps: int | None = None  # for the whole reply; None is one a token
+    steps: int | None = None  # for the whole reply; None is one for each token
     block_length: int = 32
     threshold: float | None = None  # of confidence, from which a mask is filled ahead of its turn
     block_cache: bool = False
@@ -37,7 +37,7 @@ class Unmasking:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerateRequest:
     prompts: tuple[Prompt, ...]
     sampling: Sampling = field(default_factory=Sampling)
     n: int = 1  # choices for each prompt; they are numbered prompt by prompt
@@ -47,108 +47,61 @@ class Request:
     top_logprobs: int | None = None  # None for no logprobs at all
     constraint: "Constraint | None" = None  # the prompt's grammar, compiled
     thinking_budget: int | None = None  # tokens, after which a think block is closed for the model
-    score_prompt: bool = False  # needs the logits of every prompt token, so the cache can't help
+    score_prompt: bool = False  # needs the logits of every prompt token, so the prefix cache can't help
     unmasking: Unmasking = field(default_factory=Unmasking)
-    embeds: bool = False  # each prompt gets an `Embedding`, and no reply
-    dimensions: int | None = None  # to cut embeddings to
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
 
     def reply_limit(self, room: int, default: int | None = None) -> int:
-        """Its cap, or `default` if it has none, within the tokens that are left."""
+        """The most tokens of a reply: `max_tokens`, or else `default`, within the `room` left in the context."""
         cap = default if self.max_tokens is None else self.max_tokens
         return room if cap is None else min(room, cap)
 
-    def refuse(self, reason: str, *lacking: str) -> None:
-        """Raises if it asks for one of these fields, its own or its sampling's."""
-        sampling, wants_json = self.sampling, any(prompt.reply_format.json_content for prompt in self.prompts)
-        asked = {
-            **vars(self),
-            **vars(sampling),
+    def refuse(self, reason: str, *features: str) -> None:
+        """Raise if the request uses one of these features, which its engine lacks."""
+        in_use = self._features_in_use()
+        for feature in features:
+            if in_use[feature]:
+                param = self._param_of(feature)
+                raise RequestError(f"{param} can't be honoured as given: {reason}", param)
+
+    def _features_in_use(self) -> dict[str, bool]:
+        sampling = self.sampling
+        return {
             "temperature": sampling.temperature > 0 and sampling.top_k != 1,
+            "presence_penalty": sampling.presence_penalty != 0,
+            "frequency_penalty": sampling.frequency_penalty != 0,
             "repetition_penalty": sampling.repetition_penalty != 1,
+            "repetition_context_size": sampling.repetition_context_size != 0,
+            "logit_bias": bool(sampling.logit_bias),
             "top_logprobs": self.top_logprobs is not None,
+            "ignore_eos": self.ignore_eos,
+            "thinking_budget": bool(self.thinking_budget),
+            "score_prompt": self.score_prompt,
+            "constraint": self.constraint is not None,
         }
-        params = {
-            "top_logprobs": "logprobs",
-            "thinking_budget": "thinking.budget_tokens",
-            "score_prompt": "echo",
-            "constraint": "response_format" if wants_json else "tools",
-        }
-        for name in filter(asked.__getitem__, lacking):
-            param = params.get(name, name)
-            raise RequestError(f"{param} can't be honoured as given: {reason}", param)
+
+    def _param_of(self, feature: str) -> str:
+        """The feature's name as a client wrote it."""
+        if feature == "constraint":
+            wants_json = any(prompt.reply_format.json_content for prompt in self.prompts)
+            return "response_format" if wants_json else "tools"
+        params = {"top_logprobs": "logprobs", "thinking_budget": "thinking.budget_tokens", "score_prompt": "echo"}
+        return params.get(feature, feature)
 
 
 @dataclass(frozen=True)
-class Logprob:
-    token: int
-    value: float
-    top: tuple[tuple[int, float], ...]
+class EmbedRequest:
+    """Each prompt gets one `Embedding`."""
+
+    prompts: tuple[Prompt, ...]
+    dimensions: int | None = None  # to cut the vectors to
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts)
 
 
-@dataclass(frozen=True)
-class Text:
-    choice: int
-    text: str
-    logprobs: tuple[Logprob, ...] = ()
-    token: int = -1  # the latest, which released this text
-
-
-@dataclass(frozen=True)
-class Reasoning:
-    choice: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Call:
-    choice: int
-    index: int  # among its choice's calls
-    name: str
-    arguments: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class PromptScores:
-    choice: int
-    logprobs: tuple[Logprob, ...]  # from the second token on
-
-
-@dataclass(frozen=True)
-class Embedding:
-    choice: int
-    vector: Any  # numpy's, in f32
-
-
-FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-@dataclass(frozen=True)
-class Finish:
-    choice: int
-    reason: FinishReason
-    stop: str | None = None  # the stop string that ended it
-
-
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int  # of those
-    prefill_tps: float
-    decode_tps: float
-    first_token_ms: float
-    drafted: int
-    accepted: int
-    output: tuple[int, ...] = ()  # from an outside engine, whose clients ask for the ids
-
-
-@dataclass(frozen=True)
-class Failure:
-    error: RequestError
-    usage: Usage | None = None  # up to that point
-
-
-# A request's last event is its `Usage` or a `Failure`.
-Event = Text | Reasoning | Call | PromptScores | Embedding | Finish | Usage | Failure
-Sink = Callable[[Event], None]  # called on the inference thread, so it must not block
+Request = GenerateRequest | EmbedRequest

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
 from warmlm import machine
 from warmlm.errors import RequestError, one_line
-from warmlm.inference.engine import Engine
+from warmlm.inference.engines.decode.cost_model import TimeShare
+from warmlm.inference.engines.decode.engine import Engine
+from warmlm.inference.engines.decode.scheduler import Scheduler
+from warmlm.inference.events import Sink
 from warmlm.inference.generator import Generator, Problem, Stepper
 from warmlm.inference.job import Job
-from warmlm.inference.pacing import TimeShare
-from warmlm.inference.request import Request, Sink
-from warmlm.inference.scheduler import Scheduler
+from warmlm.inference.request import EmbedRequest, Request
 from warmlm.kernels.backend import worker_threads
 from warmlm.settings import Settings
 
@@ -30,7 +32,7 @@ class Tenant:
     """How to load a model, each time that it is needed."""
 
     load: Callable[[Settings, Scheduler, Callable[[], None]], Stepper]  # the last argument wakes the thread
-    refuse: Callable[[Request], None] = lambda request: None  # raises for what that model can't do
+    refuse: Callable[[Any], None] = lambda request: None  # raises for what that model can't do
 
 
 class Residence(Generator):
@@ -66,7 +68,7 @@ class Residence(Generator):
         return super().figures() | (engine.figures() if engine else {})
 
     def submit(self, request: Request, sink: Sink) -> Job:
-        if not (tenant := self._embedding if request.embeds else self._generating):
+        if not (tenant := self._embedding if isinstance(request, EmbedRequest) else self._generating):
             raise RequestError("no model that can do this is served here", "model")
         tenant.refuse(request)
         return super().submit(request, sink)

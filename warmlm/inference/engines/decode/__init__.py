@@ -1,0 +1,1 @@
+"""Autoregressive decoding, with continuous batching, chunked prefill and speculative decoding."""

@@ -1,0 +1,1 @@
+"""A runner computes one forward pass of a model."""
