@@ -1,10 +1,12 @@
-"""A conversation, whichever dialect carried it."""
+"""Defines a conversation, whichever dialect carried it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+Json = Any  # what `json.loads` returns
+JsonObject = Mapping[str, Json]
 
 # A Unicode noncharacter, which marks the place of each of a message's images in its content.
 IMAGE = "\ufdd2"
@@ -23,7 +25,8 @@ class Image:
 class ToolCall:
     id: str
     name: str
-    arguments: Mapping[str, Any]
+    arguments: JsonObject
+    written: JsonObject | None = None  # the arguments as the model wrote them, if the server remembers this call
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,30 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     images: tuple[Image, ...] = ()
+    loaded_tools: tuple[str, ...] = ()  # the names of the deferred tools that this message makes available
 
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     description: str
-    parameters: Mapping[str, Any]  # a JSON schema
+    parameters: JsonObject  # a JSON schema
     strict: bool = False
+    deferred: bool = False  # the model is shown it only once a message loads it
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    variables: JsonObject = field(default_factory=dict)  # for the template
     tools: tuple[Tool, ...] = ()
     must_call: tuple[Tool, ...] = ()  # the reply has to call one of these
     parallel_calls: bool = True
-    schema: Mapping[str, Any] | None = None  # that the reply's content has to fit
+    schema: JsonObject | None = None  # that the reply's content has to fit
     continues: bool = False  # the reply goes on from the last message, which is the assistant's
+    truncate: bool = False  # old turns may be dropped to fit the context
 
 
 def join_parts(parts: Iterable[str]) -> str:
+    """Joins texts as paragraphs, leaving out the empty ones."""
     return "\n\n".join(part for part in parts if part)
