@@ -13,13 +13,17 @@ from support.pictures import data_url, saved, sign, write_vision_model
 from support.replies import FORMATS, form_for, split
 from support.servers import user
 
-from warmlm.api import anthropic, bridge, lines, openai, tokens
-from warmlm.api.embeddings import EmbeddingExchange
-from warmlm.api.fields import Fields
-from warmlm.api.openai_chat import ChatExchange
-from warmlm.api.openai_completions import CompletionExchange
-from warmlm.api.response_store import ResponseStore
-from warmlm.api.responses import ResponseExchange
+from warmlm.api.anthropic import messages as anthropic
+from warmlm.api.bridge import calls as bridge
+from warmlm.api.bridge import stdio as lines
+from warmlm.api.openai import exchange as openai
+from warmlm.api.openai import tokens
+from warmlm.api.openai.chat import ChatExchange
+from warmlm.api.openai.completions import CompletionExchange
+from warmlm.api.openai.embeddings import EmbeddingExchange
+from warmlm.api.openai.response_store import ResponseStore
+from warmlm.api.openai.responses import ResponseExchange
+from warmlm.api.parse.fields import Fields
 from warmlm.chat.messages import ToolCall
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import dump_json, json_response, read_object
@@ -227,13 +231,13 @@ class BridgeReader(Target):
         self.host, self.sent, self.logged = self.load(folder), queue.SimpleQueue(), []
         writer = mock.NonCallableMock(send=lambda message: self.sent.put(json.loads(dump_json(message))))
         for name, stand_in in {
-            "warmlm.api.bridge.LineWriter": lambda _: writer,
-            "warmlm.api.bridge.Bridge._release": lambda *_: {},
-            "warmlm.api.bridge.log.exception": lambda _: self.logged.append(sys.exception()),
+            "warmlm.api.bridge.calls.LineWriter": lambda _: writer,
+            "warmlm.api.bridge.calls.Bridge._release": lambda *_: {},
+            "warmlm.api.bridge.calls.log.exception": lambda _: self.logged.append(sys.exception()),
             "pathlib.Path.is_file": lambda _: False,
             "warmlm.models.hub.find_folder": self._find_nothing,
             "warmlm.inference.residence.Residence.configure_disk": lambda *_: 0,
-            "warmlm.api.lines.MAX_LINE_BYTES": 2000,
+            "warmlm.api.bridge.stdio.MAX_LINE_BYTES": 2000,
         }.items():
             self.enter_context(mock.patch(name, stand_in))
 

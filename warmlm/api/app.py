@@ -3,28 +3,41 @@
 from dataclasses import replace
 from functools import partial
 
-from warmlm.api import anthropic, openai, tokens
 from warmlm.api.access import Access
-from warmlm.api.embeddings import EmbeddingExchange
-from warmlm.api.metrics import MetricsRoute
-from warmlm.api.openai_chat import ChatExchange
+from warmlm.api.anthropic import messages as anthropic
+from warmlm.api.monitor.health import Status
+from warmlm.api.monitor.metrics import MetricsRoute
+from warmlm.api.openai import exchange as openai
+from warmlm.api.openai import tokens
+from warmlm.api.openai.chat import ChatExchange
+from warmlm.api.openai.embeddings import EmbeddingExchange
+from warmlm.api.openai.outside import completion_exchange
+from warmlm.api.openai.response_store import ResponseStore
+from warmlm.api.openai.responses import ResponseExchange
 from warmlm.api.page import FILES, Page
-from warmlm.api.response_store import ResponseStore
-from warmlm.api.responses import ResponseExchange
 from warmlm.api.service import Service
-from warmlm.api.socket_completions import completion_exchange
-from warmlm.api.status import Status
 from warmlm.errors import RequestError
 from warmlm.httpcore.json_body import json_response
+from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.messages import HttpError, Request, Response
 from warmlm.httpcore.router import Router
+from warmlm.inference.catalog import Catalog
+from warmlm.settings import Settings
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+def build_app(catalog: Catalog, settings: Settings, limits: Limits) -> "App":
+    """Build the application that answers HTTP for the catalog's models."""
+    service = Service(catalog, limits, settings.request_timeout)
+    return App(service, Status(catalog, settings), MetricsRoute(catalog, settings.memory_limit), Access(settings))
 
 
 class App:
     def __init__(self, service: Service, status: Status, metrics: MetricsRoute, access: Access) -> None:
         self._access, self._router = access, Router()
+        self.interrupt = service.interrupt
+        self.close = service.close
         store, page = ResponseStore(), Page()
         self._router.add("GET", "/", page.root)
         self._router.add("GET", f"{FILES}*", page.file)

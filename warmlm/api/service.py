@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol, TypeVar
 
-from warmlm.api.fields import Fields
+from warmlm.api.parse.fields import Fields
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore import messages as http
 from warmlm.httpcore.json_body import json_response, read_object

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from warmlm import machine
-from warmlm.api.bridge_generation import Generation
-from warmlm.api.fields import Fields
-from warmlm.api.images import ImageReader
-from warmlm.api.lines import MAX_LINE_BYTES, LineWriter, read_lines
-from warmlm.api.openai_chat import read_conversation
-from warmlm.api.tokens import detokenize, tokenize
+from warmlm.api.bridge.generation import Generation
+from warmlm.api.bridge.stdio import MAX_LINE_BYTES, LineWriter, read_lines
+from warmlm.api.openai.chat import read_conversation
+from warmlm.api.openai.tokens import detokenize, tokenize
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import ImageReader
 from warmlm.chat.messages import Image
 from warmlm.errors import RequestError, StartupError, one_line
 from warmlm.httpcore.json_body import parse_json

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from warmlm.api.fields import Fields
-from warmlm.api.images import ImageReader
-from warmlm.api.openai_chat import read_conversation
+from warmlm.api.openai.chat import read_conversation
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import ImageReader
 from warmlm.inference.served import ServedModel
 
 MAX_CHARACTERS = 4_000_000

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from warmlm.api.agent import (
+from warmlm.api.openai.exchange import new_id
+from warmlm.api.parse.content import (
+    Part,
+    message_of,
+    read_arguments,
+    read_content,
+    read_part,
+    read_text,
+    read_tool_result,
+)
+from warmlm.api.parse.conversation import (
     MAX_TOOLS,
     arguments_text,
     chat_request,
@@ -15,11 +25,9 @@ from warmlm.api.agent import (
     single,
     with_tools,
 )
-from warmlm.api.content import Part, message_of, read_arguments, read_content, read_part, read_text, read_tool_result
-from warmlm.api.fields import Fields
-from warmlm.api.images import ImageReader
-from warmlm.api.openai import new_id
-from warmlm.api.options import MAX_MESSAGES, MAX_PARTS
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import ImageReader
+from warmlm.api.parse.options import MAX_MESSAGES, MAX_PARTS
 from warmlm.chat.messages import Conversation, Message, ToolCall, join_parts
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore import sse

@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from warmlm.api.fields import Fields
+from warmlm.api.parse.fields import Fields
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.json_body import dump_json

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from warmlm.api.fields import shown
+from warmlm.api.parse.fields import shown
 from warmlm.chat.messages import Message
 from warmlm.errors import RequestError
 from warmlm.httpcore.json_body import dump_json, json_response

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from warmlm.api.fields import Fields, shown
+from warmlm.api.parse.fields import Fields, shown
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import RequestError
 from warmlm.inference.request import GenerateRequest, Sampling, Unmasking

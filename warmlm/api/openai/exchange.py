@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from warmlm.api.fields import Fields
+from warmlm.api.parse.fields import Fields
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError
 from warmlm.httpcore import sse

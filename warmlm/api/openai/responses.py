@@ -6,7 +6,10 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from warmlm.api.agent import (
+from warmlm.api.openai.exchange import new_id, timings, token_logprobs
+from warmlm.api.openai.response_store import ResponseStore
+from warmlm.api.openai.responses_input import read_items, read_tools
+from warmlm.api.parse.conversation import (
     arguments_text,
     chat_request,
     in_deltas,
@@ -16,12 +19,9 @@ from warmlm.api.agent import (
     single,
     with_tools,
 )
-from warmlm.api.fields import Fields
-from warmlm.api.images import ImageReader
-from warmlm.api.openai import new_id, timings, token_logprobs
-from warmlm.api.options import MAX_MESSAGES, MAX_TOP_LOGPROBS
-from warmlm.api.response_store import ResponseStore
-from warmlm.api.responses_input import read_items, read_tools
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import ImageReader
+from warmlm.api.parse.options import MAX_MESSAGES, MAX_TOP_LOGPROBS
 from warmlm.chat.messages import Conversation, Message
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore import sse

@@ -3,7 +3,7 @@
 import base64
 import re
 
-from warmlm.api.fields import Fields
+from warmlm.api.parse.fields import Fields
 from warmlm.chat.messages import Image
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.limits import Limits

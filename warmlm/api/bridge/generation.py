@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from warmlm import machine
-from warmlm.api.agent import single
-from warmlm.api.fields import Fields
-from warmlm.api.images import ImageReader
-from warmlm.api.options import read_request, refuse_lacking
+from warmlm.api.parse.conversation import single
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import ImageReader
+from warmlm.api.parse.options import read_request, refuse_lacking
 from warmlm.chat.messages import Image
 from warmlm.errors import ContextOverflow
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage

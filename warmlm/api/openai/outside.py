@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from warmlm.api.fields import Fields
-from warmlm.api.openai_completions import CompletionExchange
+from warmlm.api.openai.completions import CompletionExchange
+from warmlm.api.parse.fields import Fields
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.prompt import Prompt
 from warmlm.inference.events import Event, Usage

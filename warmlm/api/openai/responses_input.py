@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from warmlm.api.agent import MAX_TOOLS, read_tool
-from warmlm.api.content import message_of, read_arguments, read_content, read_tool_result
-from warmlm.api.fields import Fields
-from warmlm.api.images import ImageReader
-from warmlm.api.options import MAX_PARTS
-from warmlm.api.response_store import ResponseStore
+from warmlm.api.openai.response_store import ResponseStore
+from warmlm.api.parse.content import message_of, read_arguments, read_content, read_tool_result
+from warmlm.api.parse.conversation import MAX_TOOLS, read_tool
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import ImageReader
+from warmlm.api.parse.options import MAX_PARTS
 from warmlm.chat.messages import Message, Tool, ToolCall, join_parts
 
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

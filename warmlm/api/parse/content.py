@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from warmlm.api.fields import Fields
-from warmlm.api.images import ImageReader, is_image_part
-from warmlm.api.options import MAX_PARTS
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import ImageReader, is_image_part
+from warmlm.api.parse.options import MAX_PARTS
 from warmlm.chat.messages import IMAGE, Image, Message, Role, join_parts
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.json_body import parse_json
