@@ -67,6 +67,13 @@ class ServedModel:
     def problem(self) -> "Problem | None":
         return self.engine.problem
 
+    @property
+    def weight_bytes(self) -> int:
+        return self.local.engine.runner.weight_bytes
+
+    def stats(self) -> dict[str, int]:
+        return self.engine.figures()
+
     def submit(self, request: Request, sink: Sink) -> "Job":
         return self.engine.submit(request, sink)
 
