@@ -7,6 +7,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include(warmlm/kernels/src/core.cmake)
+include(warmlm/kernels/src/tiers.cmake)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 function(ask_python variable)
@@ -21,9 +22,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(MLX CONFIG REQUIRED)
 
 # NB_DOMAIN lets this module take and return MLX's own Python arrays.
-set(src warmlm/kernels/src)
-nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx
-                    ${src}/module.cpp ${src}/plan.cpp ${src}/primitives.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx ${module_sources})
 target_link_libraries(_native PRIVATE core mlx)
 install(TARGETS _native LIBRARY DESTINATION warmlm/kernels)
 

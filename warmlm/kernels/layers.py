@@ -9,8 +9,7 @@ from mlx import nn
 from mlx.nn.layers import distributed
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from warmlm.kernels.ops import FLOATS
-
+FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 _PARTS = ("weight", "scales", "biases")
 
 
@@ -79,12 +78,21 @@ class PackedEmbedding(_Packed):
 
 class PackedExperts(_Packed):
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> Any:
-        rows = (*mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2])
-        if self.storage.packed is None:
-            return mx.zeros((*rows, self.storage.rows))
-        experts = mx.broadcast_to(indices.astype(mx.int32)[..., None, None], (*rows, 1))
-        y = self.storage.packed.route(mx.broadcast_to(x.astype(mx.float32), (*rows, self.storage.columns)), experts)
-        return y + mx.expand_dims(self["bias"][indices], -2) if "bias" in self else y
+        storage = self.storage
+        leading = (*mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2])
+        if storage.packed is None:
+            return mx.zeros((*leading, storage.rows))
+        if indices.dtype not in (mx.int32, mx.uint32):
+            indices = indices.astype(mx.int32)
+        x = x.astype(mx.float32)
+        if x.shape[-2] == 1 and x.shape[:-2] in (indices.shape, (*indices.shape[:-1], 1)):
+            # All of a token's experts are one row of the kernel.
+            x = x.reshape(*indices.shape[:-1], -1)
+        else:
+            x = mx.broadcast_to(x, (*leading, storage.columns))
+            indices = mx.broadcast_to(indices[..., None, None], (*leading, 1))
+        bias = self["bias"].flatten() if "bias" in self else None
+        return storage.packed.route(x, indices, bias).reshape(*leading, storage.rows)
 
 
 # Exact classes only: a subclass may compute something else.

@@ -4,26 +4,25 @@ find_package(Threads REQUIRED)
 
 # The compiler may fuse no multiply and add of its own accord: each would round differently in
 # different tiles, and a token's result would depend on its batch.
-set(arithmetic -O3 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
+set(arithmetic -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
 
-add_library(core STATIC ${here}/ops.cpp ${here}/pool.cpp ${here}/row_ops.cpp ${here}/tiers.cpp
-                        ${here}/weights.cpp)
+include(${here}/plan.cmake)
+set(core_sources pool.cpp weights/matmul.cpp weights/ops.cpp weights/weights.cpp
+                 ${row_sources})
+set(module_sources module.cpp weights/bindings.cpp ${row_module_sources})
+list(TRANSFORM core_sources PREPEND ${here}/)
+list(TRANSFORM module_sources PREPEND ${here}/)
+
+add_library(core STATIC ${core_sources})
 target_compile_options(core PRIVATE ${arithmetic})
 target_include_directories(core PUBLIC ${here})
 target_link_libraries(core PUBLIC Threads::Threads)
 
-function(add_tier name layer)
-  add_library(${name} OBJECT ${here}/tier/tier.cpp)
-  target_compile_definitions(${name} PRIVATE WARMLM_TIER=${name} WARMLM_VECTOR_LAYER="${layer}")
-  target_compile_options(${name} PRIVATE ${arithmetic} ${ARGN})
-  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+# Compiles tier/PART.cpp over a vector layer, into the table of kernels NAME_PART.
+function(add_kernels name part layer)
+  set(table ${name}_${part})
+  add_library(${table} OBJECT ${here}/tier/${part}.cpp)
+  target_compile_definitions(${table} PRIVATE WARMLM_TABLE=${table} WARMLM_VECTOR_LAYER="${layer}")
+  target_compile_options(${table} PRIVATE ${arithmetic} ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${table}>)
 endfunction()
-
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
-  add_tier(neon neon.h)
-  add_tier(neon_dot neon.h -march=armv8.2-a+dotprod)
-else()
-  add_tier(avx2 avx2.h -mavx2 -mfma -mf16c)
-  add_tier(avx512 avx512.h -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c
-           -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 warns of its own headers
-endif()

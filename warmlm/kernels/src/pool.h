@@ -5,6 +5,8 @@
 
 namespace warmlm {
 
+inline int divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
 // The count includes the calling thread, so 1 ends every worker.
 void set_threads(int count);
 int thread_count();
@@ -20,7 +22,8 @@ void parallel_for(int count, size_t work, const Task& task) {
     for (int i = 0; i < count; ++i) task(i);
     return;
   }
-  run_tasks(count, [](const void* context, int i) { (*(const Task*)context)(i); }, &task);
+  run_tasks(
+      count, [](const void* context, int i) { (*(const Task*)context)(i); }, &task);
 }
 
 }  // namespace warmlm

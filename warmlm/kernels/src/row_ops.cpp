@@ -24,30 +24,6 @@ const float* optional(Inputs in, size_t index, int row) {
 
 }  // namespace
 
-RowOp embedding_op(SharedWeights weights) {
-  return [=](Inputs in, Rows out, const Batch& batch) {
-    for_each_row(batch, out.width, [&](int row) {
-      weights->read_row(std::clamp(in[0].integer(row), 0, weights->rows - 1), out[row]);
-    });
-  };
-}
-
-RowOp linear_op(SharedWeights weights) {
-  return [=](Inputs in, Rows out, const Batch& batch) {
-    matmul(*weights, 0, in[0], out, batch.rows);
-    if (in.size() == 1) return;
-    for_each_row(batch, out.width, [&](int row) {
-      weights->tier.combine(Arithmetic::add, out[row], in[1][row], out[row], out.width);
-    });
-  };
-}
-
-RowOp experts_op(SharedWeights weights) {
-  return [=](Inputs in, Rows out, const Batch& batch) {
-    routed_matmul(*weights, in[1], in[0], out, batch.rows);
-  };
-}
-
 RowOp rms_norm_op(const Tier& tier, int size, float eps) {
   return [=, &tier](Inputs in, Rows out, const Batch& batch) {
     for_each_row(batch, out.width, [&](int row) {

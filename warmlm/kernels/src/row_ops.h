@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "ops.h"
+#include "attention.h"
 
 namespace warmlm {
 
@@ -27,12 +27,8 @@ struct Batch {
 };
 
 using RowOp = std::function<void(const std::vector<Rows>& inputs, Rows output, const Batch&)>;
-using SharedWeights = std::shared_ptr<const Weights>;
 
 // Each comment lists the operation's inputs. Those in brackets are optional.
-RowOp embedding_op(SharedWeights);                    // token id
-RowOp linear_op(SharedWeights);                       // x, [bias]
-RowOp experts_op(SharedWeights);                      // x, expert
 RowOp rms_norm_op(const Tier&, int size, float eps);  // x, [weight]
 RowOp layer_norm_op(const Tier&, float eps);          // x, weight, [bias]
 RowOp activation_op(const Tier&, Activation);         // gate, [factor]

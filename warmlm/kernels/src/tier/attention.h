@@ -4,7 +4,8 @@
 // weight zero, which change nothing, and its softmax counts lanes from its own first key.
 #pragma once
 
-#include "vector.h"
+#include "../row_jobs.h"
+#include "functions.h"
 
 namespace {
 
@@ -39,8 +40,7 @@ template <class T, int Rows, int Size>
   const T* const all_keys = (const T*)job.kv.keys;
   float* const scores = job.scores + row * score_stride;
   const float* queries[Rows];
-  WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
-    queries[r] = job.queries[row + r].query;
+  WARMLM_UNROLL for (int r = 0; r < Rows; ++r) queries[r] = job.queries[row + r].query;
   for (int key = keys.first; key < keys.end; key += kKeyTile) {
     const T* rows[kKeyTile];
     WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
@@ -50,12 +50,10 @@ template <class T, int Rows, int Size>
     F32 sums[Rows][kKeyTile] = {};
     for (int d = 0; d < size; d += kLanes) {
       F32 query[Rows];
-      WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
-        query[r] = load(queries[r] + d);
+      WARMLM_UNROLL for (int r = 0; r < Rows; ++r) query[r] = load(queries[r] + d);
       WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
         F32 part = load(rows[k] + d);
-        WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
-          sums[r][k] = fma(query[r], part, sums[r][k]);
+        WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][k] = fma(query[r], part, sums[r][k]);
       }
     }
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -100,25 +98,21 @@ template <class T, int Rows, int Vectors>
   F32 sums[Rows][Vectors];
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
     const float* output = job.queries[row + r].output + column;
-    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v)
-      sums[r][v] = load(output + v * kLanes);
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(output + v * kLanes);
   }
   const T* values = (const T*)job.kv.values + keys.first * stride + column;
   for (int key = keys.first; key < keys.end; ++key, values += stride) {
     if (row == 0) prefetch_row(values + kKeyBlock * stride, Vectors * kLanes);
     F32 weights[Rows];
-    WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
-      weights[r] = splat(scores[r * score_stride + key]);
+    WARMLM_UNROLL for (int r = 0; r < Rows; ++r) weights[r] = splat(scores[r * score_stride + key]);
     WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) {
       F32 part = load(values + v * kLanes);
-      WARMLM_UNROLL for (int r = 0; r < Rows; ++r)
-        sums[r][v] = fma(weights[r], part, sums[r][v]);
+      WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(weights[r], part, sums[r][v]);
     }
   }
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
     float* output = job.queries[row + r].output + column;
-    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v)
-      store(output + v * kLanes, sums[r][v]);
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) store(output + v * kLanes, sums[r][v]);
   }
 }
 

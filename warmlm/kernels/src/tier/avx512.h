@@ -5,7 +5,6 @@
 
 namespace {
 
-constexpr const char* kName = "avx512";
 constexpr int kLanes = 16;
 constexpr int kPanelVectors = 2;
 // Input rows that fit the registers at once, for each kind of weights.

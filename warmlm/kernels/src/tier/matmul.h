@@ -1,6 +1,7 @@
 // One panel of weights times a batch of rows. jobs.h describes the layouts.
 #pragma once
 
+#include "../weights/jobs.h"
 #include "vector.h"
 
 namespace {
@@ -33,8 +34,7 @@ void quantize_row(const Format& format, const float* row, uint8_t* blocks, size_
       totals += codes;
     }
     int pairs[2] = {};  // of each four columns: the first two, and the last two
-    WARMLM_UNROLL for (int i = 0; i < kLanes; ++i)
-      pairs[i / 2 % 2] += totals[i];
+    WARMLM_UNROLL for (int i = 0; i < kLanes; ++i) pairs[i / 2 % 2] += totals[i];
     auto start = format.bits == 4 ? Dot<4>::start : Dot<8>::start;
     BlockTail tail = {scale, sum_of(sum), start(pairs[0], pairs[1]), 0};
     __builtin_memcpy(blocks + group, &tail, sizeof tail);
@@ -98,8 +98,7 @@ template <int Bits, int Group, bool Unpacked, int Rows>
     I32 dots[Rows][kPanelVectors];
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
       I32 start = splat_word(blocks + r * kBlock + Group + offsetof(BlockTail, start));
-      WARMLM_UNROLL for (I32& dot : dots[r])
-        dot = start;
+      WARMLM_UNROLL for (I32& dot : dots[r]) dot = start;
     }
     if constexpr (Bits == 4 && !Unpacked) {
       WARMLM_UNROLL for (int word = 0; word < Group / 8; ++word) {
@@ -168,8 +167,7 @@ template <class T, int Rows>
   size_t column = 0;
   for (; column + kFloatColumnsAStep <= size_t(columns); column += kFloatColumnsAStep) {
     prefetcher.step();
-    WARMLM_UNROLL for (int i = 0; i < kFloatColumnsAStep; ++i)
-      add_column(column + i);
+    WARMLM_UNROLL for (int i = 0; i < kFloatColumnsAStep; ++i) add_column(column + i);
   }
   for (; column < size_t(columns); ++column) add_column(column);
   shared = prefetcher;

@@ -5,7 +5,6 @@
 
 namespace {
 
-constexpr const char* kName = "neon";
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
 // Input rows that fit the registers at once, for each kind of weights.

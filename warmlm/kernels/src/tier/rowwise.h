@@ -1,7 +1,8 @@
 // Operations on one row of activations.
 #pragma once
 
-#include "vector.h"
+#include "../row_jobs.h"
+#include "functions.h"
 
 namespace {
 
@@ -59,8 +60,7 @@ inline F32 gelu(F32 x) {
   const F32 z = abs(x) * splat(0.707106781f), t = splat(1) / fma(z, splat(0.3275911f), splat(1));
   F32 series = splat(1.061405429f);
   constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  WARMLM_UNROLL for (float term : kTerms)
-    series = fma(series, t, splat(term));
+  WARMLM_UNROLL for (float term : kTerms) series = fma(series, t, splat(term));
   return fma(abs(x) * splat(-0.5f), series * t * exp(-z * z), max(splat(0), x));
 }
 

@@ -1,7 +1,7 @@
 // The vector layer: one instruction set's header, and what is built on it for all of them.
 #pragma once
 
-#include "../jobs.h"
+#include "../rows.h"
 
 namespace {
 enum class Half : uint16_t {};
@@ -60,44 +60,12 @@ inline float sum_of(F32 x) {
 
 inline float max_of(F32 x) {
   float largest = x[0];
-  WARMLM_UNROLL for (int i = 1; i < kLanes; ++i)
-    largest = x[i] > largest ? x[i] : largest;
+  WARMLM_UNROLL for (int i = 1; i < kLanes; ++i) largest = x[i] > largest ? x[i] : largest;
   return largest;
 }
 
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the float.
 inline I32 nearest(F32 x) { return (I32)(x + splat(12582912.f)) - 0x4b400000; }
-
-// Exactly zero below -80, so that no denormal slows later arithmetic. NaN stays NaN.
-inline F32 exp(F32 x) {
-  F32 bounded = min(splat(80), max(splat(-80), x));
-  I32 twos = nearest(bounded * splat(1.44269504f));
-  F32 n = to_floats(twos);
-  F32 rest = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), bounded));
-  F32 series = splat(1.f / 720);
-  constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-  WARMLM_UNROLL for (float term : kTerms)
-    series = fma(series, rest, splat(term));
-  return (F32)((I32)(series * (F32)((twos + 127) << 23)) & ~(x < splat(-80)));
-}
-
-struct Turn {
-  F32 sine, cosine;
-};
-
-inline Turn turn_by(F32 angle) {
-  I32 halves = nearest(angle * splat(0.318309886f));
-  F32 n = to_floats(halves);
-  // Pi in two parts, so that the remainder stays accurate at positions in the millions.
-  F32 rest = fma(n, splat(8.74227766e-8f), fma(n, splat(-3.14159274f), angle));
-  F32 square = rest * rest, sine = splat(1), cosine = splat(1);
-  WARMLM_UNROLL for (int k = 14; k > 0; k -= 2) {
-    sine = fma(sine * square, splat(-1.f / (k * (k + 1))), splat(1));
-    cosine = fma(cosine * square, splat(-1.f / (k * (k - 1))), splat(1));
-  }
-  I32 sign = halves << 31;
-  return {(F32)((I32)(sine * rest) ^ sign), (F32)((I32)cosine ^ sign)};
-}
 
 template <int N>
 struct Count {

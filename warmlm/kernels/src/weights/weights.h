@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "../tier.h"
 #include "jobs.h"
 
 namespace warmlm {
@@ -30,7 +31,7 @@ class Weights {
 
   const Tier& tier;
   const Format format;
-  const int count, rows, panels;
+  const int count, rows, columns, panels;
 
  private:
   std::shared_ptr<uint8_t> data_;

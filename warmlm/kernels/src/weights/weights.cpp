@@ -6,7 +6,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "pool.h"
+#include "../pool.h"
 
 namespace warmlm {
 namespace {
@@ -93,12 +93,13 @@ void pack_row(const Source& source, const Format& format, size_t row, uint8_t* p
 
 Weights::Weights(const Tier& tier, const Source& source)
     : tier(tier),
-      format(format_for(source, tier.panel_rows)),
+      format(format_for(source, tier.matmul->panel_rows)),
       count(source.count),
       rows(source.rows),
-      panels((rows + tier.panel_rows - 1) / tier.panel_rows),
+      columns(source.columns),
+      panels((rows + tier.matmul->panel_rows - 1) / tier.matmul->panel_rows),
       data_(allocate(bytes())) {
-  const int lanes = tier.panel_rows;
+  const int lanes = tier.matmul->panel_rows;
   const auto pack = source.type == Float::f32 ? pack_row<uint32_t> : pack_row<uint16_t>;
   parallel_for(count * panels, bytes(), [&](int index) {
     const int matrix = index / panels, first = index % panels * lanes;
@@ -110,7 +111,7 @@ Weights::Weights(const Tier& tier, const Source& source)
 }
 
 void Weights::read_row(int row, float* out) const {
-  const int lanes = tier.panel_rows, lane = row % lanes;
+  const int lanes = tier.matmul->panel_rows, lane = row % lanes;
   const uint8_t* record = panel(0, row / lanes);
   const size_t size = size_of(format.type);
   if (!format.bits) {

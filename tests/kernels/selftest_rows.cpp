@@ -1,0 +1,75 @@
+// Checks attention and the row kernels against scalar arithmetic.
+#include "attention.h"
+#include "selftest.h"
+
+namespace {
+
+void check_attention(int size, Float type) {
+  const int keys = 150, count = 8;
+  auto q = numbers(count * size), k = numbers(keys * size), v = numbers(keys * size);
+  const auto stored_keys = stored(k, type), stored_values = stored(v, type);
+  std::vector<float> out(count * size), alone(size);
+  Head head = {
+      {stored_keys.data(), stored_values.data(), size_t(size), size_t(size), size, size, type}, {}};
+  for (int i = 0; i < count; ++i) {
+    head.queries.push_back(
+        {&q[i * size], &out[i * size], 5 * i, 3 + 21 * i, nullptr, nullptr, i % 2 ? 1 : -INFINITY});
+  }
+  attention(tier, {&head, 1}, 0.1f);
+  for (const Query& query : head.queries) {
+    Head single = {head.kv, {query}};
+    single.queries[0].output = alone.data();
+    attention(tier, {&single, 1}, 0.1f);
+    std::vector<double> sums(size);
+    double total = std::exp(query.sink);
+    for (int key = query.first; key < query.end; ++key) {
+      double score = 0;
+      for (int d = 0; d < size; ++d) score += 0.1 * query.query[d] * k[key * size + d];
+      total += std::exp(score);
+      for (int d = 0; d < size; ++d) sums[d] += std::exp(score) * v[key * size + d];
+    }
+    for (int d = 0; d < size; ++d) {
+      expect("attention", query.output[d], sums[d] / total, 1e-5);
+      expect("attention of one query", alone[d], query.output[d], 0);
+    }
+  }
+}
+
+void check_rowwise(int size) {
+  const auto x = numbers(size), w = numbers(size);
+  std::vector<float> y(size);
+  double squares = 0;
+  for (float value : x) squares += value * value;
+  tier.rms_norm(x.data(), w.data(), 0.5f, y.data(), size);
+  for (int i = 0; i < size; ++i)
+    expect("norm", y[i], x[i] * w[i] / std::sqrt(squares / size + 0.5), 1e-5);
+  tier.activate(Activation::silu, x.data(), w.data(), y.data(), size);
+  for (int i = 0; i < size; ++i) expect("swiglu", y[i], x[i] * w[i] / (1 + std::exp(-x[i])), 1e-5);
+  tier.activate(Activation::gelu, x.data(), nullptr, y.data(), size);
+  for (int i = 0; i < size; ++i)
+    expect("gelu", y[i], x[i] * std::erfc(-x[i] / std::sqrt(2)) / 2, 1e-5);
+  double mean = 0;
+  for (float value : x) mean += value / size;
+  tier.layer_norm(x.data(), w.data(), x.data(), 0.5f, y.data(), size);
+  for (int i = 0; i < size; ++i) {
+    expect("layer norm", y[i],
+           (x[i] - mean) * w[i] / std::sqrt(squares / size - mean * mean + 0.5) + x[i], 1e-5);
+  }
+  tier.combine(Arithmetic::add, x.data(), w.data(), y.data(), size);
+  for (int i = 0; i < size; ++i) expect("add", y[i], x[i] + w[i], 0);
+  tier.rotate({size, size, false, w.data()}, 30001, x.data(), y.data(), 1);
+  for (int i = 0; i < size / 2; ++i) {
+    const double angle = 30001.0 * w[i], a = x[i], b = x[size / 2 + i];
+    expect("rope", y[i], a * std::cos(angle) - b * std::sin(angle), 1e-5);
+    expect("rope", y[size / 2 + i], a * std::sin(angle) + b * std::cos(angle), 1e-5);
+  }
+}
+
+}  // namespace
+
+void check_row_kernels() {
+  for (Float type : {Float::f32, Float::f16, Float::bf16}) {
+    for (int size : {16, 64, 80}) check_attention(size, type);
+  }
+  for (int size : {2, 38, 64, 130}) check_rowwise(size);
+}

@@ -1,0 +1,18 @@
+// Attention, shared out over the threads. Knows nothing of MLX.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "tier.h"
+
+namespace warmlm {
+
+struct Head {
+  KeysAndValues kv;
+  std::vector<Query> queries;
+};
+
+void attention(const Tier& tier, std::span<Head> heads, float scale);
+
+}  // namespace warmlm

@@ -1,0 +1,16 @@
+# Adds the tiers of the target architecture to `core`. tier.cpp chooses among them at run time.
+target_sources(core PRIVATE ${here}/tier.cpp)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_kernels(neon rows neon.h)
+  add_kernels(neon matmul neon.h)
+  add_kernels(neon_dot matmul neon.h -march=armv8.2-a+dotprod)
+else()
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vnni
+             -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 warns of its own headers
+  add_kernels(avx2 rows avx2.h ${avx2})
+  add_kernels(avx2 matmul avx2.h ${avx2})
+  add_kernels(avx512 rows avx512.h ${avx512})
+  add_kernels(avx512 matmul avx512.h ${avx512})
+endif()

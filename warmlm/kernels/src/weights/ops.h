@@ -1,0 +1,36 @@
+// The layers that have weights, as row operations.
+//
+// Each is a named type, so that a plan can recognise it with `RowOp::target` and give layers that
+// share an input to one call in matmul.h.
+#pragma once
+
+#include "../row_ops.h"
+#include "matmul.h"
+
+namespace warmlm {
+
+// Inputs: a token id.
+struct EmbeddingOp {
+  std::shared_ptr<const Weights> weights;
+  void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
+};
+
+// Inputs: x, and perhaps a bias.
+struct LinearOp {
+  std::shared_ptr<const Weights> weights;
+  void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
+};
+
+// Inputs: x, the chosen experts, and perhaps every expert's bias end to end.
+struct ExpertsOp {
+  std::shared_ptr<const Weights> weights;
+  void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
+};
+
+// Inputs: x.
+struct PerHeadOp {
+  std::shared_ptr<const Weights> weights;
+  void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
+};
+
+}  // namespace warmlm
