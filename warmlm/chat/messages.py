@@ -18,7 +18,11 @@ class Image:
     low_detail: bool
     digest: bytes  # of the pixels
     tokens: tuple[int, ...] = field(repr=False)  # that stand for it in a prompt
-    placeholder: int  # among those, the token whose embedding the encoder gives; a template writes it once
+    placeholder: int  # among those, the token whose embedding the encoder gives
+    marker: int | None = None  # the token that a template writes once for the image, if it is not the placeholder
+    margin: str = ""  # text that goes on both sides of the marker, before the prompt is tokenised
+    grid: tuple[int, int] | None = None  # rows and columns of its placeholders, for a model with M-RoPE
+    bidirectional: bool = False  # whether its placeholders attend to each other both ways
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 from warmlm.chat.call_formats import DESCRIBED, HARMONY, CallFormat, as_function, formats_for
 from warmlm.chat.messages import IMAGE, Conversation, Message, Tool, ToolCall, join_parts
 from warmlm.chat.reply import ReplyFormat, ReplySplitter
+from warmlm.chat.templates.jinja import JinjaRenderer
 from warmlm.errors import RequestError, one_line
 
 # For a model with no template. A reply's own leading space is kept, so that the next turn matches the cache.
@@ -45,7 +46,7 @@ Render = Callable[..., str]  # takes messages as dicts, and the template's varia
 
 
 class Template:
-    def __init__(self, render: Render, source: str, reserved: Iterable[str]) -> None:
+    def __init__(self, render: Render, source: str, reserved: Iterable[str] = ("chat_template",)) -> None:
         """`reserved` are the names that `render` would take as options, and not pass to the template."""
         self.source = source
         self._render, self._reserved = render, {*reserved, "messages", "tools"}
@@ -58,6 +59,21 @@ class Template:
         self._takes_late_system = self._shows([user, reply, system, Message("user", "<4>")], "<3>", "<1>", "<4>")
         self._takes_developer = "developer" in source and self._shows([Message("developer", "<1>"), user], "<1>")
         self.call_format = next(filter(self._writes, formats_for(source)), DESCRIBED)
+
+    @classmethod
+    def from_jinja(cls, source: str | Mapping[str, str] | None, special_tokens: Mapping[str, Any]) -> "Template":
+        """Takes a tokenizer's `chat_template` and `special_tokens_map`. Raises ValueError if the template is bad."""
+        sources = source if isinstance(source, Mapping) else {"default": FALLBACK if source is None else source}
+        text = "".join(sources.values())
+        if not text.strip():
+            raise ValueError("it is empty")
+        try:
+            return cls(JinjaRenderer(sources, special_tokens), text)
+        except Exception as error:
+            raise ValueError(one_line(error)) from None
+
+    def apply(self, conversation: Conversation, *, generation_prompt: bool = True) -> str:
+        return self.render(conversation, self.call_format, generation_prompt=generation_prompt)
 
     def render(self, conversation: Conversation, calls: CallFormat, *, generation_prompt: bool = True) -> str:
         """`calls` is `call_format`, or `DESCRIBED` to keep the tools away from the template."""
