@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, StartupError
-from warmlm.models.hub import read_json, read_json_list
+from warmlm.models.files import read_json, read_json_list
 
 Floats = NDArray[np.float32]
 

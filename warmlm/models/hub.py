@@ -1,17 +1,17 @@
 """Finds a model's folder: one that the user named, or a download from the Hugging Face Hub."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 
 from warmlm.errors import StartupError, one_line
 from warmlm.machine import user_path
+from warmlm.models.files import read_json as read_json
+from warmlm.models.folder import is_whole
 
-_TOKENIZER_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 _GGUF = "{} is GGUF, which warmlm does not read; give it the model's safetensors version, with --quantize 4."
 
 
@@ -26,45 +26,19 @@ def find_folder(name: str, revision: str | None = None, *, weights: bool = True)
             raise StartupError(f"--revision is for a Hub id, and {name} is a folder.")
     else:
         path = _download(name, revision, weights)
-    if weights and not _is_whole(path):
+    if weights and not is_whole(path):
         if any(path.glob("*.gguf")) or name.lower().endswith("gguf"):
             raise StartupError(_GGUF.format(name))
         raise StartupError(f"{name} lacks config.json or its model*.safetensors files, so MLX can't load it.")
     return path
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty for a file that is not there."""
-    if not isinstance(value := _parse(path, {}), dict):
-        raise StartupError(f"{path} does not hold a JSON object.")
-    return value
-
-
-def read_json_list(path: Path) -> list[dict[str, Any]]:
-    if not (isinstance(value := _parse(path, []), list) and all(isinstance(each, dict) for each in value)):
-        raise StartupError(f"{path} does not hold a list of JSON objects.")
-    return value
-
-
-def _parse(path: Path, absent: object) -> Any:
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else absent
-    except (OSError, ValueError) as error:
-        raise StartupError(f"can't read {path}: {one_line(error)}.") from None
-
-
-def _is_whole(folder: Path) -> bool:
-    shards = [path.name for path in folder.glob("model*.safetensors")]
-    total = shards[0].removesuffix(".safetensors").partition("-of-")[2] if shards else ""
-    return (folder / "config.json").is_file() and len(shards) >= (int(total) if total.isdigit() else 1)
-
-
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    patterns = _TOKENIZER_FILES + ["model*.safetensors"] * weights
+    patterns = SMALL_FILES + ["model*.safetensors"] * weights
     # What is here already is used as it is, so a start needs no network and a model never changes unasked.
     with suppress(Exception):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
-        if _is_whole(folder) if weights else (folder / "tokenizer_config.json").exists():
+        if is_whole(folder) if weights else (folder / "tokenizer_config.json").exists():
             return folder
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))

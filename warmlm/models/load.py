@@ -1,41 +1,152 @@
-"""Builds a model from its folder lazily, in this order: load, quantise, adapter or split."""
+"""Turns a checkpoint into a model in memory, in this order: read, quantise, shard."""
 
+import json
+import logging
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx_lm.tuner.lora import LoRALinear
-from mlx_lm.utils import load_adapters, load_model
+from mlx.utils import tree_flatten
 
-from warmlm.cache.folder import quantized_folder
 from warmlm.errors import StartupError, one_line
-from warmlm.inference.budget import refuse_if_too_large
-from warmlm.inference.kv.identity import files_digest
-from warmlm.inference.kv.state import arrays_in
-from warmlm.models import quantize as quantized
-from warmlm.models.families import bert, llada
-from warmlm.models.families.dflash import ARCHITECTURE, DFlash, DFlashConfig
-from warmlm.models.families.layers import Config
-from warmlm.models.hub import read_json
+from warmlm.models import copies
+from warmlm.models import quantize as quantizer
+from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, do_nothing
+from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.kinds import Kind
 from warmlm.settings import Settings
 
-_ENCODERS: dict[str, tuple[type, type]] = {
-    **dict.fromkeys(bert.MODEL_TYPES, (bert.Bert, Config)),
-    **dict.fromkeys(llada.MODEL_TYPES, (llada.LLaDA, Config)),
-}
+log = logging.getLogger(__name__)
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    settings: Settings,
+    *,
+    kind: Kind | None = None,
+    vision: bool = False,
+    shard: Callable[[nn.Module], None] | None = None,
+    check_size: CheckSize | None = None,
+    between_steps: BetweenSteps | None = None,
+) -> nn.Module:
+    """Return the model, with lazy weights. No weight is kept in memory until `check_size` has accepted them all.
+
+    `shard` cuts the model down to this rank's shard. --quantize leaves a checkpoint that is quantised already as it is.
+    """
+    reader = _Reader(checkpoint, kind or checkpoint.kind, settings, vision, between_steps or do_nothing)
+    copies.remove_abandoned(settings.cache_root)
+    stored_bits = checkpoint.config.quantized_bits
+    new_bits = settings.quantize if stored_bits is None else None
+    folder = reader.copy_folder(new_bits) if new_bits else None
+
+    kept = reader.read_copy(folder) if folder else None
+    model = kept or reader.read(checkpoint)
+    if new_bits and not kept:
+        quantizer.quantize(model.language_model if vision else model, new_bits)
+    if shard:
+        shard(model)
+    if check_size:
+        check_size(sum(array.nbytes for array in weights_of(model).values()), new_bits or stored_bits)
+    # Writing a copy takes the whole model in memory, which a rank need not have room for.
+    if new_bits and folder and not kept and not shard and reader.write_copy(model, new_bits, folder):
+        return reader.read_copy(folder) or model  # lazy again, so that repacking never holds the weights twice
+    return model
+
+
+def refuse_requantizing(checkpoint: Checkpoint, settings: Settings) -> None:
+    """Raise `StartupError` if --quantize asks for other bits than a quantised checkpoint has."""
+    if settings.quantize and checkpoint.config.quantized_bits not in (None, settings.quantize):
+        raise StartupError(f"{checkpoint.name} is quantised already; drop --quantize, or give the unquantised model.")
+
+
+def weights_of(model: nn.Module) -> dict[str, mx.array]:
+    """Return the model's arrays by their dotted names."""
+    return dict(tree_flatten(model.parameters()))
+
+
+def read_weights(model: nn.Module, between_steps: BetweenSteps | None = None) -> None:
+    """Bring lazy weights into memory one tensor at a time, so that what they are made from is never all there."""
+    for array in weights_of(model).values():
+        mx.eval(array)
+        if between_steps:
+            between_steps()
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads one checkpoint, or its quantised copy, for one kind of job."""
+
+    original: Checkpoint
+    kind: Kind
+    settings: Settings
+    vision: bool
+    between_steps: BetweenSteps
+
+    def read(self, source: Checkpoint) -> nn.Module:
+        trusted = self.settings.trust_remote_code
+        if not self.vision:
+            return source.read_model(self.kind, trust_remote_code=trusted, between_steps=self.between_steps)
+        from warmlm.models.vision.model import read_vision_model
+
+        try:
+            return read_vision_model(source.path, trusted)[0]
+        except Exception as error:
+            raise StartupError(f"mlx-vlm can't load {source.name}: {one_line(error)}.") from None
+
+    def copy_folder(self, bits: int) -> Path | None:
+        """Return where the copy belongs, or None for a model whose own code or format can't be kept with it."""
+        if self.original.format != "safetensors" or self.original.config.values.get("model_file"):
+            return None
+        return copies.copy_folder(self.settings.cache_root, self.original, self.kind, bits)
+
+    def read_copy(self, folder: Path) -> nn.Module | None:
+        """Return the kept model. A damaged copy is removed, so that it is made again."""
+        if not folder.is_dir():
+            return None
+        try:
+            model = self.read(copies.QuantizedCopy(self.original.name, folder, self.original.config.overrides))
+        except StartupError as error:
+            log.warning("the kept copy of %s is damaged, so it is quantised again", self.original.name)
+            log.debug("%s", error)
+            shutil.rmtree(folder, ignore_errors=True)
+            return None
+        with suppress(OSError):  # a read-only cache still serves
+            copies.complete(folder, self.original, self.between_steps)
+        return model
+
+    def write_copy(self, model: nn.Module, bits: int, folder: Path) -> bool:
+        """Keep the quantised model. Return False if the disk would not take it."""
+        weights = weights_of(model)
+        config = self.original.config
+        quantization = {"group_size": quantizer.GROUP_SIZE, "bits": bits}
+
+        def fill(unfinished: Path) -> None:
+            read_weights(model, self.between_steps)
+            mx.save_safetensors(str(unfinished / copies.WEIGHTS), weights, {"format": "mlx"})
+            (unfinished / "config.json").write_text(json.dumps(config.values | {"quantization": quantization}))
+            copies.complete(unfinished, self.original, self.between_steps)
+
+        try:
+            copies.write_copy(folder, sum(array.nbytes for array in weights.values()), fill)
+        except (OSError, RuntimeError) as error:
+            if not folder.is_dir():  # or another server was quicker
+                log.warning("can't keep the quantised weights in %s: %s", folder.parent, one_line(error))
+        return folder.is_dir()
+
+
+# Until their callers have moved to `Checkpoint`.
 
 
 def is_dflash(folder: Path) -> bool:
-    return ARCHITECTURE in (read_json(folder / "config.json").get("architectures") or ())
+    return FolderCheckpoint("", folder).kind is Kind.DRAFTER
 
 
 def quantized_bits(folder: Path) -> int | None:
-    config = read_json(folder / "config.json")
-    settings = config.get("quantization") or config.get("quantization_config")
-    return settings.get("bits", 0) if isinstance(settings, dict) else None
+    return FolderCheckpoint("", folder).config.quantized_bits
 
 
 def build_model(
@@ -43,78 +154,24 @@ def build_model(
     folder: Path,
     settings: Settings,
     *,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     vision: bool = False,
-    split: Callable[[Any], None] | None = None,
-) -> Any:
-    """No weight is read until all are known to fit. `split` cuts the model down to this machine's share."""
-    config = read_json(folder / "config.json")
-    if (own_code := config.get("model_file")) and not settings.trust_remote_code:
-        raise StartupError(f"{name} brings its own Python code; pass --trust-remote-code if you trust it.")
-    stored = quantized_bits(folder)
-    bits, converts = (settings.quantize, bool(settings.quantize)) if stored is None else (stored, False)
-    digest = files_digest([folder], {**(overrides or {}), "vision": True} if vision else overrides) if converts else ""
-    kept = quantized_folder(settings.cache_root, digest, bits) if bits and converts and not own_code else None
+    split: Callable[[nn.Module], None] | None = None,
+) -> nn.Module:
+    from warmlm.inference.budget import refuse_if_too_large
 
-    def read(source: Path) -> tuple[Any, dict[str, Any]]:
-        try:
-            return _read(source, config, settings.trust_remote_code, overrides, vision)
-        except Exception as error:
-            raise StartupError(f"{'mlx-vlm' if vision else 'mlx-lm'} can't load {name}: {one_line(error)}.") from None
-
-    model = None
-    if kept and kept.is_dir():
-        try:
-            model, converts = read(kept)[0], False
-        except StartupError:
-            shutil.rmtree(kept, ignore_errors=True)
-    if model is None:
-        model, loaded_config = read(folder)
-        if bits and converts:
-            quantized.quantize(model.language_model if vision else model, bits)
-    if split:
-        split(model)
-    refuse_if_too_large(name, sum(each.nbytes for each in arrays_in(model.parameters())), settings.memory_limit, bits)
-    # Keeping it takes the whole in memory, which a machine with a share need not have.
-    if bits and converts and kept and not split and quantized.keep(model, loaded_config, bits, kept):
-        return read(kept)[0]
-    return model
+    kind = Kind.EMBEDDER if overrides == {"architectures": []} else None
+    return load_model(
+        FolderCheckpoint(name, folder, None if kind else overrides),
+        settings,
+        kind=kind,
+        vision=vision,
+        shard=split,
+        check_size=lambda nbytes, bits: refuse_if_too_large(name, nbytes, settings.memory_limit, bits),
+    )
 
 
-def _read(
-    folder: Path, config: dict[str, Any], trusted: bool, overrides: Mapping[str, Any] | None, vision: bool
-) -> tuple[Any, dict[str, Any]]:
-    if vision:
-        from warmlm.models.vision.model import read_vision_model
+def apply_adapter(model: nn.Module, folder: Path) -> None:
+    from warmlm.models import lora
 
-        return read_vision_model(folder, trusted)
-    own = (DFlash, DFlashConfig) if is_dflash(folder) else _ENCODERS.get(str(config.get("model_type")))
-    options: dict[str, Any] = {"get_model_classes": lambda config: own} if own else {}
-    model, loaded = load_model(folder, True, model_config=dict(overrides or {}), trust_remote_code=trusted, **options)
-    return model, loaded
-
-
-def apply_adapter(model: Any, folder: Path) -> None:
-    if not all((folder / name).is_file() for name in ("adapter_config.json", "adapters.safetensors")):
-        raise StartupError(f"{folder} lacks adapter_config.json or adapters.safetensors, which `mlx_lm.lora` writes.")
-    try:
-        load_adapters(model, str(folder))
-    except Exception as error:
-        raise StartupError(f"the adapter in {folder} does not fit this model: {one_line(error)}.") from None
-    model.eval()
-    for layer in [layer for layer in model.modules() if type(layer) is LoRALinear]:
-        layer.down, layer.up = _linear(layer.pop("lora_a")), _linear(layer.pop("lora_b"))
-        layer.__class__ = _Adapted
-
-
-class _Adapted(nn.Module):
-    """mlx-lm's LoRA layer, with its two matrices as linear layers, which our kernels can take."""
-
-    def __call__(self, x: mx.array) -> Any:
-        return self.linear(x) + (self.scale * self.up(self.down(x))).astype(x.dtype)
-
-
-def _linear(matrix: mx.array) -> Any:
-    layer = nn.Linear(*matrix.shape, bias=False)
-    layer.weight = matrix.T
-    return layer
+    lora.apply_adapter(model, lora.read_adapter(folder))

@@ -1,74 +1,87 @@
-"""How a model is split between machines, and between how many it can be."""
+"""Shards a model between ranks, and works out between how many ranks it can be sharded."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Protocol
+
+from mlx import nn
 
 from warmlm.errors import StartupError
-from warmlm.models.load import build_model
-from warmlm.models.tokenizer import text_config
+from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.load import load_model
 from warmlm.settings import Settings
 
-MAX_MACHINES = 16
+MAX_RANKS = 16
 # mlx-lm divides these without looking for a remainder.
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads")
 
 
-def splits_by_layers(model: Any) -> bool:
+class ProcessGroup(Protocol):
+    """The part of `mx.distributed.Group` that sharding uses."""
+
+    def size(self) -> int: ...
+
+    def rank(self) -> int: ...
+
+
+def is_pipelined(model: nn.Module) -> bool:
+    """Return whether the model is divided by layers (pipeline parallelism), as it has no tensor parallelism."""
     return not hasattr(model, "shard")
 
 
-def split(model: Any, group: Any) -> None:
-    (model.model.pipeline if splits_by_layers(model) else model.shard)(group)
+def shard_model(model: nn.Module, group: ProcessGroup) -> None:
+    """Cut the model down to this rank's shard."""
+    if is_pipelined(model):
+        model.model.pipeline(group)
+    else:
+        model.shard(group)
 
 
-def check_machine_count(settings: Settings, folder: Path, machines: int) -> None:
-    """Tries it on the lazily loaded model, so no weight is read."""
-    config = text_config(folder)
-    build = partial(build_model, settings.model, folder, replace(settings, memory_limit=2**60))
+def check_rank_count(checkpoint: Checkpoint, settings: Settings, ranks: int) -> None:
+    """Raise `StartupError` unless the model divides between this many ranks. It tries with lazy weights."""
 
-    def works(count: int) -> bool:
+    def refuse_unless_shardable(model: nn.Module) -> None:
+        if is_pipelined(model) and not hasattr(getattr(model, "model", None), "pipeline"):
+            family = checkpoint.config.model_type
+            raise StartupError(
+                f"mlx-lm can't split {family} models, so {checkpoint.name} runs on 1 machine only; drop --workers."
+            )
+
+    def divides(count: int) -> bool:
+        def try_sharding(model: nn.Module) -> None:
+            head_counts = [checkpoint.config.text.get(name) or 0 for name in _HEAD_COUNTS]
+            if not is_pipelined(model) and any(heads % count for heads in head_counts):
+                raise ValueError("the heads do not divide")
+            shard_model(model, _TrialGroup(count))
+
         try:
-            build(split=_trial(config, count))
+            load_model(checkpoint, settings, shard=try_sharding)
         except (ValueError, IndexError):
             return False
         return True
 
-    def refuse_unless_splittable(model: Any) -> None:
-        if not (hasattr(model, "shard") or hasattr(getattr(model, "model", None), "pipeline")):
-            kind = config.get("model_type")
-            raise StartupError(
-                f"mlx-lm can't split {kind} models, so {settings.model} runs on 1 machine only; drop --workers."
-            )
-
-    build(split=refuse_unless_splittable)
-    if machines > MAX_MACHINES or not works(machines):
-        counts = ", ".join(str(count) for count in range(1, MAX_MACHINES + 1) if count == 1 or works(count))
+    load_model(checkpoint, settings, shard=refuse_unless_shardable)
+    if ranks > MAX_RANKS or not divides(ranks):
+        counts = ", ".join(str(count) for count in range(1, MAX_RANKS + 1) if count == 1 or divides(count))
         raise StartupError(
-            f"{settings.model} does not divide between {machines} machines, this one included; "
+            f"{checkpoint.name} does not divide between {ranks} machines, this one included; "
             f"the counts that would work are {counts}."
         )
 
 
-def _trial(config: dict[str, Any], count: int) -> Callable[[Any], None]:
-    def attempt(model: Any) -> None:
-        if not splits_by_layers(model) and any((config.get(name) or 0) % count for name in _HEAD_COUNTS):
-            raise ValueError("the heads do not divide")
-        split(model, _Imagined(count))
-
-    return attempt
-
-
 @dataclass(frozen=True)
-class _Imagined:
-    """All that splitting asks of a group."""
+class _TrialGroup:
+    """A process group that exists only to try a sharding."""
 
-    machines: int
+    ranks: int
 
     def size(self) -> int:
-        return self.machines
+        return self.ranks
 
     def rank(self) -> int:
         return 0
+
+
+def check_machine_count(settings: Settings, folder: Path, machines: int) -> None:
+    check_rank_count(FolderCheckpoint(settings.model, folder), settings, machines)

@@ -1,24 +1,33 @@
-"""Loads a model's tokenizer, its chat template and its defaults."""
+"""Loads a model's tokenizer and its chat template, and finds the tokens that end a turn."""
 
 import inspect
+import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlx_lm.utils import load_tokenizer
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.utils import load_tokenizer as load_wrapper
 
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.template import FALLBACK, Template
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError, StartupError, one_line
-from warmlm.inference.request import Sampling
-from warmlm.models.families import bert
-from warmlm.models.hub import read_json
+from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.files import read_json
+from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.kinds import Kind
+from warmlm.models.locate import open_checkpoint
+from warmlm.settings import Settings
 
-_UNSTATED_CONTEXT = 32768  # recurrent models state none
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
-# Tokens that end a turn. Many checkpoints leave theirs out of `eos_token_id`.
+if TYPE_CHECKING:
+    from warmlm.inference.request import Sampling
+
+log = logging.getLogger(__name__)
+
+# These end a reply in every model that has them. Many checkpoints leave theirs out of `eos_token_id`.
 _TURN_ENDS = (
     "<|im_end|>",
     "<|eot_id|>",
@@ -29,82 +38,137 @@ _TURN_ENDS = (
     "<|call|>",
     "<|return|>",
 )
+_PROBE_REPLY = "<reply>"
 
 
-def load_vocabulary(
-    folder: Path, model_folder: Path, *, trust_remote_code: bool, options: Mapping[str, Any] | None = None
-) -> tuple[Vocabulary, Any]:
-    """Also returns mlx-lm's wrapper, which knows its templates and tool-call parsers."""
+@dataclass(frozen=True)
+class Tokenizer:
+    vocabulary: Vocabulary
+    template: Template
+
+
+def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
+    """Load the checkpoint's tokenizer and template, or those that --tokenizer and --chat-template name."""
+    source = open_checkpoint(settings.tokenizer, weights=False) if settings.tokenizer else checkpoint
+    wrapper = _read_tokenizer(source, settings.trust_remote_code, settings.tokenizer_config)
+    template = load_template(wrapper, settings.chat_template, source.path)
+    if template.source == FALLBACK and checkpoint.kind is Kind.CHAT:
+        log.warning(
+            "%s has no chat template, so chats are written as plain text; if it is a chat model, pass --chat-template",
+            source.name,
+        )
+    vocabulary = Vocabulary(wrapper._tokenizer, _end_tokens(wrapper, checkpoint, template))
+    vocabulary.memory_limit = settings.memory_limit
+    return Tokenizer(vocabulary, template)
+
+
+def check_draft_tokenizer(draft: Checkpoint, target: Vocabulary, settings: Settings) -> None:
+    """Raise `StartupError` unless a draft model's tokens mean what the target's do."""
+    wrapper = _read_tokenizer(draft, settings.trust_remote_code, {})
+    own = Vocabulary(wrapper._tokenizer, ())
+    # Sizes of one family may differ in their added control tokens, and in nothing else.
+    plain = set(range(max(len(own), len(target)))) - set(own.added.values()) - set(target.added.values())
+    if any(own.bytes_of(token) != target.bytes_of(token) for token in plain):
+        raise StartupError(f"--draft {draft.name} has another tokenizer; pick a small model of the same family.")
+
+
+def _read_tokenizer(source: Checkpoint, trust_remote_code: bool, options: Mapping[str, object]) -> TokenizerWrapper:
+    """Return mlx-lm's wrapper of the tokenizer, which also knows the templates that are written in Python."""
+    with source.tokenizer_folder() as folder:
+        try:
+            wrapper = load_wrapper(folder, {"trust_remote_code": trust_remote_code, **options})
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise StartupError(
+                    "the tokenizer brings its own Python code; pass --trust-remote-code if you trust it."
+                ) from None
+            for name in ("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"):
+                read_json(source.path / name)  # names the file, if one is not JSON
+            raise StartupError(f"can't load the tokenizer in {source.path}: {one_line(error)}.") from None
+    if len(wrapper) <= len(wrapper.added_tokens_decoder) + 1:  # transformers makes an empty one from no files
+        raise StartupError(f"there is no tokenizer in {source.path}; name one with --tokenizer.")
+    return wrapper
+
+
+def _end_tokens(wrapper: TokenizerWrapper, checkpoint: Checkpoint, template: Template) -> set[int]:
+    """Return the tokens that end a reply: those that the files state, the well-known ones, and the template's."""
+    added = {token.content: index for index, token in wrapper.added_tokens_decoder.items()}
+    ends = set(wrapper.eos_token_ids) | checkpoint.config.eos_token_ids
+    ends.update(added[text] for text in _TURN_ENDS if text in added)
+    closing = _text_after_last_reply(template)
+    closers = [text for text in added if text.strip() and closing.startswith(text)]
+    # In Harmony, <|end|> closes a thought, and the reply goes on. Some of its templates close old replies with it too.
+    if closers and not ("<|channel|>" in added and "<|end|>" in closers):
+        ends.add(added[max(closers, key=len)])
+    return ends or {wrapper.sep_token_id} - {None}  # BERT has only that
+
+
+def _text_after_last_reply(template: Template) -> str:
+    conversation = Conversation((Message("user", "Hello"), Message("assistant", _PROBE_REPLY)))
     try:
-        wrapper = load_tokenizer(folder, {"trust_remote_code": trust_remote_code, **(options or {})})
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise StartupError(
-                "the tokenizer brings its own Python code; pass --trust-remote-code if you trust it."
-            ) from None
-        raise StartupError(f"can't load the tokenizer in {folder}: {one_line(error)}.") from None
-    tokenizer, eos = wrapper._tokenizer, set(wrapper.eos_token_ids)
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one from no files
-        raise StartupError(f"there is no tokenizer in {folder}; name one with --tokenizer.")
-    for config in (text_config(model_folder), read_json(model_folder / "generation_config.json")):
-        stated = config.get("eos_token_id")
-        eos.update(stated if isinstance(stated, list) else [] if stated is None else [stated])
-    eos.update(index for index, token in tokenizer.added_tokens_decoder.items() if token.content in _TURN_ENDS)
-    return Vocabulary(tokenizer, eos - {None} or {tokenizer.sep_token_id} - {None}), wrapper  # BERT has only that
+        text = template.render(conversation, template.call_format, generation_prompt=False)
+    except RequestError:
+        return ""
+    return text.partition(_PROBE_REPLY)[2].lstrip()
 
 
-def load_template(wrapper: Any, override: Path | None, folder: Path | None = None) -> Template:
-    """`folder` may have the template of an image processor, for a tokenizer that has none."""
-    tokenizer = wrapper._tokenizer
-    reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) | {"conversations", "self"}
-    source = _read_template(override) if override else tokenizer.chat_template
+def load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Path | None = None) -> Template:
+    """Return the chat template. `folder` may have an image processor's, for a tokenizer that has none."""
+    apply = partial(wrapper._tokenizer.apply_chat_template, tokenize=False)
+    reserved = set(inspect.signature(apply).parameters) | {"conversations", "self"}
+    source = _read_template(override) if override else wrapper.chat_template
     if source is None and wrapper.has_chat_template:  # a template written in Python
         return Template(partial(wrapper.apply_chat_template, tokenize=False), "", reserved)
     if source is None and folder:
         source = read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, dict):  # transformers picks among them, by whether there are tools
-        return Template(partial(tokenizer.apply_chat_template, tokenize=False), "".join(source.values()), reserved)
-    source = source or FALLBACK
-    template = Template(partial(tokenizer.apply_chat_template, chat_template=source, tokenize=False), source, reserved)
-    try:
+        return Template(apply, "".join(source.values()), reserved)
+    source = FALLBACK if source is None else source.removeprefix("\ufeff")
+    if not source.strip():
         if override:
-            template.render(Conversation((Message("user", "Hello"),)), template.call_format)
-    except RequestError as error:
-        raise StartupError(f"--chat-template {override} does not work: {error}.") from None
+            raise StartupError(f"--chat-template {override} is empty.")
+        raise StartupError(f"the chat template in {folder} is empty; restore it, or pass --chat-template.")
+    template = Template(partial(apply, chat_template=source), source, reserved)
+    if override:
+        _try_template(template, override)
     return template
-
-
-def context_length(folder: Path, wanted: int | None, overrides: Mapping[str, Any]) -> int:
-    config = {**text_config(folder), **overrides}
-    stated = next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
-    if stated and config.get("model_type") in bert.MODEL_TYPES:
-        stated -= bert.first_position(config)
-    scaling = config.get("rope_scaling") or {}
-    if stated and "yarn" in (scaling.get("type"), scaling.get("rope_type")):
-        stated = max(stated, int(scaling.get("factor", 1) * scaling.get("original_max_position_embeddings", stated)))
-    if wanted and stated and wanted > stated:
-        raise StartupError(f"--max-seq-len is {wanted}, but the model's context is {stated} tokens.")
-    return wanted or stated or _UNSTATED_CONTEXT
-
-
-def sampling_defaults(folder: Path, temperature: float = 1.0) -> Sampling:
-    config = read_json(folder / "generation_config.json")
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-    stated: dict[str, Any] = {name: config[name] for name in names if isinstance(config.get(name), int | float)}
-    stated["top_k"] = max(0, int(stated.get("top_k", 0)))
-    if config.get("do_sample") is False:
-        stated["temperature"] = 0.0
-    return Sampling(**{"temperature": temperature, **stated})
-
-
-def text_config(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
-    return {**(config.get("text_config") or {}), **{key: value for key, value in config.items() if value is not None}}
 
 
 def _read_template(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
         raise StartupError(f"can't read --chat-template {path}: {one_line(error)}.") from None
+    except UnicodeError:
+        raise StartupError(f"--chat-template {path} is not UTF-8 text; save it as UTF-8.") from None
+
+
+def _try_template(template: Template, path: Path) -> None:
+    try:
+        text = template.render(Conversation((Message("user", "<message>"),)), template.call_format)
+    except RequestError as error:
+        raise StartupError(f"--chat-template {path} does not work: {error}.") from None
+    if "<message>" not in text:
+        raise StartupError(f"--chat-template {path} does not work: it leaves the user's message out.")
+
+
+# Until their callers have moved to `Checkpoint`.
+
+
+def load_vocabulary(
+    folder: Path, model_folder: Path, *, trust_remote_code: bool, options: Mapping[str, Any] | None = None
+) -> tuple[Vocabulary, TokenizerWrapper]:
+    wrapper = _read_tokenizer(FolderCheckpoint("", folder), trust_remote_code, options or {})
+    ends = _end_tokens(wrapper, FolderCheckpoint("", model_folder), load_template(wrapper, None, folder))
+    return Vocabulary(wrapper._tokenizer, ends), wrapper
+
+
+def context_length(folder: Path, wanted: int | None, overrides: Mapping[str, Any]) -> int:
+    return FolderCheckpoint("", folder, overrides).config.context_length(wanted)
+
+
+def sampling_defaults(folder: Path, temperature: float = 1.0) -> "Sampling":
+    from warmlm.inference.request import Sampling
+
+    stated: dict[str, Any] = FolderCheckpoint("", folder).config.sampling
+    return Sampling(**{"temperature": temperature, **stated})

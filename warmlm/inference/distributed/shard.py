@@ -20,7 +20,7 @@ from warmlm.inference.runners.graph import SHARED_TOKENS
 from warmlm.inference.runners.plan import PlanRunner
 from warmlm.kernels.backend import Backend
 from warmlm.models.load import build_model
-from warmlm.models.shard import split, splits_by_layers
+from warmlm.models.shard import is_pipelined, shard_model
 from warmlm.settings import Settings
 
 _OPS = ("find", "resume", "forward", "rewind", "keep", "release", "discard", "fit")
@@ -35,8 +35,8 @@ class _Held:
 
 class Share:
     def __init__(self, settings: Settings, folder: Path, backend: Backend, group: Any, link: Link) -> None:
-        model = build_model(settings.model, folder, settings, split=partial(split, group=group))
-        self._runner = runner = PlanRunner(model, backend, shares=not splits_by_layers(model))
+        model = build_model(settings.model, folder, settings, split=partial(shard_model, group=group))
+        self._runner = runner = PlanRunner(model, backend, shares=not is_pipelined(model))
         self._link, self._answers = link, group.rank() == 0
         self.store = KVStore(runner, new_cache(runner, cache_budget(settings, runner.weight_bytes)), None, "")
         self.store.cache.held = lambda: [held.tokens for held in self._held.values()]

@@ -9,9 +9,10 @@ import numpy as np
 from mlx import nn
 from numpy.typing import NDArray
 
+from warmlm.models.config import BERT_TYPES, first_position
 from warmlm.models.families.layers import Attend, Config, join_heads, split_heads
 
-MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
+MODEL_TYPES = BERT_TYPES
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 _UNUSED = re.compile(r"pooler\.|classifier\.|cls\.seq_relationship|position_ids|token_type_ids|head\.decoder")
 # From the checkpoints' names to ours, in this order.
@@ -38,11 +39,6 @@ def has_head(config: Mapping[str, Any]) -> bool:
     return any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in config.get("architectures") or ())
 
 
-def first_position(config: Mapping[str, Any]) -> int:
-    """RoBERTa and its kin count from past the padding token's id."""
-    return 0 if config["model_type"] == "bert" else int(config.get("pad_token_id", 1)) + 1
-
-
 class Bert(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -54,9 +50,6 @@ class Bert(nn.Module):
         self.token_type_embeddings = nn.Embedding(config.get("type_vocab_size", 2), self.size)
         self.norm = _norm(config)
         self.layers = [_Layer(config) for _ in range(config["num_hidden_layers"])]
-        if has_head(config):
-            config.require(tie_word_embeddings=(True,))
-            self.head = _Head(config)
 
     def __call__(self, tokens: NDArray[np.int32], positions: NDArray[np.int32], attend: Attend) -> Any:
         x = self.word_embeddings(mx.array(tokens)) + self.token_type_embeddings(mx.array([0]))
@@ -64,10 +57,6 @@ class Bert(nn.Module):
         for index, layer in enumerate(self.layers):
             x = layer(x, index, attend)
         return x
-
-    def logits(self, hidden: mx.array) -> Any:
-        head = self.head
-        return self.word_embeddings.as_linear(head.norm(head.gelu(head.dense(hidden)))) + head.bias
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         renamed = {}
@@ -77,6 +66,17 @@ class Bert(nn.Module):
             if not _UNUSED.match(name) and ("head" in self or not name.startswith("head.")):
                 renamed[name] = weight
         return renamed
+
+
+class MaskedBert(Bert):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        config.require(tie_word_embeddings=(True,))
+        self.head = _Head(config)
+
+    def logits(self, hidden: mx.array) -> Any:
+        head = self.head
+        return self.word_embeddings.as_linear(head.norm(head.gelu(head.dense(hidden)))) + head.bias
 
 
 class _Layer(nn.Module):

@@ -1,0 +1,69 @@
+"""The one interface to a model's files, whatever their format. Importing this module is cheap."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from warmlm.models.config import ModelConfig
+from warmlm.models.kinds import Kind
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+    from mlx import nn
+
+# Slow work calls this between its steps, so that the thread that does it can also serve other models.
+BetweenSteps = Callable[[], object]
+# This is given the bytes of a model's weights and their bits, if quantised. It raises if they do not fit.
+CheckSize = Callable[[int, int | None], object]
+
+
+class Fingerprinted(Protocol):
+    def fingerprint(self) -> bytes:
+        """Return bytes that change whenever these files do."""
+
+
+class Checkpoint(Fingerprinted, Protocol):
+    """A model at rest: its configuration, tensors and tokenizer. Opening one reads no weights."""
+
+    name: str  # as the user gave it
+    path: Path  # a folder, or a GGUF file
+    format: str  # "safetensors" or "gguf"
+    config: ModelConfig
+
+    @property
+    def kind(self) -> Kind:
+        """The job that the model was made for."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weight files."""
+
+    def contents_digest(self) -> str:
+        """Return a digest that is the same for a copy of the files on another machine."""
+
+    def tensors(self) -> dict[str, "mx.array"]:
+        """Return the tensors under their stored names, as lazy arrays."""
+
+    def tokenizer_folder(self) -> AbstractContextManager[Path]:
+        """Provide the tokenizer and the chat template as a folder that transformers can read."""
+
+    def read_model(self, kind: Kind, *, trust_remote_code: bool, between_steps: BetweenSteps) -> "nn.Module":
+        """Build the model for one kind of job, with the checkpoint's weights as lazy arrays."""
+
+
+def files_digest(parts: Iterable[Fingerprinted], overrides: Mapping[str, object] | None = None) -> str:
+    """Return a digest of checkpoints, adapters and changes to the configuration.
+
+    The disk cache and the quantised copies are named after it, so its value must never change.
+    """
+    digest = hashlib.sha256(json.dumps(dict(overrides or {}), sort_keys=True).encode())
+    for part in parts:
+        digest.update(part.fingerprint())
+    return digest.hexdigest()
+
+
+def do_nothing(*arguments: object) -> None:
+    """Stand in for a callback that the caller has no use for."""

@@ -1,0 +1,93 @@
+"""Reads the small files of a model's folder, and samples the large ones."""
+
+import codecs
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from warmlm.errors import StartupError, one_line
+
+Json = dict[str, Any]
+
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
+
+
+def read_json(path: Path) -> Json:
+    """Read a JSON object. A file that is not there gives an empty one."""
+    value = _parse(path, {})
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def read_json_list(path: Path) -> list[Json]:
+    """Read a list of JSON objects. A file that is not there gives an empty list."""
+    value = _parse(path, [])
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        raise StartupError(f"{path} does not hold a list of JSON objects.")
+    return value
+
+
+def _parse(path: Path, absent: object) -> object:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else absent
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"can't read {path}: {one_line(error)}.") from None
+
+
+def fingerprint(path: Path) -> bytes:
+    """Return bytes that change when a large file does, without reading all of it.
+
+    Hashing gigabytes would slow every start. The Hub's cache names files by their hash, and other files are sampled.
+    """
+    target = path.resolve()
+    if target.parent.name == "blobs":
+        return target.name.encode()
+    status = path.stat()
+    return f"{path.name} {status.st_size} {status.st_mtime_ns}".encode() + sample(path)
+
+
+def sample(path: Path) -> bytes:
+    """Return evenly spaced pieces of a file. They tell two models apart, but they do not detect damage."""
+    size = path.stat().st_size
+    pieces = []
+    with path.open("rb") as file:
+        for index in range(_SAMPLES):
+            file.seek(size * index // _SAMPLES)
+            pieces.append(file.read(_SAMPLE_BYTES))
+    return b"".join(pieces)
+
+
+@contextmanager
+def tidy_view(folder: Path, weight_files: Sequence[Path] | None = None) -> Iterator[Path]:
+    """Yield the folder as mlx-lm and transformers need it, which may be a temporary folder of links.
+
+    Both refuse JSON that starts with a byte order mark, and mlx-lm reads every model*.safetensors and no other.
+    """
+    marked = [path for path in folder.glob("*.json") if _starts_with_mark(path)]
+    found = sorted(folder.glob("model*.safetensors"))
+    weights = found if weight_files is None else sorted(weight_files)
+    if not marked and weights == found:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as name:
+        view = Path(name)
+        for path in folder.iterdir():
+            if path in marked:
+                (view / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            elif path.suffix != ".safetensors":
+                (view / path.name).symlink_to(path.absolute())
+        for index, path in enumerate(weights):
+            (view / f"model-{index}.safetensors").symlink_to(path.absolute())
+        yield view
+
+
+def _starts_with_mark(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

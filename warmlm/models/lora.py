@@ -1,0 +1,161 @@
+"""Reads LoRA adapters from the folders that mlx-lm and PEFT write."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_unflatten
+from mlx_lm.utils import load_adapters
+
+from warmlm.errors import StartupError, one_line
+from warmlm.models.files import Json, read_json
+from warmlm.models.folder import folder_fingerprint, read_tensors
+
+_MLX_FILE = "adapters.safetensors"
+_PEFT_FILE = "adapter_model.safetensors"
+_MLX_TENSOR = re.compile(r"(.+)\.lora_([ab])")
+_PEFT_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+# With any of these, a PEFT adapter computes something other than base(x) + scale * up(down(x)).
+_PEFT_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_WRAPPERS = re.compile(r"^((model|language_model)\.)+")
+
+
+@dataclass(frozen=True)
+class LoRAWeights:
+    """One layer's update, which adds `scale * x @ down.T @ up.T` to its output."""
+
+    down: mx.array  # [rank, inputs]
+    up: mx.array  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    layers: dict[str, LoRAWeights]  # by the layer's path in the model that was trained
+    from_mlx_lm: bool
+    extra: str | None  # what it holds besides low-rank updates of linear layers
+
+    def fingerprint(self) -> bytes:
+        return folder_fingerprint(self.path)
+
+    def layers_for(self, model: nn.Module) -> dict[str, LoRAWeights]:
+        """Return the updates by the paths of this model's linear layers. Call it before the weights are repacked."""
+        if self.extra:
+            raise StartupError(f"the adapter in {self.path} has {self.extra}; merge it into the model, and serve that.")
+        # transformers and mlx-lm nest the language model of a multimodal checkpoint in different ways.
+        modules = {_WRAPPERS.sub("", path): (path, module) for path, module in model.named_modules()}
+        fitted = {}
+        for trained, weights in self.layers.items():
+            path, layer = modules.get(_WRAPPERS.sub("", trained), ("", None))
+            if not isinstance(layer, nn.Linear | nn.QuantizedLinear):
+                raise self._misfit(f"the model has no linear layer {trained}")
+            shape = (weights.up.shape[0], weights.down.shape[1])
+            if shape != _shape_of(layer):
+                raise self._misfit(f"{trained} is {shape} in the adapter, and {_shape_of(layer)} in the model")
+            fitted[path] = weights
+        return fitted
+
+    def _misfit(self, reason: str) -> StartupError:
+        return StartupError(f"the adapter in {self.path} does not fit this model: {reason}.")
+
+
+def read_adapter(folder: Path) -> Adapter:
+    """Read an adapter's folder. Its tensors stay lazy."""
+    config = read_json(folder / "adapter_config.json")
+    try:
+        if config and (folder / _MLX_FILE).is_file():
+            return _read_mlx_lm(folder, config)
+        if config and (folder / _PEFT_FILE).is_file():
+            return _read_peft(folder, config)
+    except (KeyError, TypeError, ValueError, re.error) as error:
+        raise StartupError(f"the adapter in {folder} lacks a valid {one_line(error)}.") from None
+    raise StartupError(
+        f"{folder} is not an adapter: it needs adapter_config.json, and mlx-lm's {_MLX_FILE} or PEFT's {_PEFT_FILE}."
+    )
+
+
+def _read_mlx_lm(folder: Path, config: Json) -> Adapter:
+    tensors = read_tensors(folder / _MLX_FILE)
+    layers = {}
+    extra = None
+    for name, tensor in tensors.items():
+        match = _MLX_TENSOR.fullmatch(name)
+        if not match or tensor.ndim != 2 or "embed" in name:
+            extra = f"the tensor {name}"
+        elif match[2] == "a":
+            scale = float(config["lora_parameters"]["scale"])
+            layers[match[1]] = _checked(match[1], tensor.T, tensors[f"{match[1]}.lora_b"].T, scale)
+    return Adapter(folder, layers, from_mlx_lm=True, extra=extra)
+
+
+def _read_peft(folder: Path, config: Json) -> Adapter:
+    tensors = read_tensors(folder / _PEFT_FILE)
+    layers = {}
+    extra = next((f"the option {name}" for name in _PEFT_VARIANTS if config.get(name)), None)
+    for name, tensor in tensors.items():
+        match = _PEFT_TENSOR.fullmatch(name)
+        if not match or tensor.ndim != 2:
+            extra = extra or f"the tensor {name}"
+        elif match[2] == "A":
+            scale = _peft_scale(config, match[1], rank=tensor.shape[0])
+            layers[match[1]] = _checked(match[1], tensor, tensors[name.replace(".lora_A", ".lora_B")], scale)
+    return Adapter(folder, layers, from_mlx_lm=False, extra=extra or (None if layers else "no tensors"))
+
+
+def _peft_scale(config: Json, path: str, rank: int) -> float:
+    alphas = config.get("alpha_pattern") or {}
+    matching = (alpha for pattern, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", path))
+    alpha = float(next(matching, config["lora_alpha"]))
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _checked(path: str, down: mx.array, up: mx.array, scale: float) -> LoRAWeights:
+    if up.ndim != 2 or up.shape[1] != down.shape[0]:
+        raise ValueError(f"pair of matrices for {path}")
+    return LoRAWeights(down, up, scale)
+
+
+def _shape_of(layer: nn.Module) -> tuple[int, int]:
+    """Return a linear layer's outputs and inputs."""
+    outputs, stored = layer.weight.shape
+    return outputs, stored * 32 // getattr(layer, "bits", 32)
+
+
+def apply_adapter(model: nn.Module, adapter: Adapter) -> None:
+    """Change the model so that every request gets this adapter."""
+    if adapter.from_mlx_lm and adapter.extra:  # DoRA, experts, embeddings or a full fine-tune: mlx-lm has the layers
+        try:
+            load_adapters(model, str(adapter.path))
+        except Exception as error:
+            raise StartupError(f"the adapter in {adapter.path} does not fit this model: {one_line(error)}.") from None
+    else:
+        modules = dict(model.named_modules())
+        adapted = [(path, LoRALinear(modules[path], weights)) for path, weights in adapter.layers_for(model).items()]
+        model.update_modules(tree_unflatten(adapted))
+    model.eval()
+
+
+class LoRALinear(nn.Module):
+    """A linear layer and its update. The two matrices are linear layers too, so that the CPU kernels can take them."""
+
+    def __init__(self, linear: nn.Module, weights: LoRAWeights) -> None:
+        super().__init__()
+        self.linear = linear
+        self.down = _linear(weights.down)
+        self.up = _linear(weights.up)
+        self.scale = weights.scale
+
+    def __call__(self, x: mx.array) -> mx.array:
+        update = self.scale * self.up(self.down(x))
+        output: mx.array = self.linear(x) + update.astype(x.dtype)
+        return output
+
+
+def _linear(weight: mx.array) -> nn.Module:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+    layer.weight = weight
+    return layer
