@@ -41,6 +41,10 @@ class Checkpoint(Fingerprinted, Protocol):
     def weight_bytes(self) -> int:
         """The size of the weight files."""
 
+    @property
+    def parameter_count(self) -> int:
+        """The number of values in the tensors. MLX's quantised weights count by their 32-bit words."""
+
     def contents_digest(self) -> str:
         """Return a digest that is the same for a copy of the files on another machine."""
 

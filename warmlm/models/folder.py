@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import mlx.core as mx
     from mlx import nn
 
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SHARD = re.compile(r"model-\d+-of-(\d{1,5})\.safetensors")
 
 
@@ -37,6 +39,10 @@ class FolderCheckpoint:
     @property
     def weight_bytes(self) -> int:
         return sum(path.stat().st_size for path in weight_files(self.path))
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(shape) for path in weight_files(self.path) for shape in _tensor_shapes(path))
 
     def fingerprint(self) -> bytes:
         return folder_fingerprint(self.path)
@@ -94,6 +100,17 @@ def read_tensors(path: Path) -> dict[str, "mx.array"]:
         raise StartupError(f"can't load {path}, which is damaged or cut short: {one_line(error)}.") from None
     assert isinstance(tensors, dict)
     return tensors
+
+
+def _tensor_shapes(path: Path) -> list[list[int]]:
+    """Read a safetensors file's header. A damaged one gives no shapes, and is reported when the model loads."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(min(length, _MAX_HEADER_BYTES))
+    try:
+        return [list(map(int, entry["shape"])) for entry in json.loads(header).values() if "shape" in (entry or ())]
+    except (ValueError, TypeError, AttributeError):
+        return []
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,0 +1,61 @@
+"""Works out whether a model's weights fit within --memory-limit, before any is read or downloaded."""
+
+from warmlm import machine
+from warmlm.errors import StartupError
+from warmlm.models.checkpoint import Checkpoint
+
+_UNMEASURED_BYTES = 512 * 2**20  # for Python and the tokenizer, where the system does not say
+_SCALE_BITS = 0.5  # for each weight: a 16-bit scale and bias for each group of 64
+
+
+def memory_margin(limit: int) -> int:
+    """Return the bytes that are set aside for activations, request bodies and the disk cache's queue."""
+    return 128 * 2**20 + limit // 16
+
+
+def room_beside(weight_bytes: int, limit: int, *, loaded: bool) -> int:
+    """Return the bytes that these weights leave for the KV cache. `loaded` says that they are in memory already."""
+    available = limit - memory_margin(limit)
+    process_bytes = machine.own_bytes()
+    if process_bytes is None:
+        return available - weight_bytes - _UNMEASURED_BYTES
+    if loaded:
+        return available - max(process_bytes, weight_bytes)  # the process's figure lacks a GPU's memory
+    return available - process_bytes - weight_bytes
+
+
+def refuse_if_too_large(name: str, weight_bytes: int, limit: int, bits: int | None) -> None:
+    """Raise `StartupError` unless weights of this size can be loaded beside what the process holds now."""
+    room = room_beside(weight_bytes, limit, loaded=False)
+    if room <= 0:
+        raise too_large(name, weight_bytes, limit, room + weight_bytes, bits)
+
+
+def refuse_download_if_too_large(name: str, weight_bytes: int, limit: int, bits: int | None) -> None:
+    """Raise `StartupError` if weights of this size would not fit even with every other model unloaded."""
+    room = limit - memory_margin(limit)
+    if weight_bytes >= room:
+        raise too_large(name, weight_bytes, limit, room, bits)
+
+
+def too_large(name: str, weight_bytes: int, limit: int, room: int, bits: int | None) -> StartupError:
+    smaller = "use --quantize 4" if bits is None else "pick a smaller model" if bits <= 4 else "use 4-bit weights"
+    return StartupError(
+        f"{name} has {readable_size(weight_bytes)} of weights, and a memory limit of {readable_size(limit)} has room "
+        f"for {readable_size(max(0, room))}; {smaller}, share it with --workers, or raise --memory-limit."
+    )
+
+
+def loaded_bytes(checkpoint: Checkpoint, quantize: int | None) -> int:
+    """Estimate the memory that a checkpoint's weights take once loaded, with --quantize if it applies."""
+    if not quantize or checkpoint.config.quantized_bits is not None:
+        return checkpoint.weight_bytes
+    return quantized_bytes(checkpoint.parameter_count, quantize)
+
+
+def quantized_bytes(parameters: int, bits: int) -> int:
+    return int(parameters * (bits + _SCALE_BITS) / 8)
+
+
+def readable_size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MB"
