@@ -1,9 +1,14 @@
+"""Fixtures and rules for all the tests."""
+
 import os
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 from warmlm.models.mlx_import import import_mlx_lm
+
+TEMPLATES = "WARMLM_TEST_TEMPLATES"
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 import_mlx_lm()
@@ -15,8 +20,29 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache_folder(tmp_path_factory):
-    os.environ["WARMLM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+def private_folders(tmp_path_factory):
+    """Keeps the tests, and the processes that they start, away from the user's own cache and settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("WARMLM_") and not name.startswith(("WARMLM_TEST_", "WARMLM_KERNELS")):
+                patch.delenv(name)
+        patch.setenv("HF_HOME", constants.HF_HOME)  # downloads stay where they are, though the next line moves
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("xdg-cache")))  # for the Python API
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("xdg-config")))
+        patch.setenv("WARMLM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))  # for the commands
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Once the real chat templates have been asked for, a test of them that is skipped has failed."""
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get(TEMPLATES):
+        reason = report.longrepr[-1]
+        if item.path.parent.name == "chat" or TEMPLATES in reason:
+            report.outcome = "failed"
+            report.longrepr = f"{TEMPLATES} is set, so this test must run. {reason}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,7 @@ def encoded(client):
 @needs_kernels
 def test_a_real_model_names_colours_reads_words_and_encodes_each_picture_once():
     with in_process(VISION_MODEL) as client:
-        assert client.served.local.engine.runner.plan
+        assert client.served.runner == "plan"
         for data, colour, word in ((RED, "red", "hello"), (BLUE, "blue", "tiger")):
             first, second = ask(client, image(data), text(COLOUR)), ask(client, image(data), text(WORD))
             assert colour in said(first) and word in said(second)

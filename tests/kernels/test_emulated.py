@@ -8,30 +8,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-SOURCE = HERE.parent.parent / "warmlm/kernels/src"
-ARM = "aarch64-linux-gnu-g++"
-
-
-def selftest(tmp_path, compiler, layer, flags, runner=()):
-    sources = [
-        HERE / "selftest.cpp",
-        *(SOURCE / name for name in ("tier/tier.cpp", "ops.cpp", "pool.cpp", "weights.cpp")),
-    ]
-    common = [
-        "-std=c++20",
-        "-O1",
-        "-ffp-contract=off",
-        "-fno-strict-aliasing",
-        "-static",
-        "-pthread",
-        f"-I{SOURCE}",
-        f"-I{HERE}",
-    ]
-    names = ["-DWARMLM_TIER=tested", f'-DWARMLM_VECTOR_LAYER="{layer}"']
-    subprocess.run([compiler, *common, *names, *flags, *sources, "-o", tmp_path / "selftest"], check=True)
-    result = subprocess.run([*runner, tmp_path / "selftest"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+ARM_COMPILER = "aarch64-linux-gnu-g++"
 
 
 def require(present, packages):
@@ -39,14 +16,39 @@ def require(present, packages):
         pytest.skip(f"needs Debian's {packages}")
 
 
-@pytest.mark.parametrize(("cpu", "flags"), [("cortex-a76", ["-march=armv8.2-a+dotprod"]), ("cortex-a72", [])])
-def test_neon_on_the_cores_of_raspberry_pi_5_and_4(tmp_path, cpu, flags):
-    require(shutil.which(ARM) and shutil.which("qemu-aarch64"), "g++-aarch64-linux-gnu and qemu-user")
-    assert selftest(tmp_path, ARM, "neon.h", flags, ["qemu-aarch64", "-cpu", cpu]).startswith("neon: ")
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def build_selftest(folder, **variables):
+    require(shutil.which("cmake"), "cmake")
+    run("cmake", "-S", HERE, "-B", folder, *(f"-D{name}={value}" for name, value in variables.items()))
+    run("cmake", "--build", folder, "--parallel", "2")
+    return folder / "selftest"
+
+
+@pytest.fixture(scope="module")
+def arm_selftest(tmp_path_factory):
+    """One build holds every Arm tier, and checks those that the emulated CPU has."""
+    require(shutil.which(ARM_COMPILER) and shutil.which("qemu-aarch64"), "g++-aarch64-linux-gnu and qemu-user")
+    return build_selftest(
+        tmp_path_factory.mktemp("arm"),
+        CMAKE_SYSTEM_NAME="Linux",
+        CMAKE_SYSTEM_PROCESSOR="aarch64",
+        CMAKE_CXX_COMPILER=ARM_COMPILER,
+        CMAKE_CXX_FLAGS="-O1",  # -O0 compiles in half the time, and then runs five times as long
+        CMAKE_EXE_LINKER_FLAGS="-static",
+    )
+
+
+@pytest.mark.parametrize(("cpu", "tier"), [("cortex-a72", "neon"), ("cortex-a76", "neon_dot")])
+def test_each_arm_core_gets_its_best_tier_and_computes_right(arm_selftest, cpu, tier):
+    assert run("qemu-aarch64", "-cpu", cpu, arm_selftest).startswith(f"{tier}: ")
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the emulation is built on AVX2")
-def test_avx512(tmp_path):
+def test_avx512_computes_right_over_portable_intrinsics(tmp_path):
     require(Path("/usr/include/simde").exists(), "libsimde-dev")
-    flags = ["-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-fno-inline", "-Og"]  # inlining SIMDe takes minutes
-    assert selftest(tmp_path, "g++", "avx512_emulated.h", flags).startswith("avx512: ")
+    assert run(build_selftest(tmp_path, EMULATE_AVX512="ON")).startswith("avx512: ")
