@@ -1,4 +1,4 @@
-"""One client's socket: reads its requests, answers them in order, and notices when it leaves."""
+"""A connection reads one client's requests, answers them in order, and notices when the client leaves."""
 
 import asyncio
 import logging
@@ -21,28 +21,32 @@ _HALF_CLOSE_SECONDS = 0.02
 
 class Application(Protocol):
     def admits(self, head: Request) -> bool:
-        """False if `respond` would refuse it whatever its body, which then is not read."""
+        """Return False if `respond` would refuse the request whatever its body, which then is not read."""
 
     async def respond(self, request: Request) -> Response: ...
 
     def refuse(self, error: HttpError, request: Request | None) -> Response:
-        """The response for an error. `request` is None when not even its head could be read."""
+        """Return the response for an error. `request` is None when not even its head could be read."""
 
 
 class Connection(asyncio.Protocol):
     def __init__(self, application: Application, limits: Limits, peers: set["Connection"]) -> None:
-        self._application, self._limits, self._peers = application, limits, peers
+        self._application = application
+        self._limits = limits
+        self._peers = peers
         self._parser = Parser(limits)
-        self._readable, self._writable = asyncio.Event(), asyncio.Event()
+        self._readable = asyncio.Event()
+        self._writable = asyncio.Event()
         self._writable.set()
         self._received = 0
         self._held = 0  # bytes that the current request keeps in memory
-        self._closing = self._last = False
+        self._closing = False  # further input is discarded
+        self._last = False  # the current request is the last one
         self.idle_since: float | None = None
         self.answered = False  # all has been sent, and it only lingers
 
     def wind_up(self) -> None:
-        """Closes after the request that is under way, or now if there is none."""
+        """Close the connection after the request that is under way, or now if there is none."""
         self._last = True
         if self.idle_since is not None and not self._transport.get_write_buffer_size():
             self.task.cancel()
@@ -93,33 +97,38 @@ class Connection(asyncio.Protocol):
             await self._linger()
 
     async def _serve_one(self) -> bool:
+        """Answer one request. Return True if the connection can take another."""
         self._held = self._parser.buffered
-        return (request := await self._read()) is not None and await self._send(await self._answer(request), request)
+        request = await self._read()
+        if request is None:
+            return False
+        response = await self._answer(request)
+        return await self._send(response, request)
 
     async def _read(self) -> Request | None:
-        """The next request, or None once the connection has been idle for too long."""
-        now, limits = asyncio.get_running_loop().time, self._limits
-        phase, since, received = "idle", now(), self._received
+        """Return the next request, or None once the connection has been idle for too long."""
+        now = asyncio.get_running_loop().time
+        phase = "idle"
+        phase_began = now()
+        received_before = self._received
         while not isinstance(event := self._parser.next_event(), Request):
-            if (head := self._parser.head) and not self._application.admits(head):
+            head = self._parser.head
+            if head and not self._application.admits(head):
                 self._last = True
                 return head
-            if self._held > _SMALL_BYTES and sum(peer._held for peer in self._peers) > limits.all_bodies_bytes:
-                self._held = 0
-                message = f"open requests hold more than {limits.all_bodies_bytes} bytes; try again shortly"
-                raise HttpError(503, message, {"Retry-After": "1"})
+            self._refuse_if_bodies_are_too_large()
             if isinstance(event, Continue):
                 await self._write(writer.CONTINUE)
                 continue
             if phase != self._parser.phase:
-                phase, since = self._parser.phase, now()
-            earned = (self._received - received) / limits.body_rate
-            allowed = {"idle": limits.idle_seconds, "head": limits.head_seconds, "body": limits.body_seconds + earned}
-            self.idle_since = since if phase == "idle" else None
+                phase = self._parser.phase
+                phase_began = now()
+            deadline = phase_began + self._seconds_allowed(phase, self._received - received_before)
+            self.idle_since = phase_began if phase == "idle" else None
             self._readable.clear()
             self._transport.resume_reading()
             try:
-                async with asyncio.timeout_at(since + allowed[phase]):
+                async with asyncio.timeout_at(deadline):
                     await self._readable.wait()
             except TimeoutError:
                 if phase == "idle":
@@ -127,6 +136,19 @@ class Connection(asyncio.Protocol):
                 raise HttpError(408, f"the request's {phase} arrived too slowly") from None
         self._transport.resume_reading()  # or we would not see the client leave
         return event
+
+    def _refuse_if_bodies_are_too_large(self) -> None:
+        limit = self._limits.all_bodies_bytes
+        if self._held > _SMALL_BYTES and sum(peer._held for peer in self._peers) > limit:
+            self._held = 0
+            raise HttpError(503, f"open requests hold more than {limit} bytes; try again shortly", {"Retry-After": "1"})
+
+    def _seconds_allowed(self, phase: str, received: int) -> float:
+        if phase == "idle":
+            return self._limits.idle_seconds
+        if phase == "head":
+            return self._limits.head_seconds
+        return self._limits.body_seconds + received / self._limits.body_rate
 
     async def _answer(self, request: Request) -> Response:
         try:
@@ -138,7 +160,7 @@ class Connection(asyncio.Protocol):
             return self._application.refuse(HttpError(500, "internal error; see the server's log"), request)
 
     async def _send(self, response: Response, request: Request | None, last: bool = False) -> bool:
-        """True if the connection can take another request."""
+        """Write the response. Return True if the connection can take another request."""
         body = response.body
         chunked = not isinstance(body, bytes) and request is not None and request.version >= (1, 1)
         delimited = chunked or isinstance(body, bytes)
@@ -179,7 +201,8 @@ class Connection(asyncio.Protocol):
 
     async def _linger(self) -> None:
         """Closing with unread input would reset the connection, and the client could lose our answer."""
-        self._closing, self._held = True, 0
+        self._closing = True
+        self._held = 0
         self._parser.close()
         self._transport.resume_reading()
         self._transport.set_write_buffer_limits(0)

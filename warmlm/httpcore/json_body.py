@@ -1,4 +1,4 @@
-"""JSON in request and response bodies."""
+"""Reads and writes JSON in request and response bodies."""
 
 import json
 import re

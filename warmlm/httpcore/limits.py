@@ -1,4 +1,4 @@
-"""Every bound on what a client may send, or make us wait for."""
+"""Lists every bound on what a client may send, or make us wait for."""
 
 from dataclasses import dataclass
 

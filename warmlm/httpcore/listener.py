@@ -1,4 +1,4 @@
-"""Listening sockets: TCP over IPv4 or IPv6, and Unix sockets."""
+"""The listener accepts clients over TCP (IPv4 or IPv6) and over Unix sockets."""
 
 import asyncio
 import errno
@@ -22,7 +22,8 @@ _SHED_SECONDS = 1.0  # a connection that has been idle for this long gives way t
 
 class Listener:
     def __init__(self, application: Application, limits: Limits) -> None:
-        self._application, self._limits = application, limits
+        self._application = application
+        self._limits = limits
         self._connections: set[Connection] = set()
         self._sockets: list[socket.socket] = []
         self._opening: set[asyncio.Task[None]] = set()
@@ -69,7 +70,8 @@ class Listener:
         """Stops accepting, and gives the requests that are under way this long to end."""
         loop = asyncio.get_running_loop()
         while self._sockets:
-            loop.remove_reader(sock := self._sockets.pop())
+            sock = self._sockets.pop()
+            loop.remove_reader(sock)
             sock.close()
         while self._socket_files:
             self._socket_files.pop().unlink(missing_ok=True)
@@ -98,10 +100,10 @@ class Listener:
             asyncio.get_running_loop().add_reader(sock, self._accept, sock)
 
     def _accept(self, sock: socket.socket) -> None:
-        """Not asyncio's own loop, which takes the last descriptor, and then logs a traceback for each client."""
-        loop, files = asyncio.get_running_loop(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        """Accept one client. asyncio's own loop would take the last descriptor, then log a traceback for each."""
+        loop = asyncio.get_running_loop()
         try:
-            if files >= 0 and len(self._connections) + len(self._opening) >= max(files - _SPARE_FILES, files // 4):
+            if self._is_short_of_files():
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             task = loop.create_task(self._open(sock.accept()[0]))
         except (BlockingIOError, ConnectionError):
@@ -118,6 +120,11 @@ class Listener:
             return
         self._opening.add(task)
         task.add_done_callback(self._opening.discard)
+
+    def _is_short_of_files(self) -> bool:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # negative when there is none
+        in_use = len(self._connections) + len(self._opening)
+        return limit >= 0 and in_use >= max(limit - _SPARE_FILES, limit // 4)
 
     async def _open(self, client: socket.socket) -> None:
         def connect() -> Connection:

@@ -1,4 +1,4 @@
-"""Requests, responses and the error that carries a status."""
+"""Defines the request, the response, and the error that carries an HTTP status."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Request:
     body: bytes = b""
 
     def header_list(self, name: str) -> list[str]:
-        """The members of a comma-separated field, in lower case."""
+        """Return the members of a comma-separated field, in lower case."""
         members = (member.strip(" \t").lower() for member in self.headers.get(name, "").split(","))
         return [member for member in members if member]
 

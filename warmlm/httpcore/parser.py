@@ -55,19 +55,22 @@ class Parser:
 
     def _requests(self) -> _Reading[None]:
         while True:
-            self.phase, self.head = "idle", None
+            self.phase = "idle"
+            self.head = None
             while not self._skip_blank_lines():
                 yield None
             self.phase = "head"
-            head = self.head = yield from self._head()
+            head = yield from self._head()
+            self.head = head
             length = self._body_length(head)
             self.phase = "body"
             if _expects_continue(head) and length != 0:
                 yield Continue()
-            yield replace(head, body=(yield from self._chunks() if length is None else self._take(length)))
+            body = yield from (self._chunks() if length is None else self._take(length))
+            yield replace(head, body=body)
 
     def _skip_blank_lines(self) -> bool:
-        """Old clients end a body with a spare CRLF (section 2.2). True once a request has begun."""
+        """Old clients end a body with a spare CRLF (section 2.2). Return True once a request has begun."""
         if self._buffer.startswith((b"\r", b"\n")):
             self._buffer = self._buffer.lstrip(b"\r\n")
         return bool(self._buffer)
@@ -75,16 +78,21 @@ class Parser:
     def _head(self) -> _Reading[Request]:
         limit = self._limits.request_line_bytes
         line = yield from self._line(limit, 414, f"the request line is longer than {limit} bytes")
-        if not (match := _REQUEST_LINE.fullmatch(line.removesuffix(b"\r"))):
+        match = _REQUEST_LINE.fullmatch(line.removesuffix(b"\r"))
+        if not match:
             raise HttpError(400, "malformed request line; expected METHOD /path HTTP/1.1")
-        method, target, version = match[1].decode(), match[2].decode(), (int(match[3]), int(match[4]))
+        method = match[1].decode()
+        target = match[2].decode()
+        version = (int(match[3]), int(match[4]))
         if version[0] != 1:
             raise HttpError(505, "only HTTP/1.0 and HTTP/1.1 are served")
         headers = yield from self._fields()
         if ("host" not in headers and version >= (1, 1)) or not _HOST.fullmatch(headers.get("host", "")):
             raise HttpError(400, "the request needs exactly one valid Host header")
-        if absolute := _ABSOLUTE_TARGET.fullmatch(target):  # its authority overrides Host (section 3.2.2)
-            headers["host"], target = absolute[1], "/" + absolute[2].removeprefix("/")
+        absolute = _ABSOLUTE_TARGET.fullmatch(target)
+        if absolute:  # its authority overrides Host (section 3.2.2)
+            headers["host"] = absolute[1]
+            target = "/" + absolute[2].removeprefix("/")
         if not target.startswith("/") and (method, target) != ("OPTIONS", "*"):
             raise HttpError(400, "the request target must start with /")
         path, _, query = target.partition("?")
@@ -97,16 +105,19 @@ class Parser:
         for _ in range(self._limits.header_count + 1):
             line = yield from self._line(room, 431, too_large)
             room -= len(line) + 1
-            if not (line := line.removesuffix(b"\r")):
+            line = line.removesuffix(b"\r")
+            if not line:
                 return fields
-            if not (match := _FIELD_LINE.fullmatch(line)):
+            match = _FIELD_LINE.fullmatch(line)
+            if not match:
                 raise HttpError(400, "malformed header field; expected Name: value on one line")
-            name, value = match[1].decode().lower(), match[2].strip(b" \t").decode("latin-1")
+            name = match[1].decode().lower()
+            value = match[2].strip(b" \t").decode("latin-1")
             fields[name] = f"{fields[name]}, {value}" if name in fields else value
         raise HttpError(431, f"there are more than {self._limits.header_count} header fields")
 
     def _body_length(self, head: Request) -> int | None:
-        """The declared length, or None for a chunked body (section 6.3)."""
+        """Return the declared length, or None for a chunked body (section 6.3)."""
         if "transfer-encoding" in head.headers:
             codings = head.header_list("transfer-encoding")
             if "content-length" in head.headers:
@@ -128,14 +139,17 @@ class Parser:
         return length
 
     def _chunks(self) -> _Reading[bytes]:
-        body, framing = bytearray(), 0
+        body = bytearray()
+        framing = 0  # bytes of size lines so far
         while True:
             line = yield from self._line(_CHUNK_LINE_BYTES, 400, "a chunk's size line is too long")
             # A bare LF is refused here: proxies disagree on it, and requests get smuggled through the gap.
-            if not line.endswith(b"\r") or not (match := _CHUNK_LINE.fullmatch(line[:-1])):
+            match = _CHUNK_LINE.fullmatch(line[:-1]) if line.endswith(b"\r") else None
+            if not match:
                 raise HttpError(400, "malformed chunk size")
             framing = self._within_body_limit(framing + len(line))
-            if not (size := int(match[1], 16)):
+            size = int(match[1], 16)
+            if not size:
                 yield from self._fields()  # trailers must be well formed, and are then dropped
                 return bytes(body)
             self._within_body_limit(len(body) + size)
@@ -144,10 +158,11 @@ class Parser:
                 raise HttpError(400, "a chunk is longer than its stated size")
 
     def _line(self, limit: int, status: int, too_long: str) -> _Reading[bytes]:
-        """The bytes before the next LF, of which there may be `limit`."""
+        """Read the bytes before the next LF, of which there may be `limit`."""
         searched = 0
         while (end := self._buffer.find(b"\n", searched, limit + 1)) < 0:
-            if (searched := len(self._buffer)) > limit:
+            searched = len(self._buffer)
+            if searched > limit:
                 raise HttpError(status, too_long)
             yield None
         return (yield from self._take(end + 1))[:-1]

@@ -1,4 +1,4 @@
-"""Finds the handler for a method and a path."""
+"""The router finds the handler for a method and a path."""
 
 from warmlm.httpcore.messages import Handler, HttpError, Request, Response
 
@@ -16,8 +16,8 @@ class Router:
 
     async def __call__(self, request: Request) -> Response:
         methods = self._methods(request.path.rstrip("/") or "/")
-        if handler := methods.get(request.method):
-            return await handler(request)
+        if request.method in methods:
+            return await methods[request.method](request)
         allow = {"Allow": ", ".join([*sorted(methods), "OPTIONS"])}
         if request.method == "OPTIONS":
             return Response(204, headers=allow)

@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Writes server-sent events, the format of streamed replies."""
 
 from collections.abc import AsyncGenerator, Callable
 
@@ -8,7 +8,7 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X
 
 
 def event(data: bytes, name: str | None = None) -> bytes:
-    """One event. Each line of `data` gets its own field, so no data can end the event early."""
+    """Encode one event. Each line of `data` gets its own field, so no data can end the event early."""
     head = b"event: %s\n" % name.encode() if name else b""
     return head + b"".join(b"data: %s\n" % line for line in data.splitlines() or [b""]) + b"\n"
 

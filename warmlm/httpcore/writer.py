@@ -24,5 +24,5 @@ def head(response: Response, *, chunked: bool, keep_alive: bool) -> bytes:
 
 
 def chunk(data: bytes) -> bytes:
-    """Nothing for no data, since an empty chunk would end the body."""
+    """Frame one chunk. No data gives no bytes, since an empty chunk would end the body."""
     return b"%x\r\n%s\r\n" % (len(data), data) if data else b""
