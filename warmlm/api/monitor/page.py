@@ -1,8 +1,10 @@
-"""GET /: the web page for a browser, and the server's name for a program."""
+"""Serves the web page: its files, and the Markdown rendering that it asks for."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 
-from warmlm.httpcore.json_body import json_response
+from warmlm.httpcore.json_body import dump_json, json_response
 from warmlm.httpcore.messages import HttpError, Request, Response
 from warmlm.version import VERSION
 
@@ -10,7 +12,7 @@ FILES = "/page/"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     # Trusted Types, with no policy allowed, makes the browser refuse any string as markup.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -22,18 +24,35 @@ _HEADERS = {
 
 class Page:
     def __init__(self) -> None:
-        self._files = {
-            file.name: Response(200, file.read_bytes(), {"Content-Type": f"{kind}; charset=utf-8", **_HEADERS})
-            for file in (resources.files("warmlm") / "web").iterdir()
-            if (kind := _TYPES.get(file.name.rpartition(".")[2]))
-        }
+        self._renderer = ThreadPoolExecutor(1, "warmlm-markdown")  # one thread, so that it can't crowd out inference
+        self._files: dict[str, Response] = {}
+        for file in (resources.files("warmlm") / "web").iterdir():
+            kind = _TYPES.get(file.name.rpartition(".")[2])
+            if kind:
+                headers = {"Content-Type": f"{kind}; charset=utf-8", **_HEADERS}
+                self._files[file.name] = Response(200, file.read_bytes(), headers)
 
     async def root(self, request: Request) -> Response:
+        """Give the page to a browser, and the server's name to a program."""
         if "text/html" in request.headers.get("accept", ""):
             return self._files["index.html"]
         return json_response({"name": "warmlm", "version": VERSION}, headers={"Vary": "Accept"})
 
     async def file(self, request: Request) -> Response:
-        if not (response := self._files.get(request.path.removeprefix(FILES))):
+        response = self._files.get(request.path.removeprefix(FILES))
+        if not response:
             raise HttpError(404, f"there is no route {request.path}")
         return response
+
+    async def markdown(self, request: Request) -> Response:
+        """Take Markdown as the body, and give its tree of elements."""
+        return json_response(await asyncio.get_running_loop().run_in_executor(self._renderer, _render, request.body))
+
+
+def _render(body: bytes) -> bytes:
+    from warmlm.api.monitor import markdown  # a server that nobody browses to does without its libraries
+
+    text = body.decode(errors="replace")
+    if len(text) > markdown.MAX_CHARACTERS:
+        raise HttpError(413, f"Markdown of more than {markdown.MAX_CHARACTERS} characters is not rendered")
+    return dump_json(markdown.render(text))
