@@ -38,7 +38,7 @@ def keep(cache, tokens, snapshot=False):
     rows = rows_of(tokens)
     cache.keep(tokens, lambda start, end: rows[start:end])
     if snapshot:
-        cache.keep_snapshot(tokens, lambda: rows_of([*tokens, SNAPSHOT])[-1:])
+        cache.keep_snapshot(tokens, lambda since: rows_of([*tokens, SNAPSHOT])[-1:])
 
 
 def found(cache, tokens):
@@ -48,7 +48,7 @@ def found(cache, tokens):
         hit = cache.find(tokens, lambda: None)
         wait(hit.reads)
         parts = hit.parts()
-    expected = rows_of(tokens[: hit.length] + [SNAPSHOT] * hit.has_snapshot)
+    expected = rows_of(tokens[: hit.length] + [SNAPSHOT] * len(hit.snapshots))
     assert b"".join(part.tobytes() for part in parts) == expected.tobytes()
     return hit.length
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,7 @@ def model_folders(root: Path) -> list[Path]:
 
 
 def list_files(folder: Path) -> list[Listed]:
-    """In order of their first position."""
+    """Return a model's cache files, in order of their first position."""
     found = []
     for path in _entries(folder):
         with suppress(OSError):  # another server may be evicting it
@@ -56,33 +57,52 @@ def list_files(folder: Path) -> list[Listed]:
     return found
 
 
+def read_headers(listed: list[Listed]) -> Iterator[tuple[Listed, files.Header]]:
+    """Yield the files whose headers are sound, each with its header."""
+    for file in listed:
+        try:
+            header = files.read_header(file.path)
+        except (OSError, files.BadFile):
+            continue
+        if header.file_name == file.path.name:
+            yield file, header
+
+
 def summarise(root: Path) -> list[Summary]:
+    """Return a summary of each model's files, for `cache list`."""
     summaries = []
     for folder in model_folders(root) + model_folders(root / DRAFTS):
-        model, tokens, listed = "(unreadable)", 0, list_files(folder)
-        for file in listed:
-            with suppress(OSError, files.BadFile):
-                header = files.read_header(file.path)
-                model, tokens = header.model, tokens + len(header.tokens) * (header.tokens != [SNAPSHOT])
-        if listed:
-            nbytes, used = sum(file.nbytes for file in listed), max(file.used for file in listed)
-            summaries.append(Summary(model, folder, tokens, nbytes, used))
+        listed = list_files(folder)
+        if not listed:
+            continue
+        headers = [header for _, header in read_headers(listed)]
+        model = headers[-1].model if headers else "(unreadable)"
+        tokens = sum(len(header.tokens) for header in headers if header.tokens != [SNAPSHOT])
+        nbytes = sum(file.nbytes for file in listed)
+        summaries.append(Summary(model, folder, tokens, nbytes, max(file.used for file in listed)))
     return summaries + _quantized(root)
 
 
-def clear(root: Path) -> int:
-    """Returns the bytes freed. A running server only sees misses."""
+def clear(root: Path, *, weights: bool = True) -> int:
+    """Delete all cached KV and, with `weights`, the quantised weights. Return the bytes freed.
+
+    A running server only sees misses.
+    """
     freed = 0
-    for weights in _quantized(root):
-        shutil.rmtree(weights.folder)
-        freed += weights.nbytes
-    for folder in model_folders(root) + model_folders(root / DRAFTS):
-        for file in list_files(folder):
-            file.path.unlink(missing_ok=True)
-            freed += file.nbytes
-        with suppress(OSError):
-            folder.rmdir()
-    return freed
+    for copy in _quantized(root) if weights else ():
+        shutil.rmtree(copy.folder)
+        freed += copy.nbytes
+    return freed + sum(map(delete_files, model_folders(root) + model_folders(root / DRAFTS)))
+
+
+def delete_files(folder: Path) -> int:
+    """Delete one model's cache files, and their folder if nothing else is in it. Return the bytes freed."""
+    listed = list_files(folder)
+    for file in listed:
+        file.path.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+    return sum(file.nbytes for file in listed)
 
 
 def _quantized(root: Path) -> list[Summary]:

@@ -1,4 +1,4 @@
-"""KV at rest in memory: one row of bytes for each token, never changed once made."""
+"""The prefix cache's KV in memory: one row of bytes for each token, never changed once it is filled."""
 
 import mmap
 from contextlib import suppress
@@ -14,7 +14,7 @@ _TOKEN_BYTES = 40
 
 
 def allocate(count: int, width: int, *, touch: bool = True) -> Rows:
-    """Large blocks bypass malloc, which would keep them from the system after they are freed.
+    """Return empty rows. Large blocks bypass malloc, which would keep them from the system after they are freed.
 
     Without `touch`, a page costs no memory until it is written.
     """
@@ -35,13 +35,14 @@ def memory_cost(count: int, width: int) -> int:
 @dataclass(frozen=True, eq=False)
 class MemorySegment:
     rows: Rows
+    since: int = 0  # for a snapshot that builds on an earlier one, the position of that one
 
     @property
     def nbytes(self) -> int:
         return memory_cost(*self.rows.shape)
 
     def split(self, count: int) -> tuple["MemorySegment", "MemorySegment"]:
-        """Copies, so that evicting one part frees it."""
+        """Return copies of the two parts, so that evicting one frees it."""
         return _copy(self.rows[:count]), _copy(self.rows[count:])
 
 

@@ -1,21 +1,27 @@
-"""KV in use: one attention layer's keys and values for one sequence, in a private buffer."""
+"""The KV cache of one attention layer for one sequence: full, sliding-window, chunked or latent."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import KVCache
 
 from warmlm.cache.rows import Rows
+from warmlm.inference.kv.arrays import Array, from_bytes
+from warmlm.inference.kv.footprint import Footprint
+
+Mask = mx.array | str | None  # as MLX's attention takes it
+Storage = Any  # an MLX array, or numpy's in a subclass whose buffers our CPU kernels write in place
 
 _GROWTH = 256  # slots
-_HALF_MAX = 65504
+_FLOAT16_MAX = 65504
 
 
 @dataclass(frozen=True)
 class LayerShape:
+    """What an attention layer caches. Latent attention has one head, with the RoPE key in the place of a value."""
+
     heads: int  # 0 for a layer that the model never fills
     key_size: int
     value_size: int
@@ -27,119 +33,220 @@ class LayerShape:
         return self.heads * (self.key_size + self.value_size) * self.dtype.size
 
 
-def to_bytes(array: mx.array) -> Rows:
-    """A view, with the last axis in bytes. numpy has no bfloat16."""
-    return np.asarray(mx.contiguous(array).view(mx.uint8)) if array.size else np.zeros(array.shape, np.uint8)
+@dataclass(eq=False)
+class KVBuffer:
+    """Keys and values as [sequence, head, slot, size]. Sequences that decode in one batch may share a buffer."""
+
+    keys: Storage
+    values: Storage
 
 
-def from_bytes(data: Rows, dtype: mx.Dtype) -> mx.array:
-    return mx.array(data).view(dtype) if data.size else mx.zeros(data.shape, dtype)
-
-
-def causal_mask(queries: int, keys: int, window: int | None, *, as_array: bool = False) -> Any:
-    """For queries that are the last of the keys."""
+def causal_mask(queries: int, keys: int, window: int | None, *, as_array: bool = False) -> Mask:
+    """Return the mask for queries that are the last of the keys."""
+    mask: Mask = None
     if window and keys > window:
-        return create_causal_mask(queries, keys - queries, window_size=window)
-    if queries == 1:
-        return None
-    return create_causal_mask(queries, keys - queries) if as_array else "causal"
+        mask = create_causal_mask(queries, keys - queries, window_size=window)
+    elif queries > 1:
+        mask = create_causal_mask(queries, keys - queries) if as_array else "causal"
+    return mask
 
 
 def narrower(a: int | None, b: int | None) -> int | None:
+    """Return the smaller of two windows, where None is no window."""
     return min(a, b) if a and b else a or b
 
 
 class KVLayer(KVCache):
-    """Keys are [1, head, slot, size], in order of position, so that undoing a draft only moves `offset`.
+    """A `TokenCache` that a model of mlx-lm's takes for its own cache.
 
-    A sliding window slides only when the buffer is full. Unlike mlx-lm's ring, it can always undo its last write.
+    Slots are in order of position, so undoing a draft only moves `offset`. A sliding window slides only when
+    the buffer is full, so unlike mlx-lm's ring buffer it can always undo its last write.
     """
-
-    keys: Any
-    values: Any
 
     def __init__(self, shape: LayerShape) -> None:
         self.shape = shape
-        self.base = self.offset = 0  # the positions of slot 0, and of the next token
+        self.buffer = self.new_buffer(0)
+        self.row = 0  # this sequence's place in the buffer
+        self.base = 0  # the position of slot 0
+        self.offset = 0  # the position of the next token
+        self.sees_until: list[int] | None = None  # for each token of a pass in which an image attends both ways
         self._fetched_from = 0
-        self.keys, self.values = self._allocate(0, shape.key_size), self._allocate(0, shape.value_size)
+        self._reserved = range(0)  # from the first visible position at the latest reservation, to its end
+
+    @property
+    def keys(self) -> Storage:
+        return self.buffer.keys
+
+    @keys.setter
+    def keys(self, keys: Storage) -> None:
+        self.buffer.keys = keys
+
+    @property
+    def values(self) -> Storage:
+        return self.buffer.values
+
+    @values.setter
+    def values(self, values: Storage) -> None:
+        self.buffer.values = values
 
     @property
     def first_visible(self) -> int:
-        """The earliest position that the next token sees."""
+        """Return the earliest position that the next token attends to."""
         return max(0, self.offset - self.shape.window + 1) if self.shape.window else 0
 
     @property
+    def is_stacked(self) -> bool:
+        return len(self.keys) > 1
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.keys.nbytes + self.values.nbytes) // len(self.keys)
+
+    @property
     def token_bytes(self) -> int:
-        """The most memory that a token takes, with the buffer's room to grow."""
+        """Return the most memory that a token takes, with its share of the buffer's room to grow."""
         return self.shape.row_bytes * 9 // 8
 
     @property
     def spare_bytes(self) -> int:
-        """The most that it takes beside that."""
+        """Return the most memory that the buffer takes beside its tokens'."""
         return self.shape.row_bytes * _GROWTH
 
+    def footprint(self, max_rows: int) -> Footprint:
+        if not self.shape.window:
+            return Footprint(self.token_bytes, self.spare_bytes)
+        with_slide_and_snapshot = self.shape.row_bytes * 5 // 2
+        return Footprint(0, self.spare_bytes, with_slide_and_snapshot, self.shape.window + max_rows)
+
+    def arrays(self) -> list[mx.array]:
+        return [self.keys, self.values] if isinstance(self.keys, mx.array) else []
+
+    def has_room(self, count: int) -> bool:
+        return bool(self.offset + count - self.base <= self.keys.shape[2])
+
     def reserve(self, count: int) -> None:
-        if self.offset + count - self.base <= self.keys.shape[2]:
-            return
-        first = max(self.base, self.first_visible)
-        kept, slots = self.offset - first, self._slots_for(self.offset - first + count)
-        keys, values = (self._allocate(slots, self.shape.key_size), self._allocate(slots, self.shape.value_size))
-        if kept:
-            keys[:, :, :kept], values[:, :, :kept] = self._slice(first, self.offset)
-        self.keys, self.values, self.base = keys, values, first
+        """Make room for `count` tokens. They can all be undone, even if they come in several passes."""
+        if self.offset + count > self._reserved.stop:
+            self._reserved = range(self.first_visible, self.offset + count)
+        if not self.has_room(count):
+            self.move_into(self.new_buffer(self.slots_for(count)), 0)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        self._fetched_from = self.first_visible
-        if keys.dtype == mx.float32 and self.shape.dtype == mx.float16:
-            keys, values = (mx.clip(part, -_HALF_MAX, _HALF_MAX) for part in (keys, values))
-        self._append(keys, values)
-        return self.keys_and_values()
+    def slots_for(self, count: int) -> int:
+        """Return the size of a new buffer for what is visible and `count` more tokens."""
+        return self._slots_for(self.offset - self._first_needed() + count)
 
-    def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        """What the latest update fetched. Layers that share this one's KV ask again."""
-        return self._slice(self._fetched_from, self.offset)
+    def new_buffer(self, slots: int) -> KVBuffer:
+        return KVBuffer(self._allocate(slots, self.shape.key_size), self._allocate(slots, self.shape.value_size))
 
-    def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> Any:
-        keys = self.offset - self.first_visible + count
-        return causal_mask(count, keys, narrower(window_size, self.shape.window), as_array=return_array)
+    def move_into(self, buffer: KVBuffer, row: int) -> None:
+        """Copy what is still visible to the start of a row of `buffer`, and use that from now on."""
+        first = self._first_needed()
+        if self.offset > first and self.shape.heads:
+            keys, values = self._slice(first, self.offset)
+            buffer.keys[row : row + 1, :, : self.offset - first] = keys
+            buffer.values[row : row + 1, :, : self.offset - first] = values
+        self.buffer = buffer
+        self.row = row
+        self.base = first
+
+    def unstack(self) -> None:
+        if self.is_stacked:
+            self.move_into(self.new_buffer(self.slots_for(0)), 0)
+
+    def move_to(self, length: int) -> None:
+        self.offset = length
+
+    def mark(self) -> None:
+        """Return nothing, since attention undoes tokens by moving its offset."""
+
+    def roll_back(self, length: int, mark: object) -> int:
+        self.offset = length
+        return length
+
+    def restart_at(self, position: int) -> None:
+        """Forget everything, so that the next token appended is at `position`."""
+        self.base = position
+        self.offset = position
+        self._reserved = range(0)
+
+    def export_rows(self, start: int, end: int) -> list[Array]:
+        return [part[0].swapaxes(0, 1) for part in self._slice(start, end)]
+
+    def import_rows(self, rows: Rows) -> None:
+        heads = self.shape.heads
+        key_bytes = heads * self.shape.key_size * self.shape.dtype.size
+        parts = []
+        for columns in (rows[:, :key_bytes], rows[:, key_bytes:]):
+            by_head = columns.reshape(len(rows), heads, columns.shape[1] // heads).swapaxes(0, 1)
+            parts.append(self._from_bytes(by_head[None]))
+        self._append(*parts)
 
     def visible(self) -> tuple[mx.array, mx.array]:
+        """Return the keys and values that the next token attends to."""
         keys, values = self._slice(self.first_visible, self.offset)
         return mx.array(keys), mx.array(values)
 
-    def read(self, start: int, end: int, out: Rows) -> None:
-        """Fills one row of `out` for each position: every head's key, then every head's value."""
-        for part, columns in zip(self._slice(start, end), self._columns(out), strict=True):
-            columns[:] = self._to_bytes(part)[0].swapaxes(0, 1)
+    # The rest of the public methods are those that mlx-lm's models call.
 
-    def write(self, rows: Rows) -> None:
-        self._append(*(self._from_bytes(columns.swapaxes(0, 1)[None]) for columns in self._columns(rows)))
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        self.append(keys, values)
+        return self.keys_and_values()
 
-    def _columns(self, rows: Rows) -> tuple[Rows, Rows]:
-        shape, count = self.shape, len(rows)
-        key_bytes, value_bytes = shape.key_size * shape.dtype.size, shape.value_size * shape.dtype.size
-        keys, values = rows[:, : shape.heads * key_bytes], rows[:, shape.heads * key_bytes :]
-        return keys.reshape(count, shape.heads, key_bytes), values.reshape(count, shape.heads, value_bytes)
+    def append(self, keys: mx.array, values: mx.array) -> None:
+        self._fetched_from = self.first_visible
+        if keys.dtype == mx.float32 and self.shape.dtype == mx.float16:
+            keys = mx.clip(keys, -_FLOAT16_MAX, _FLOAT16_MAX)
+            values = mx.clip(values, -_FLOAT16_MAX, _FLOAT16_MAX)
+        self._append(keys, values)
 
-    def _append(self, keys: Any, values: Any) -> None:
-        self.reserve(count := keys.shape[2])
-        slots = slice(self.offset - self.base, self.offset - self.base + count)
-        self.keys[..., slots, :], self.values[..., slots, :] = keys, values
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        """Return what the latest tokens attend to. Layers that share this one's KV ask for it again."""
+        return self._slice(self._fetched_from, self.offset)
+
+    def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> Mask:
+        window = narrower(window_size, self.shape.window)
+        if self.sees_until is None:
+            return causal_mask(count, self.offset - self.first_visible + count, window, as_array=return_array)
+        keys = mx.arange(self.first_visible, self.offset + count)
+        mask = keys < mx.array(self.sees_until)[:, None]
+        if window:
+            mask &= keys > mx.arange(self.offset, self.offset + count)[:, None] - window
+        return mask
+
+    @property
+    def start_position(self) -> int:
+        """Return where the next fetch starts. Llama 4 builds the mask of its chunked attention from this."""
+        return self.first_visible
+
+    def maybe_trim_front(self) -> None:
+        """Do nothing when Llama 4 asks for a trim, since a chunk is kept as a sliding window of its size."""
+
+    def _first_needed(self) -> int:
+        first = self.first_visible
+        if self.offset < self._reserved.stop:
+            first = min(first, self._reserved.start)
+        return max(self.base, first)
+
+    def _append(self, keys: Storage, values: Storage) -> None:
+        count = keys.shape[2]
+        self.reserve(count)
+        place = self._place(self.offset, self.offset + count)
+        self.keys[place] = keys
+        self.values[place] = values
         self.offset += count
 
-    def _slice(self, start: int, end: int) -> tuple[Any, Any]:
-        slots = slice(start - self.base, end - self.base)
-        return self.keys[..., slots, :], self.values[..., slots, :]
+    def _slice(self, start: int, end: int) -> tuple[Storage, Storage]:
+        place = self._place(start, end)
+        return self.keys[place], self.values[place]
+
+    def _place(self, start: int, end: int) -> tuple[slice, ...]:
+        return slice(self.row, self.row + 1), slice(None), slice(start - self.base, end - self.base)
 
     def _slots_for(self, needed: int) -> int:
         return (needed + needed // 8) // _GROWTH * _GROWTH + _GROWTH
 
-    def _allocate(self, slots: int, size: int) -> Any:
+    def _allocate(self, slots: int, size: int) -> Storage:
         return mx.zeros((1, self.shape.heads, slots, size), self.shape.dtype)
 
-    def _to_bytes(self, part: Any) -> Rows:
-        return to_bytes(part)
-
-    def _from_bytes(self, data: Rows) -> Any:
+    def _from_bytes(self, data: Rows) -> Storage:
         return from_bytes(data, self.shape.dtype)

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from warmlm.inference.kv.state import SequenceCache
+from warmlm.inference.kv.transfer import Export
 from warmlm.models.hub import read_json
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -31,15 +33,26 @@ def contents_digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def identity_of(files: str, quantize: int | None, backend: str, probe: SequenceCache) -> str:
-    """`probe` has run a few fixed tokens.
+@dataclass(frozen=True)
+class Identity:
+    digest: str  # of everything that shapes the KV
+    checkpoint: str  # of the weights, settings and back end alone, which an upgrade does not change
 
-    Its KV stands for the code: an upgrade that changes the arithmetic starts a fresh cache, and any other stays warm.
+
+def identity_of(files: str, quantize: int | None, backend: str, probe: SequenceCache, arithmetic: str = "") -> Identity:
+    """Return a model's identity. `probe` has run a few fixed tokens, and `arithmetic` is its runner's.
+
+    The probe's KV stands for the code, so an upgrade changes the digest only if it changes the results.
     """
     digest = hashlib.sha256(repr((files, quantize, backend)).encode())
-    digest.update(probe.rows(0, probe.length).tobytes())
-    digest.update(probe.snapshot().tobytes())
-    return digest.hexdigest()
+    checkpoint = digest.hexdigest()[:16]
+    export = Export(probe)
+    parts = [export.rows(0, probe.length), export.snapshot()]
+    export.finish()
+    for part in parts:
+        digest.update(part.tobytes())
+    digest.update(arithmetic.encode())
+    return Identity(digest.hexdigest(), checkpoint)
 
 
 def _fingerprint(path: Path) -> bytes:

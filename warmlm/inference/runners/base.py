@@ -1,16 +1,21 @@
 """What an engine needs of a runner, whichever forward path it takes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Literal, Protocol
 
 import mlx.core as mx
 import numpy as np
+from mlx import nn
 from numpy.typing import NDArray
 
-from warmlm.inference.kv.state import SequenceCache
+from warmlm.inference.kv.arrays import Array as Array
+from warmlm.inference.kv.footprint import Footprint
+from warmlm.inference.kv.state import Layout, SequenceCache
 
-# Logits and sampled tokens are MLX's arrays where the runner is lazy, and numpy's elsewhere.
-Array = mx.array | NDArray[np.generic]
+RunnerKind = Literal["plan", "graph", "remote"]
 
 
 @dataclass(frozen=True)
@@ -21,3 +26,47 @@ class Span:
     tokens: list[int] | mx.array  # an array while the pass that samples the token is still running
     wanted: int  # how many of the last tokens need logits
     embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # of image tokens, by position
+    positions: NDArray[np.int32] | None = None  # [token, 3]: time, row and column for multi-section RoPE
+    blocks: tuple[range, ...] = ()  # positions in the sequence that attend both ways; each ends inside this span
+    blocks_in_full_layers: bool = True  # if not, the layers without a window stay causal
+
+
+class Runner(Protocol):
+    """Computes forward passes. A runner that computes inside `run` inherits `launch` and `wait` from here."""
+
+    kind: RunnerKind
+    layout: Layout
+    width: int  # of the logits
+    max_rows: int  # the most tokens that a pass should have
+    lazy: bool = False  # whether logits are MLX's arrays, not yet computed, or numpy's
+    xp: ModuleType = np  # the module of the logits' type
+    free_bytes: int = 0  # memory that nothing else needs for now, which the runner may use to pad a batch
+
+    def new_state(self) -> SequenceCache:
+        """Return the caches for a new sequence."""
+
+    def run(self, spans: list[Span]) -> Sequence[Array]:
+        """Advance each span's state, and return its logits as [wanted, width]. If `lazy`, `launch` must follow."""
+
+    def launch(self, spans: list[Span], outputs: Sequence[Array]) -> list[Array]:
+        """Start computing `outputs` and the spans' states, and return what `wait` needs."""
+        return []
+
+    def wait(self, launched: list[Array]) -> None:
+        """Block until a launched pass is done."""
+        return
+
+
+class LocalRunner(Runner, Protocol):
+    """A runner whose weights are in this process."""
+
+    model: nn.Module
+    weight_bytes: int
+    arithmetic: str = ""  # names kernels whose results differ from the first release's, for the disk cache
+
+    def footprint(self, probe: SequenceCache) -> Footprint:
+        """Return the memory that a sequence takes. `probe` is one of this runner's states."""
+        return probe.footprint(self.max_rows)
+
+    def building(self) -> AbstractContextManager[None]:
+        """Return the context that calls into the model belong in."""

@@ -1,19 +1,22 @@
-"""Runs a model of mlx-lm's over spans of tokens, by building MLX's graph for each pass."""
+"""Runs a model of mlx-lm's by building MLX's graph for each pass. It is the path on a GPU."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import accumulate, pairwise
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx import nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from warmlm.inference.kv.attention import KVLayer
+from warmlm.errors import one_line
+from warmlm.inference.kv.arrays import Array, arrays_in
 from warmlm.inference.kv.footprint import Footprint
-from warmlm.inference.kv.state import Layout, SequenceCache, arrays_in, caches_with, find_layout
-from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.batching import SharedLayer, with_stand_ins
+from warmlm.inference.kv.state import Layout, SequenceCache, find_layout
+from warmlm.inference.runners.base import LocalRunner, RunnerKind, Span
+from warmlm.inference.runners.batching import with_stand_ins
+from warmlm.inference.runners.grouping import Batching
+from warmlm.inference.runners.passes import Pass, ragged_pass, single_pass, stacked_pass
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import Backend
 from warmlm.kernels.layers import repack
@@ -21,127 +24,168 @@ from warmlm.kernels.ops import overrides_for
 
 SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its own
 
+_UNSPLIT_TOKENS = 16  # on a GPU, the logits of this many tokens cost less than a second pass over the weights
+_MEASURED_TOKENS = 256  # an unknown cache is measured after this many tokens, and after twice as many
+# What a model raises when it uses a cache of ours in a way that the cache does not offer.
+_MISUSE = (AttributeError, LookupError, TypeError, ValueError)
 
-class Runner:
-    def __init__(self, model: Any, backend: Backend, *, shares: bool = True) -> None:
-        """`model` may be lazily loaded. Its weights are read here."""
-        self.model, self.backend = model, backend
-        self.lazy = backend.tier is None  # whether logits are MLX's arrays, not yet computed, or numpy's
-        self.xp: Any = mx if self.lazy else np
+
+class GraphRunner(LocalRunner):
+    """At load it builds, and never computes, one pass of each kind, to learn which the model accepts."""
+
+    kind: RunnerKind = "graph"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        backend: Backend,
+        *,
+        shares: bool = True,
+        sharded: bool = False,
+        between_steps: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Read the weights of `model`, calling `between_steps` after each tensor.
+
+        Without `shares`, sequences take turns. The ranks of a `sharded` model must all build the same passes,
+        so it gets none that depend on free memory.
+        """
+        self.model = model
+        self.backend = backend
+        self.lazy = backend.tier is None
+        self.xp = mx if self.lazy else np
         self.max_rows = 2048 if backend.device == mx.gpu else 256
+        self._sharded = sharded
         self._overrides = with_stand_ins({} if self.lazy else overrides_for(backend.tier))
-        packed = 0 if self.lazy else repack(model, backend.tier, self._rehearse)
-        mx.eval(model.parameters())
-        self.weight_bytes = packed + sum(array.nbytes for array in arrays_in(model.parameters()))
+        self.weight_bytes = self._read_weights(between_steps)
         self.width, caches = self._rehearse()
         self.layout = find_layout(caches, None if self.lazy else mx.float16)
-        self.shares_passes = shares and self.layout.known and not self.layout.recurrent
-        if not self._works([2]):
+        if self.layout.known and self._refusal(single_pass, [2]):
             self.layout = Layout()
-        self.shares_passes = self.shares_passes and self.layout.known and self._works([2, 1])
+        self.why_no_batching = ""
+        self.batching = self._find_batching() if shares and self.layout.known else Batching()
+
+    @property
+    def shares_passes(self) -> bool:
+        """Return whether sequences that decode share a pass over the weights."""
+        return self.batching.ragged or self.batching.stacked
 
     def new_state(self) -> SequenceCache:
-        return SequenceCache(self.model, self.layout, KVLayer)
+        return SequenceCache(self.model, self.layout)
 
     def footprint(self, probe: SequenceCache) -> Footprint:
-        """`probe` has run a few tokens."""
-        if not self.layout.known:  # what has an axis as long as the probe is taken to grow with it
-            growing = sum(each.nbytes for each in probe.arrays() if probe.length in each.shape[1:])
-            return Footprint(2 * growing // probe.length, 2 * sum(each.nbytes for each in probe.arrays()))
-        windows = [layer for layer in probe.layers if layer.shape.window]
-        full = [layer for layer in probe.layers if not layer.shape.window]
-        return Footprint(
-            sum(layer.token_bytes for layer in full),
-            sum(layer.spare_bytes for layer in probe.layers) + 3 * probe.recurrent_bytes,  # with a mark and a snapshot
-            sum(layer.shape.row_bytes for layer in windows) * 5 // 2,  # with the room to slide, and a snapshot
-            max((layer.shape.window or 0 for layer in windows), default=0) + self.max_rows,
-        )
+        return probe.footprint(self.max_rows) if self.layout.known else self._measure_footprint()
 
-    def run(self, spans: list[Span]) -> list[Any]:
-        """Advances each span's state, and gives its logits as [wanted, width]. If `lazy`, `launch` must follow."""
-        logits = self._graph(spans)
+    def run(self, spans: list[Span]) -> list[Array]:
+        logits = self._build(spans)
         if self.lazy:
-            return logits
-        mx.eval(logits, [span.state.arrays() for span in spans])
+            return list(logits)
+        mx.eval(logits, _state_arrays(spans))
         return [np.asarray(each) for each in logits]
 
-    def launch(self, spans: list[Span], outputs: list[Any]) -> list[Any]:
-        """Starts computing `outputs` and the spans' states. Returns what `wait` needs."""
+    def launch(self, spans: list[Span], outputs: Sequence[Array]) -> list[Array]:
         if not self.lazy:
             return []
-        states = [array for span in spans for array in span.state.arrays()]
-        mx.async_eval(outputs, states)
+        states = _state_arrays(spans)
+        mx.async_eval(list(outputs), states)
         # Holding a cache's array would make the next pass copy it, where it could write in place.
-        return outputs if all(span.wanted for span in spans) else outputs + states
+        return list(outputs) if all(span.wanted for span in spans) else [*outputs, *states]
 
-    def wait(self, launched: list[Any]) -> None:
+    def wait(self, launched: list[Array]) -> None:
         if launched:
             mx.eval(launched)
 
     def building(self) -> AbstractContextManager[None]:
-        """Calls into the model belong in here."""
         return hooks.building(self.backend.device, self._overrides)
 
-    def _graph(self, spans: list[Span]) -> list[Any]:
+    def _build(self, spans: list[Span]) -> list[mx.array]:
+        """Build the graphs for a step, and return each span's logits."""
         with self.building():
-            tails = []
-            for span in spans:
-                # Tokens that need no logits go first and apart: evaluating only the cache skips the LM head.
-                if unwanted := len(span.tokens) - span.wanted:
-                    self._alone(replace(span, tokens=span.tokens[:unwanted]))
-                if span.wanted:
-                    tails.append(replace(span, tokens=span.tokens[unwanted:]) if unwanted else span)
-            short = [span for span in tails if span.wanted <= SHARED_TOKENS and not span.embeddings]
-            logits = self._together(short) if len(short) > 1 and self.shares_passes else {}
-            logits |= {span.state: self._alone(span) for span in tails if span.state not in logits}
+            tails = [self._prefill_head(span) for span in spans]
+            short = [span for span in tails if self._may_share(span)]
+            groups = self.batching.group(short, self.free_bytes)
+            groups += [(single_pass, [span]) for span in tails if span.wanted and not self._may_share(span)]
+            logits = {}
+            for build, members in groups:
+                logits.update(zip((span.state for span in members), build(self.model, members), strict=True))
             return [logits[span.state] if span.wanted else mx.zeros((0, self.width)) for span in spans]
 
-    def _alone(self, span: Span) -> Any:
-        state, tokens = span.state, span.tokens
-        given = {
-            place - state.length: row
-            for place, row in span.embeddings.items()
-            if 0 <= place - state.length < len(tokens)
-        }
+    def _prefill_head(self, span: Span) -> Span:
+        """Build a pass for the tokens that need no logits, and return the rest of the span.
 
-        def substitute(embeddings: mx.array) -> mx.array:
-            embeddings[0, mx.array(list(given))] = mx.array(np.stack(list(given.values())))
-            return embeddings
+        Only that pass's cache is evaluated, which skips the LM head.
+        """
+        count = len(span.tokens) - span.wanted
+        is_short = self.lazy and not self._sharded and span.state.length and len(span.tokens) <= _UNSPLIT_TOKENS
+        cuts_a_block = any(block.stop > span.state.length + count for block in span.blocks)
+        if not count or (span.wanted and is_short) or cuts_a_block:
+            return span
+        single_pass(self.model, [replace(_part(span, slice(count)), wanted=0)])
+        return replace(_part(span, slice(count, None)), blocks=())
 
-        logits = self.model(
-            _as_array(tokens)[None], cache=state.caches, **({"substitute": substitute} if given else {})
-        )
-        state.move_to(state.length + len(tokens))
-        return logits.squeeze(0)
+    def _may_share(self, span: Span) -> bool:
+        has_no_state = self.layout.recurrent and not span.state.length
+        is_plain = not (span.embeddings or span.blocks or has_no_state)
+        return is_plain and span.wanted > 0 and len(span.tokens) <= SHARED_TOKENS
 
-    def _together(self, spans: list[Span]) -> dict[SequenceCache, mx.array]:
-        rows = [slice(*ends) for ends in pairwise(accumulate((span.wanted for span in spans), initial=0))]
-        positions = mx.array([span.state.length + index for span in spans for index in range(span.wanted)])
-        by_layer = zip(*(span.state.layers for span in spans), strict=True)
-        caches = caches_with(self.model, (SharedLayer(list(layers), rows, positions) for layers in by_layer))
-        logits = self.model(mx.concatenate([_as_array(span.tokens) for span in spans])[:, None], cache=caches)
-        for span in spans:
-            span.state.move_to(span.state.length + span.wanted)
-        return {span.state: logits[own, 0] for span, own in zip(spans, rows, strict=True)}
+    def _read_weights(self, between_steps: Callable[[], None]) -> int:
+        packed_bytes = 0 if self.lazy else repack(self.model, self.backend.tier, self._rehearse)
+        weights = arrays_in(self.model.parameters())
+        for weight in weights:
+            mx.eval(weight)
+            between_steps()
+        return packed_bytes + sum(weight.nbytes for weight in weights)
 
-    def _rehearse(self) -> tuple[int, list[Any]]:
-        """Builds a prefill and a step with mlx-lm's own caches. Gives the logits' width, and the step's caches."""
+    def _rehearse(self) -> tuple[int, list[object]]:
+        """Build a prefill and a decode step with mlx-lm's own caches. Return the logits' width and those caches."""
         with self.building():
             for count in (2, 1):
                 caches = make_prompt_cache(self.model)
                 logits = self.model(mx.zeros((1, count), mx.int32), cache=caches)
         return logits.shape[-1], caches
 
-    def _works(self, lengths: list[int]) -> bool:
-        """Whether the model accepts our caches for spans of these lengths. Nothing is computed."""
+    def _find_batching(self) -> Batching:
+        slots = [slot for state in self.layout.states for slot in state.slots if slot]
+        if any(slot.shape[:1] != (1,) for slot in slots):
+            self.why_no_batching = "its recurrent state has no batch axis"
+            return Batching()
+        no_ragged = self._refusal(ragged_pass, [1, 1] if self.layout.recurrent else [2, 1])
+        # With our CPU kernels a row's result must not depend on the other rows, and padding would change its sums.
+        stacked = self.lazy and not self._sharded and not self._refusal(stacked_pass, [1, 1])
+        padded = stacked and not self._refusal(stacked_pass, [3, 1])
+        self.why_no_batching = "" if stacked else no_ragged
+        return Batching(not no_ragged, stacked, padded)
+
+    def _refusal(self, build: Pass, counts: list[int]) -> str:
+        """Return why the model refuses a pass over spans of these lengths, or nothing if it accepts it."""
+        states = [SequenceCache(self.model, self.layout) for _ in counts]
         try:
-            states = [SequenceCache(self.model, self.layout, KVLayer) for _ in lengths]
-            for counts in (lengths, [1] * len(lengths)):
-                self._graph([Span(state, [0] * count, count) for state, count in zip(states, counts, strict=True)])
-        except Exception:
-            return False
-        return True
+            with self.building():
+                for index, state in enumerate(states):
+                    single_pass(self.model, [Span(state, [0] * (index + 1), 1)])
+                build(self.model, [Span(state, [0] * n, n) for state, n in zip(states, counts, strict=True)])
+        except _MISUSE as error:
+            return one_line(error)
+        return ""
+
+    def _measure_footprint(self) -> Footprint:
+        """Measure a cache of an unknown class by the shapes of its arrays. Nothing is computed."""
+        state = self.new_state()
+        sizes = []
+        with self.building():
+            for _ in range(2):
+                single_pass(self.model, [Span(state, [0] * _MEASURED_TOKENS, 0)])
+                sizes.append(state.nbytes)
+        per_token = -(-max(0, sizes[1] - sizes[0]) // _MEASURED_TOKENS)
+        return Footprint(2 * per_token, 2 * sizes[0])  # twice, since it may grow by copying itself
 
 
-def _as_array(tokens: list[int] | mx.array) -> mx.array:
-    return tokens if isinstance(tokens, mx.array) else mx.array(tokens, mx.uint32)
+def _part(span: Span, part: slice) -> Span:
+    return replace(span, tokens=span.tokens[part], positions=None if span.positions is None else span.positions[part])
+
+
+def _state_arrays(spans: list[Span]) -> list[mx.array]:
+    """Return the spans' cache arrays, each once even if the sequences share it."""
+    return list({id(array): array for span in spans for array in span.state.arrays()}.values())
+
+
+Runner = GraphRunner

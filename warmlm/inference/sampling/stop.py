@@ -4,10 +4,10 @@ import codecs
 from collections import deque
 from collections.abc import Iterable
 
-from warmlm.chat.harmony import HarmonySplitter
 from warmlm.chat.markers import MarkerScanner
 from warmlm.chat.messages import ToolCall
-from warmlm.chat.reply import Part, ReplyFormat, ReplySplitter, Thought
+from warmlm.chat.reply import Part, ReplyFormat, Thought
+from warmlm.chat.splitters import splitter_for
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.inference.events import Call, Finish, FinishReason, Logprob, Reasoning, Sink, Text
 from warmlm.inference.request import GenerateRequest
@@ -26,7 +26,7 @@ class StopDetector:
         self._shown = vocabulary.special_within((*form.markers, *stops))
         # Holds a character's first bytes until the rest arrive, and drops bytes that never make one.
         self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-        self._splitter = HarmonySplitter(form) if form.harmony else ReplySplitter(form)
+        self._splitter = splitter_for(form)
         self._stops, self._form, self._calls = MarkerScanner(stops), form, 0
         self._taken = self._released = 0  # characters of content
         self._logprobs: deque[tuple[int, Logprob]] = deque()  # each with the place of its token in the content

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.replies import form_for
 from support.tiny import prompter_for
 
 from warmlm.chat.reply import ReplyFormat
@@ -71,6 +72,6 @@ def test_a_control_token_is_hidden_but_can_be_a_stop_string(vocabulary):
 
 
 def test_stop_strings_do_not_end_thinking(vocabulary):
-    form = ReplyFormat(("<think>", "</think>"), begins_in="thinking")
+    form = form_for("json", begins_in="thinking")
     events, _ = detect(vocabulary, ["a.b</think>\n\nc.d"], form, stop=(".",))
     assert (text_of(events, Reasoning), text_of(events)) == ("a.b", "c")

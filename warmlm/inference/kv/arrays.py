@@ -1,0 +1,42 @@
+"""Converts between MLX's arrays and the plain bytes that the prefix cache stores."""
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from numpy.typing import NDArray
+
+from warmlm.cache.rows import Rows
+
+# Logits and KV are MLX's arrays on a GPU, and numpy's where our CPU kernels compute them.
+Array = mx.array | NDArray[np.generic]
+
+
+def as_bytes(array: Array) -> Array:
+    """Return the array with its last axis in bytes, since numpy has no bfloat16. An MLX array stays lazy."""
+    if isinstance(array, mx.array):
+        return mx.contiguous(array).view(mx.uint8)
+    return array.view(np.uint8)
+
+
+def from_bytes(data: Rows, dtype: mx.Dtype) -> mx.array:
+    """Copy bytes into an MLX array of `dtype`."""
+    if not data.size:
+        return mx.zeros(data.shape, dtype)
+    # Given a strided view, MLX would copy all the memory that the view spans.
+    return mx.array(np.ascontiguousarray(data)).view(dtype)
+
+
+def dtype_name(array: Array) -> str:
+    """Return the name that numpy and MLX both give to the array's type."""
+    return str(array.dtype).rpartition(".")[2]
+
+
+def dtype_named(name: str) -> mx.Dtype:
+    dtype: mx.Dtype = mx.bool_ if name == "bool" else getattr(mx, name)
+    return dtype
+
+
+def arrays_in(tree: object) -> list[mx.array]:
+    """Return the MLX arrays in nested lists, tuples and dicts."""
+    leaves = dict(tree_flatten(tree))
+    return [leaf for leaf in leaves.values() if isinstance(leaf, mx.array)]
