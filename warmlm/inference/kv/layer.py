@@ -42,7 +42,7 @@ class LayerCache(Protocol):
         """Note that the next tokens may be undone, and return what `roll_back` needs for that."""
 
     def roll_back(self, length: int, mark: object) -> int | None:
-        """Undo the tokens past `length`. Return None if the cache could only go all the way back to `mark`."""
+        """Undo any tokens past `length` and return it, or return None after going all the way back to `mark`."""
 
     def unstack(self) -> None:
         """Copy the cache out of the buffer that it shares, if any."""

@@ -51,6 +51,7 @@ class RecurrentLayer:
     def __init__(self, shape: StateShape) -> None:
         self.shape = shape
         self.view = StateView((None,) * len(shape.slots))
+        self._length = 0
 
     @property
     def nbytes(self) -> int:
@@ -70,14 +71,17 @@ class RecurrentLayer:
         """Do nothing, since the state does not grow."""
 
     def move_to(self, length: int) -> None:
-        """Do nothing, since the state has no positions."""
+        self._length = length
 
     def mark(self) -> StateView:
         return self.view
 
-    def roll_back(self, length: int, mark: object) -> None:
+    def roll_back(self, length: int, mark: object) -> int | None:
+        if length == self._length:
+            return length
         assert isinstance(mark, StateView)
         self.view = mark
+        return None
 
     def unstack(self) -> None:
         if self.is_stacked:

@@ -98,13 +98,12 @@ class SequenceCache:
             layer.move_to(length)
 
     def mark(self) -> Mark:
-        """Note that the next tokens may be undone."""
+        """Note that the next tokens may be undone. A `rewind` or another `mark` must follow."""
         return Mark(self.length, [layer.mark() for layer in self.recurrent])
 
     def rewind(self, length: int, mark: Mark) -> None:
         """Undo the tokens past `length`. Recurrent layers may only be able to go all the way back to `mark`."""
-        if self.length <= length:
-            return
+        length = min(length, self.length)
         reached = [layer.roll_back(length, own) for layer, own in zip(self.recurrent, mark.recurrent, strict=True)]
         self.move_to(mark.length if None in reached else length)
 
