@@ -7,7 +7,8 @@ find_package(Threads REQUIRED)
 set(arithmetic -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
 
 include(${here}/plan.cmake)
-set(core_sources pool.cpp weights/matmul.cpp weights/ops.cpp weights/weights.cpp
+set(core_sources pool.cpp weights/gguf_formats.cpp weights/matmul.cpp weights/memory.cpp
+                 weights/mlx_formats.cpp weights/ops.cpp weights/pack.cpp weights/weights.cpp
                  ${row_sources})
 set(module_sources module.cpp weights/bindings.cpp ${row_module_sources})
 list(TRANSFORM core_sources PREPEND ${here}/)

@@ -1,12 +1,23 @@
 // The Python module, warmlm.kernels._native.
+#include <algorithm>
+#include <string_view>
+
 #include "bindings.h"
 #include "pool.h"
 
 using namespace warmlm;
 
+static std::vector<const Tier*> fastest_of_each_name() {
+  std::vector<const Tier*> tiers = supported_tiers();
+  const auto repeats = std::ranges::unique(tiers, {}, [](const Tier* tier) { return std::string_view(tier->name); });
+  tiers.erase(repeats.begin(), repeats.end());
+  return tiers;
+}
+
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
-  m.def("tiers", supported_tiers, nb::rv_policy::reference);
+  m.def("tiers", fastest_of_each_name, nb::rv_policy::reference);
+  m.def("variants", supported_tiers, nb::rv_policy::reference);
   m.def("set_threads", set_threads, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Tier> tier_class(m, "Tier");

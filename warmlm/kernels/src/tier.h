@@ -11,13 +11,16 @@
 
 namespace warmlm {
 
+struct Kernel;
 struct MatmulKernels;
 
 struct Tier : RowKernels {
   const MatmulKernels* matmul;
-  // Tiers of one name compute the same bits from the same kernels, and so share a disk cache.
+  // Tiers of one name differ only in the extensions that their matrix products use. Except with
+  // `bf16_dot` they compute the same bits.
   const char* name;
-  const char* variant;  // tells tiers of one name apart, by the extensions that they use
+  const char* variant;
+  const Kernel* bf16_dot = nullptr;  // a quicker kernel for bf16 weights, which rounds activations
 };
 
 // Returns the tiers that this CPU can run, the fastest first.

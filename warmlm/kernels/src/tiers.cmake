@@ -11,6 +11,8 @@ else()
              -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 warns of its own headers
   add_kernels(avx2 rows avx2.h ${avx2})
   add_kernels(avx2 matmul avx2.h ${avx2})
+  add_kernels(avx2_vnni matmul avx2.h ${avx2} -mavxvnni)
   add_kernels(avx512 rows avx512.h ${avx512})
   add_kernels(avx512 matmul avx512.h ${avx512})
+  add_kernels(avx512 bf16_dot avx512.h ${avx512} -mavx512bf16)
 endif()

@@ -1,4 +1,4 @@
-// The vector layer for AVX2 with FMA and F16C.
+// The vector layer for AVX2 with FMA and F16C, with AVX-VNNI (Intel's Alder Lake and later) or without.
 #pragma once
 
 #include <immintrin.h>
@@ -7,12 +7,12 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
-// Input rows that fit the registers at once, for each kind of weights.
-constexpr int kRowsPacked4 = 4, kRowsUnpacked4 = 6, kRows8 = 4, kRowsFloat = 6;
+// Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
+constexpr int kStoredRows = 4;
+constexpr int kFloatRows = 6;
 
 using F32 = __m256;
 using I32 = int32_t __attribute__((vector_size(32)));
-using Bytes = __m256i;
 
 inline F32 splat(float x) { return _mm256_set1_ps(x); }
 inline F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
@@ -39,8 +39,45 @@ inline void store_sums(float* p, F32 a, F32 b, F32 c, F32 d) {
   _mm_storeu_ps(p, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
 }
 
-inline Bytes low_halves(Bytes x) { return x & _mm256_set1_epi8(15); }
-inline Bytes high_halves(Bytes x) { return low_halves(_mm256_srli_epi16(x, 4)); }
+inline I32 widen(const int8_t* p) { return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)); }
+
+// Moves E4M3's bits to where f16 has them, which gives the values divided by 256.
+inline F32 load_fp8(const uint8_t* p) {
+  const __m128i words = _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)p));
+  return _mm256_cvtph_ps(_mm_slli_epi16(words, 7) & _mm_set1_epi16(~0x4000));
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+inline I32 look_up(const uint8_t (&table)[16], I32 bytes) {
+  const __m256i tables = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (I32)_mm256_shuffle_epi8(tables, (__m256i)bytes);
+}
+
+// The self-test builds this with AVX-512's encoding of the instruction too, for CPUs with only that.
+#if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
+
+constexpr bool kTakesSignedWeights = false;
+
+// Adds four products of an unsigned weight and a signed activation to each lane.
+struct VnniDot {
+  static constexpr int kWidenedRows = 6;
+  static int32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
+  static I32 add(I32 sum, I32 weights, I32 inputs) {
+#ifdef __AVXVNNI__
+    return (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)inputs);
+#else
+    return (I32)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)weights, (__m256i)inputs);
+#endif
+  }
+  static I32 finish(I32 sum) { return sum; }
+};
+
+template <CodeRange>
+using DotFor = VnniDot;
+
+#else
+
+constexpr bool kTakesSignedWeights = true;
 
 // Stops the compiler from reordering a chain of integer adds into a tree that spills.
 inline I32 pinned(__m256i x) {
@@ -48,31 +85,40 @@ inline I32 pinned(__m256i x) {
   return (I32)x;
 }
 
-template <int Bits>
-struct Dot;
+inline __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
 
-// Sums stay in 16-bit lanes for a whole group, which halves the multiplies. They may wrap on the
-// way, but each ends as 32 products of a centred code and an activation: at most 32 * 8 * 127.
-template <>
-struct Dot<4> {
-  static int32_t start(int first_pairs, int second_pairs) {
-    return int32_t(uint16_t(-8 * first_pairs) | uint32_t(uint16_t(-8 * second_pairs)) << 16);
-  }
-  static I32 add(I32 sum, Bytes weights, Bytes inputs) {
-    return pinned(_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16(weights, inputs)));
-  }
-  static I32 finish(I32 sum) { return (I32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
-};
-
-// The multiply wants one side unsigned, so the weight's sign moves to the activation.
-template <>
-struct Dot<8> {
-  static int32_t start(int, int) { return 0; }
-  static I32 add(I32 sum, Bytes weights, Bytes inputs) {
-    Bytes pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
-    return pinned(_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+// Adds four products of a weight and an activation to each lane.
+template <CodeRange Range>
+struct DotFor {
+  static constexpr int kWidenedRows = 4;
+  static int32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
+  static I32 add(I32 sum, I32 weights, I32 inputs) {
+    if constexpr (Range == CodeRange::byte) {
+      // The multiply wants one side unsigned, so the weight's sign moves to the activation.
+      inputs = (I32)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights);
+      weights = (I32)_mm256_abs_epi8((__m256i)weights);
+    }
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+    return pinned(_mm256_add_epi32((__m256i)sum, add_pairs(pairs)));
   }
   static I32 finish(I32 sum) { return sum; }
 };
+
+// Sums stay in 16-bit lanes for a whole group, which halves the multiplies. They may wrap on the
+// way, but each ends in range.
+template <>
+struct DotFor<CodeRange::narrow> {
+  static constexpr int kWidenedRows = 6;
+  static int32_t start(int first_pairs, int second_pairs) {
+    return int32_t(uint16_t(first_pairs) | uint32_t(uint16_t(second_pairs)) << 16);
+  }
+  static I32 add(I32 sum, I32 weights, I32 inputs) {
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+    return pinned(_mm256_add_epi16((__m256i)sum, pairs));
+  }
+  static I32 finish(I32 sum) { return (I32)add_pairs((__m256i)sum); }
+};
+
+#endif
 
 }  // namespace

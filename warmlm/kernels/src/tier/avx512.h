@@ -7,12 +7,12 @@ namespace {
 
 constexpr int kLanes = 16;
 constexpr int kPanelVectors = 2;
-// Input rows that fit the registers at once, for each kind of weights.
-constexpr int kRowsPacked4 = 8, kRowsUnpacked4 = 8, kRows8 = 8, kRowsFloat = 8;
+// Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
+constexpr int kStoredRows = 8;
+constexpr int kFloatRows = 8;
 
 using F32 = __m512;
 using I32 = int32_t __attribute__((vector_size(64)));
-using Bytes = __m512i;
 
 inline F32 splat(float x) { return _mm512_set1_ps(x); }
 inline F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
@@ -38,20 +38,33 @@ inline void store_sums(float* p, F32 a, F32 b, F32 c, F32 d) {
                        (_mm512_extractf32x4_ps(all, 2) + _mm512_extractf32x4_ps(all, 3)));
 }
 
-inline Bytes low_halves(Bytes x) { return x & _mm512_set1_epi8(15); }
-inline Bytes high_halves(Bytes x) { return low_halves(_mm512_srli_epi16(x, 4)); }
+inline I32 widen(const int8_t* p) { return (I32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)); }
 
-// The instruction takes unsigned weights, and `start` takes their offset back out.
-template <int Bits>
-struct Dot {
-  static int32_t start(int first_pairs, int second_pairs) {
-    return -(1 << (Bits - 1)) * (first_pairs + second_pairs);
-  }
-  static I32 add(I32 sum, Bytes weights, Bytes inputs) {
-    if constexpr (Bits == 8) weights ^= _mm512_set1_epi8(-128);
-    return (I32)_mm512_dpbusd_epi32((__m512i)sum, weights, inputs);
+// Moves E4M3's bits to where f16 has them, which gives the values divided by 256.
+inline F32 load_fp8(const uint8_t* p) {
+  const __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p));
+  return _mm512_cvtph_ps(_mm256_slli_epi16(words, 7) & _mm256_set1_epi16(~0x4000));
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+inline I32 look_up(const uint8_t (&table)[16], I32 bytes) {
+  const __m512i tables = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table));
+  return (I32)_mm512_shuffle_epi8(tables, (__m512i)bytes);
+}
+
+constexpr bool kTakesSignedWeights = false;
+
+// Adds four products of an unsigned weight and a signed activation to each lane.
+struct VnniDot {
+  static constexpr int kWidenedRows = 8;
+  static int32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
+  static I32 add(I32 sum, I32 weights, I32 inputs) {
+    return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
   }
   static I32 finish(I32 sum) { return sum; }
 };
+
+template <CodeRange>
+using DotFor = VnniDot;
 
 }  // namespace

@@ -7,12 +7,12 @@ namespace {
 
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 4;
-// Input rows that fit the registers at once, for each kind of weights.
-constexpr int kRowsPacked4 = 4, kRowsUnpacked4 = 5, kRows8 = 5, kRowsFloat = 5;
+// Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
+constexpr int kStoredRows = 4;
+constexpr int kFloatRows = 5;
 
 using F32 = float32x4_t;
 using I32 = int32x4_t;
-using Bytes = int8x16_t;
 
 inline F32 splat(float x) { return vdupq_n_f32(x); }
 inline F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
@@ -36,25 +36,45 @@ inline void store_sums(float* p, F32 a, F32 b, F32 c, F32 d) {
   vst1q_f32(p, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
 }
 
-inline Bytes low_halves(Bytes x) { return vandq_s8(x, vdupq_n_s8(15)); }
-inline Bytes high_halves(Bytes x) {
-  return vreinterpretq_s8_u8(vshrq_n_u8(vreinterpretq_u8_s8(x), 4));
+inline int16x4_t widen_to_words(const void* p) {
+  uint32_t bytes;
+  __builtin_memcpy(&bytes, p, sizeof bytes);
+  return vget_low_s16(vmovl_s8(vcreate_s8(bytes)));
 }
 
-template <int Bits>
-struct Dot {
-  static int32_t start(int first_pairs, int second_pairs) {
-    return Bits == 4 ? -8 * (first_pairs + second_pairs) : 0;
-  }
-  static I32 add(I32 sum, Bytes weights, Bytes inputs) {
+inline I32 widen(const int8_t* p) { return vmovl_s16(widen_to_words(p)); }
+
+// Moves E4M3's bits to where f16 has them, which gives the values divided by 256.
+inline F32 load_fp8(const uint8_t* p) {
+  const int16x4_t halves = vand_s16(vshl_n_s16(widen_to_words(p), 7), vdup_n_s16(~0x4000));
+  return vcvt_f32_f16(vreinterpret_f16_s16(halves));
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+inline I32 look_up(const uint8_t (&table)[16], I32 bytes) {
+  return (I32)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+}
+
+constexpr bool kTakesSignedWeights = true;
+
+// Adds four products of a weight and an activation to each lane.
+struct SignedDot {
+  static constexpr int kWidenedRows = 5;
+  static int32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
+  static I32 add(I32 sum, I32 weights, I32 inputs) {
+    const int8x16_t a = (int8x16_t)weights;
+    const int8x16_t b = (int8x16_t)inputs;
 #ifdef __ARM_FEATURE_DOTPROD
-    return vdotq_s32(sum, weights, inputs);
+    return vdotq_s32(sum, a, b);
 #else
-    int16x8_t low = vmull_s8(vget_low_s8(weights), vget_low_s8(inputs));
-    return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(weights, inputs)));
+    const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+    return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(a, b)));
 #endif
   }
   static I32 finish(I32 sum) { return sum; }
 };
+
+template <CodeRange>
+using DotFor = SignedDot;
 
 }  // namespace

@@ -6,6 +6,13 @@
 namespace {
 enum class Half : uint16_t {};
 enum class Brain : uint16_t {};
+
+// How large the weights of an integer dot product are, once they are centred on zero.
+enum class CodeRange {
+  narrow,  // half a group's products, each with an int8, add up within 16 bits
+  medium,  // the unsigned codes have at most 7 bits
+  byte,
+};
 }  // namespace
 
 #include WARMLM_VECTOR_LAYER
@@ -58,10 +65,20 @@ inline float sum_of(F32 x) {
   return sums[0];
 }
 
+// Combines a vector's runs of four lanes, which are of type T, into one run.
+template <class T, class Vector, class Combine>
+inline auto fold(Vector x, Combine combine) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T))));
+  Four runs[kLanes / 4];
+  __builtin_memcpy(runs, &x, sizeof x);
+  WARMLM_UNROLL for (int i = 1; i < kLanes / 4; ++i) runs[0] = combine(runs[0], runs[i]);
+  return runs[0];
+}
+
 inline float max_of(F32 x) {
-  float largest = x[0];
-  WARMLM_UNROLL for (int i = 1; i < kLanes; ++i) largest = x[i] > largest ? x[i] : largest;
-  return largest;
+  const auto larger = [](auto a, auto b) { return b > a ? b : a; };
+  const auto four = fold<float>(x, larger);
+  return larger(larger(four[0], four[1]), larger(four[2], four[3]));
 }
 
 // Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the float.

@@ -1,8 +1,10 @@
+// Dense, routed and per-head products are one operation: a list of input vectors, each with the
+// matrix that multiplies it. The vectors are prepared once. Then the threads share out the panels.
 #include "matmul.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
-#include <numeric>
 
 #include "../pool.h"
 #include "../scratch.h"
@@ -11,104 +13,209 @@
 namespace warmlm {
 namespace {
 
-// Input rows are taken in blocks that stay in cache while every panel passes over them.
-constexpr size_t kInputBlockBytes = 1 << 20;
+// Input vectors are taken in runs that stay in the L2 cache while every panel passes over them.
+constexpr size_t kRunBytes = 512 << 10;
+constexpr size_t kShortestRun = 48;
 
-const void* quantize(const Weights& weights, Rows input, int rows, int tiles) {
-  thread_local Scratch scratch;
-  const Format& format = weights.format;
-  const size_t block = format.group + sizeof(BlockTail), groups = format.columns / format.group;
-  uint8_t* blocks = scratch.get<uint8_t>(rows * groups * block);
-  parallel_for(tiles, size_t(rows) * format.columns / 4, [&](int tile) {
-    const int first = int64_t(tile) * rows / tiles, end = int64_t(tile + 1) * rows / tiles;
-    for (int row = first; row < end; ++row) {
-      weights.tier.matmul->quantize_row(format, input[row],
-                                        blocks + (first * groups + row - first) * block,
-                                        (end - first) * block);
+// One vector of a row of the output.
+struct Slot {
+  int row;
+  int place;  // among the row's vectors
+};
+
+// Consecutive slots that one matrix multiplies.
+struct Run {
+  int matrix;
+  int first;
+  int count;
+};
+
+// What a thread keeps from one panel to the next.
+struct Workspace {
+  uint64_t call = 0;
+  const Run* run = nullptr;
+  const Product* product = nullptr;
+  int tiles = 0;
+  const uint8_t* input = nullptr;
+  std::vector<float*> outputs;
+  Scratch gathered;
+  Scratch unpacked;
+};
+
+// Multiplies one input by layers that have the same kernel.
+class Multiplication {
+ public:
+  Multiplication(std::span<const Product> products, std::span<const Slot> slots)
+      : products_(products),
+        slots_(slots),
+        kernel_(products[0].weights->kernel),
+        columns_(products[0].weights->columns),
+        blocks_(divide_up(columns_, products[0].weights->format.layout.group)),
+        vector_bytes_(size_t(blocks_) * kernel_.block_bytes) {}
+
+  // `groups` has one run for each matrix in use.
+  void run(std::span<const Run> groups, Rows input, int rows) {
+    prepare(input, rows);
+    const std::vector<Run> runs = shortened(groups);
+    int panels = 0;
+    size_t bytes = 0;
+    for (const Product& product : products_) {
+      panels += product.weights->panels;
+      bytes += product.weights->panels * product.weights->geometry.panel_bytes;
     }
-  });
-  return blocks;
-}
+    parallel_for(runs.size() * panels, bytes / 8 * slots_.size(), [&](int task) {
+      const Product* product = products_.data();
+      int panel = task % panels;
+      for (; panel >= product->weights->panels; ++product) panel -= product->weights->panels;
+      multiply(runs[task / panels], *product, panel);
+    });
+  }
 
-void multiply_block(const Weights& weights, int matrix, Rows input, Rows output, int rows) {
-  const MatmulKernels& tier = *weights.tier.matmul;
-  const Format& format = weights.format;
-  const int tiles = divide_up(rows, tier.tile_rows(format, rows));
-  const void* prepared = format.bits ? quantize(weights, input, rows, tiles) : input.data;
-  parallel_for(weights.panels, weights.panels * format.panel_bytes / 8 * rows, [&](int panel) {
+ private:
+  void prepare(Rows input, int rows) {
     thread_local Scratch scratch;
-    const int first = panel * tier.panel_rows;
-    tier.multiply_panel({&format, weights.panel(matrix, panel), prepared, input.stride, rows, tiles,
-                         output.data + first, output.stride,
-                         std::min(tier.panel_rows, weights.rows - first),
-                         scratch.get<uint8_t>(size_t(tier.panel_rows) * format.columns)});
-  });
+    row_vectors_ = input.width / columns_;
+    const int count = rows * row_vectors_;
+    prepared_ = scratch.get<uint8_t>(count * vector_bytes_);
+    parallel_for(count, size_t(count) * columns_ / 4, [&](int index) {
+      const float* vector = input[index / row_vectors_] + size_t(index % row_vectors_) * columns_;
+      kernel_.prepare(vector, columns_, prepared_ + index * vector_bytes_);
+    });
+  }
+
+  std::vector<Run> shortened(std::span<const Run> groups) const {
+    std::vector<Run> runs;
+    for (const Run& group : groups) {
+      const int64_t parts = divide_up(group.count, std::max(kShortestRun, kRunBytes / vector_bytes_));
+      for (int64_t part = 0; part < parts; ++part) {
+        const int first = part * group.count / parts;
+        const int end = (part + 1) * group.count / parts;
+        runs.push_back({group.matrix, group.first + first, end - first});
+      }
+    }
+    return runs;
+  }
+
+  const uint8_t* vector_of(const Slot& slot) const {
+    const size_t index = size_t(slot.row) * row_vectors_ + (row_vectors_ == 1 ? 0 : slot.place);
+    return prepared_ + index * vector_bytes_;
+  }
+
+  // Interleaves the blocks of each tile's vectors, so that a kernel reads them in order.
+  const uint8_t* gather(const Run& run, int tiles, Scratch& scratch) const {
+    const Slot* slots = &slots_[run.first];
+    if (run.count == 1) return vector_of(slots[0]);
+    constexpr int kPiece = 16;  // divides every block, and needs no call to copy
+    const size_t block_bytes = kernel_.block_bytes;
+    uint8_t* gathered = scratch.get<uint8_t>(run.count * vector_bytes_);
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int first = int64_t(tile) * run.count / tiles;
+      const int height = int64_t(tile + 1) * run.count / tiles - first;
+      for (int row = 0; row < height; ++row) {
+        const uint8_t* from = vector_of(slots[first + row]);
+        uint8_t* to = gathered + first * vector_bytes_ + row * block_bytes;
+        for (int left = blocks_; left > 0; --left, from += block_bytes, to += height * block_bytes) {
+          for (size_t at = 0; at < block_bytes; at += kPiece) std::memcpy(to + at, from + at, kPiece);
+        }
+      }
+    }
+    return gathered;
+  }
+
+  void multiply(const Run& run, const Product& product, int panel) const {
+    thread_local Workspace own;
+    const Weights& weights = *product.weights;
+    if (own.call != call_ || own.run != &run) {
+      own.tiles = divide_up(run.count, kernel_.tile_rows(run.count));
+      own.input = gather(run, own.tiles, own.gathered);
+      own.call = call_;
+      own.run = &run;
+      own.product = nullptr;
+    }
+    if (own.product != &product) {
+      own.outputs.clear();
+      for (const Slot& slot : slots_.subspan(run.first, run.count)) {
+        own.outputs.push_back(product.output[slot.row] + size_t(slot.place) * weights.rows);
+      }
+      own.product = &product;
+    }
+    const int first_output = panel * weights.panel_rows;
+    const size_t scratch_bytes = size_t(columns_) * weights.panel_rows * kScratchBytesAWeight;
+    kernel_.multiply(
+        {.geometry = &weights.geometry,
+         .panel = weights.panel(run.matrix, panel),
+         .input = own.input,
+         .rows = run.count,
+         .tiles = own.tiles,
+         .outputs = own.outputs.data(),
+         .first_output = first_output,
+         .width = std::min(weights.panel_rows, weights.rows - first_output),
+         .gain = weights.gain(run.matrix),
+         .bias = product.bias ? product.bias + size_t(run.matrix) * weights.rows : nullptr,
+         .scratch = own.unpacked.get<uint8_t>(scratch_bytes)});
+  }
+
+  static inline std::atomic<uint64_t> calls_ = 0;
+  const uint64_t call_ = ++calls_;  // tells a thread that what it kept is another call's
+  const std::span<const Product> products_;
+  const std::span<const Slot> slots_;
+  const Kernel& kernel_;
+  const int columns_;
+  const int blocks_;
+  const size_t vector_bytes_;
+  int row_vectors_ = 0;  // in each row of the input
+  uint8_t* prepared_ = nullptr;
+};
+
+// Runs the products, together where they have a kernel in common. `matrix_of(slot)` says which
+// matrix gives each of a row's `places` vectors.
+template <class MatrixOf>
+void multiply(std::span<const Product> products, Rows input, int rows, int places,
+              MatrixOf matrix_of) {
+  if (products.empty() || rows == 0) return;
+  // A counting sort groups the slots by matrix.
+  std::vector<int> next(products[0].weights->count);
+  for (int row = 0; row < rows; ++row) {
+    for (int place = 0; place < places; ++place) ++next[matrix_of(Slot{row, place})];
+  }
+  std::vector<Run> groups;
+  for (int matrix = 0, first = 0; matrix < int(next.size()); ++matrix) {
+    const int count = next[matrix];
+    if (count) groups.push_back({matrix, first, count});
+    next[matrix] = first;
+    first += count;
+  }
+  std::vector<Slot> slots(size_t(rows) * places);
+  for (int row = 0; row < rows; ++row) {
+    for (int place = 0; place < places; ++place) {
+      slots[next[matrix_of(Slot{row, place})]++] = {row, place};
+    }
+  }
+
+  while (!products.empty()) {
+    const Kernel* kernel = &products[0].weights->kernel;
+    size_t alike = 1;
+    while (alike < products.size() && &products[alike].weights->kernel == kernel) ++alike;
+    Multiplication(products.first(alike), slots).run(groups, input, rows);
+    products = products.subspan(alike);
+  }
 }
 
 }  // namespace
 
-static void multiply(const Weights& weights, int matrix, const float* bias, Rows input, Rows output,
-                     int rows) {
-  const size_t row_bytes = weights.format.columns * (weights.format.bits ? 1 : sizeof(float));
-  const int blocks = divide_up(rows, std::max<size_t>(48, kInputBlockBytes / row_bytes));
-  for (int block = 0, first = 0; block < blocks; ++block) {
-    const int end = int64_t(block + 1) * rows / blocks;
-    multiply_block(weights, matrix, {input[first], input.stride, input.width},
-                   {output[first], output.stride, output.width}, end - first);
-    first = end;
-  }
-  for (int row = 0; bias && row < rows; ++row) {
-    const float* own = bias + size_t(matrix) * weights.rows;
-    weights.tier.combine(Arithmetic::add, output[row], own, output[row], weights.rows);
-  }
-}
-
 void matmul(std::span<const Product> products, Rows input, int rows) {
-  for (const Product& product : products) {
-    multiply(*product.weights, 0, product.bias, input, product.output, rows);
-  }
+  multiply(products, input, rows, 1, [](Slot) { return 0; });
 }
 
 void routed_matmul(std::span<const Product> products, Rows experts, Rows input, int rows) {
-  thread_local Scratch inputs, outputs;
-  const int slots = experts.width;
-  for (const Product& product : products) {
-    const Weights& weights = *product.weights;
-    const size_t step = input.width == weights.columns ? 0 : weights.columns;
-    auto expert_of = [&](int at) {
-      return std::clamp(((const int32_t*)experts[at / slots])[at % slots], 0, weights.count - 1);
-    };
-    std::vector<int> order(rows * slots);
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {}, expert_of);
-    for (size_t first = 0, end = 0; first < order.size(); first = end) {
-      const int expert = expert_of(order[first]);
-      while (end < order.size() && expert_of(order[end]) == expert) ++end;
-      const size_t count = end - first;
-      Rows x = {inputs.get<float>(count * weights.columns), size_t(weights.columns),
-                weights.columns};
-      Rows y = {outputs.get<float>(count * weights.rows), size_t(weights.rows), weights.rows};
-      for (size_t i = 0; i < count; ++i) {
-        const int at = order[first + i];
-        std::copy_n(input[at / slots] + at % slots * step, x.width, x[i]);
-      }
-      multiply(weights, expert, product.bias, x, y, count);
-      for (size_t i = 0; i < count; ++i) {
-        const int at = order[first + i];
-        std::copy_n(y[i], y.width, product.output[at / slots] + at % slots * y.width);
-      }
-    }
-  }
+  multiply(products, input, rows, experts.width, [&](Slot slot) {
+    const int expert = ((const int32_t*)experts[slot.row])[slot.place];
+    return std::clamp(expert, 0, products[0].weights->count - 1);
+  });
 }
 
 void per_head_matmul(const Product& product, Rows input, int rows) {
-  const Weights& weights = *product.weights;
-  const size_t step = input.width == weights.columns ? 0 : weights.columns;
-  for (int head = 0; head < weights.count; ++head) {
-    multiply(weights, head, product.bias, {input.data + head * step, input.stride, weights.columns},
-             {product.output.data + head * weights.rows, product.output.stride, weights.rows},
-             rows);
-  }
+  multiply({&product, 1}, input, rows, product.weights->count, [](Slot slot) { return slot.place; });
 }
 
 }  // namespace warmlm

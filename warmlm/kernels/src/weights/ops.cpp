@@ -10,7 +10,7 @@ void EmbeddingOp::operator()(const std::vector<Rows>& inputs, Rows output,
                              const Batch& batch) const {
   parallel_for(batch.rows, size_t(batch.rows) * output.width, [&](int row) {
     const int token = std::clamp(inputs[0].integer(row), 0, weights->rows - 1);
-    weights->read_row(token, output[row]);
+    weights->read_row(0, token, output[row]);
   });
 }
 
@@ -26,6 +26,10 @@ void ExpertsOp::operator()(const std::vector<Rows>& inputs, Rows output, const B
 
 void PerHeadOp::operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const {
   per_head_matmul({weights.get(), output}, inputs[0], batch.rows);
+}
+
+void TransposedPerHeadOp::operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const {
+  per_head_matmul({&weights->transposed(), output}, inputs[0], batch.rows);
 }
 
 }  // namespace warmlm

@@ -33,4 +33,10 @@ struct PerHeadOp {
   void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
 };
 
+// Inputs: x, which has a value for each of a matrix's rows. Only the graph path's prefill needs it.
+struct TransposedPerHeadOp {
+  std::shared_ptr<const Weights> weights;
+  void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
+};
+
 }  // namespace warmlm

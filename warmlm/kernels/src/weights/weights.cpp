@@ -1,144 +1,74 @@
 #include "weights.h"
 
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <cstring>
-#include <mutex>
-
 #include "../pool.h"
+#include "jobs.h"
+#include "memory.h"
+#include "pack.h"
 
 namespace warmlm {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
-constexpr size_t kRegionBytes = 64 << 20;
+// The bf16 dot product rounds activations to bf16. Layers with few outputs, such as routers and
+// gates, take little time and are sensitive to that, so they keep their activations in f32.
+constexpr int kFewestRowsForBf16Dot = 512;
 
-size_t size_of(Float type) { return type == Float::f32 ? 4 : 2; }
-
-// Zeroed memory. Layers share regions of huge pages, since decoding walks all of them for each
-// token and most are smaller than one such page. A region is freed with its last layer.
-std::shared_ptr<uint8_t> allocate(size_t bytes) {
-  static std::mutex mutex;
-  static std::weak_ptr<uint8_t> latest;
-  static uint8_t *next, *end;
-  std::lock_guard lock(mutex);
-  bytes = (bytes + 63) / 64 * 64;
-  auto region = latest.lock();
-  if (!region || size_t(end - next) < bytes) {
-    const size_t size = std::max(bytes, kRegionBytes) + kHugePage;
-    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) throw std::bad_alloc();
-    madvise(start, size, MADV_HUGEPAGE);
-    region.reset((uint8_t*)start, [size](uint8_t* p) { munmap(p, size); });
-    latest = region;
-    next = region.get() + (-uintptr_t(start) % kHugePage);
-    end = region.get() + size;
+const Kernel& kernel_for(const Tier& tier, const Format& format, int rows) {
+  if (tier.bf16_dot && format.layout.codes == Codes::bf16 && rows >= kFewestRowsForBf16Dot) {
+    return *tier.bf16_dot;
   }
-  next += bytes;
-  return {region, next - bytes};
-}
-
-size_t code_bytes(const Format& format, int panel_rows) {
-  return size_t(panel_rows) * format.group * format.bits / 8;
-}
-
-Format format_for(const Source& source, int panel_rows) {
-  // A group of 128 is stored as two of 64: wider groups of activations would round too coarsely.
-  Format format = {source.bits, std::min(source.group, 64), source.type, source.columns, 0, 0};
-  const size_t floats = panel_rows * size_of(source.type);
-  format.record_bytes = source.bits ? code_bytes(format, panel_rows) + 2 * floats : floats;
-  format.panel_bytes = format.record_bytes * (source.columns / std::max(format.group, 1));
-  return format;
-}
-
-// MLX's word has column i in nibble i. Ours has it in nibble 2i, and column 4 + i in 2i + 1.
-uint32_t interleave_nibbles(uint32_t word) {
-  uint32_t swap = (word ^ word >> 8) & 0x0000ff00;
-  word ^= swap ^ swap << 8;
-  swap = (word ^ word >> 4) & 0x00f000f0;
-  return word ^ swap ^ swap << 4;
-}
-
-int float_slot(Float type, int lane, int lanes) {
-  return type == Float::bf16 ? lane % (lanes / 2) * 2 + lane / (lanes / 2) : lane;
-}
-
-// Copies one row into its lane of a panel. T is an integer as wide as the source's floats.
-template <class T>
-void pack_row(const Source& source, const Format& format, size_t row, uint8_t* panel, int lane,
-              int lanes) {
-  if (!format.bits) {
-    const T* values = (const T*)source.weights + row * source.columns;
-    T* slot = (T*)panel + float_slot(format.type, lane, lanes);
-    for (int i = 0; i < source.columns; ++i) slot[size_t(i) * lanes] = values[i];
-    return;
-  }
-  const int words = format.group * format.bits / 32;
-  const auto* codes = (const uint32_t*)source.weights + row * source.columns * format.bits / 32;
-  for (int column = 0; column < source.columns; column += format.group) {
-    for (int i = 0; i < words; ++i, ++codes) {
-      ((uint32_t*)panel)[i * lanes + lane] =
-          format.bits == 4 ? interleave_nibbles(*codes) : *codes ^ 0x80808080;
-    }
-    const size_t group = (row * source.columns + column) / source.group;
-    T* floats = (T*)(panel + code_bytes(format, lanes));
-    floats[lane] = ((const T*)source.scales)[group];
-    floats[lanes + lane] = ((const T*)source.biases)[group];
-    panel += format.record_bytes;
-  }
+  return tier.matmul->by_format[&format - kFormats];
 }
 
 }  // namespace
 
-Weights::Weights(const Tier& tier, const Source& source)
+const Format* find_format(std::string_view mode, int bits, int group) {
+  for (const Format& format : kFormats) {
+    const bool same_size = format.layout.bits == bits && format.block_columns == group;
+    if (format.mode == mode && (same_size || mode != "affine")) return &format;
+  }
+  return nullptr;
+}
+
+Weights::Weights(const Tier& tier, const Format& format, const Source& source,
+                 std::vector<float> gains)
     : tier(tier),
-      format(format_for(source, tier.matmul->panel_rows)),
+      format(format),
+      kernel(kernel_for(tier, format, source.rows)),
       count(source.count),
       rows(source.rows),
       columns(source.columns),
-      panels((rows + tier.matmul->panel_rows - 1) / tier.matmul->panel_rows),
+      panel_rows(tier.matmul->panel_rows),
+      panels(divide_up(rows, panel_rows)),
+      geometry(geometry_of(format, source.affine_type, columns, panel_rows)),
+      gains_(std::move(gains)),
       data_(allocate(bytes())) {
-  const int lanes = tier.matmul->panel_rows;
-  const auto pack = source.type == Float::f32 ? pack_row<uint32_t> : pack_row<uint16_t>;
-  parallel_for(count * panels, bytes(), [&](int index) {
-    const int matrix = index / panels, first = index % panels * lanes;
-    for (int lane = 0; lane < std::min(lanes, rows - first); ++lane) {
-      pack(source, format, size_t(matrix) * rows + first + lane,
-           data_.get() + index * format.panel_bytes, lane, lanes);
-    }
-  });
+  pack(format, source, panel_rows, data_.get());
 }
 
-void Weights::read_row(int row, float* out) const {
-  const int lanes = tier.matmul->panel_rows, lane = row % lanes;
-  const uint8_t* record = panel(0, row / lanes);
-  const size_t size = size_of(format.type);
-  if (!format.bits) {
-    constexpr int kRun = 256;
-    alignas(float) uint8_t gathered[kRun * sizeof(float)];
-    for (int first = 0; first < format.columns; first += kRun) {
-      const int run = std::min(kRun, format.columns - first);
-      for (int i = 0; i < run; ++i, record += format.record_bytes) {
-        std::memcpy(gathered + i * size, record + float_slot(format.type, lane, lanes) * size,
-                    size);
+void Weights::read_row(int matrix, int row, float* out) const {
+  kernel.read_row(geometry, panel(matrix, row / panel_rows), row % panel_rows, out);
+  if (gains_.empty()) return;
+  for (int column = 0; column < columns; ++column) out[column] *= gains_[matrix];
+}
+
+const Weights& Weights::transposed() const {
+  std::call_once(transposing_, [this] {
+    std::vector<float> values(size_t(count) * columns * rows);
+    parallel_for(count, values.size(), [&](int matrix) {
+      std::vector<float> one_row(columns);
+      float* out = values.data() + size_t(matrix) * columns * rows;
+      for (int row = 0; row < rows; ++row) {
+        read_row(matrix, row, one_row.data());
+        for (size_t column = 0; column < one_row.size(); ++column) {
+          out[column * rows + row] = one_row[column];
+        }
       }
-      tier.to_float(format.type, gathered, out + first, run);
-    }
-    return;
-  }
-  for (int column = 0; column < format.columns; column += format.group) {
-    float scale, bias;
-    const uint8_t* floats = record + code_bytes(format, lanes);
-    tier.to_float(format.type, floats + lane * size, &scale, 1);
-    tier.to_float(format.type, floats + (lanes + lane) * size, &bias, 1);
-    for (int i = 0; i < format.group; ++i) {
-      const uint8_t byte = record[(i * format.bits / 32 * lanes + lane) * 4 + i % 4];
-      const int code = format.bits == 8 ? byte ^ 0x80 : byte >> (i & 4) & 15;
-      out[column + i] = scale * code + bias;
-    }
-    record += format.record_bytes;
-  }
+    });
+    const Source source = {
+        (const uint8_t*)values.data(), nullptr, nullptr, Float::f32, count, columns, rows};
+    transposed_ = std::make_unique<Weights>(tier, *find_format("f32"), source);
+  });
+  return *transposed_;
 }
 
 }  // namespace warmlm

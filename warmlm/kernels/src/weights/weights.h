@@ -1,40 +1,55 @@
-// A layer's weights, repacked into the panels of jobs.h.
+// A layer's weights, packed for one tier's kernels.
 #pragma once
 
 #include <memory>
+#include <mutex>
+#include <string_view>
+#include <vector>
 
 #include "../tier.h"
-#include "jobs.h"
+#include "layout.h"
 
 namespace warmlm {
 
-// Row-major weights as MLX holds them: `count` matrices of `rows` by `columns`.
-struct Source {
-  const void* weights;
-  const void *scales, *biases;  // null for floats
-  int bits, group;              // 0 for floats
-  Float type;
-  int count, rows, columns;
-};
+struct Format;
+struct Kernel;
+struct Source;
 
+// Returns the entry of formats.h, or null. `bits` and `group` choose among the affine formats.
+const Format* find_format(std::string_view mode, int bits = 0, int group = 0);
+
+// Holds `count` matrices of `rows` by `columns`: one for a linear layer, or one for each expert.
 class Weights {
  public:
-  Weights(const Tier& tier, const Source& source);
+  // `gains` is empty, or has a factor for each matrix.
+  Weights(const Tier& tier, const Format& format, const Source& source,
+          std::vector<float> gains = {});
 
   const uint8_t* panel(int matrix, int index) const {
-    return data_.get() + (size_t(matrix) * panels + index) * format.panel_bytes;
+    return data_.get() + (size_t(matrix) * panels + index) * geometry.panel_bytes;
   }
-  size_t bytes() const { return size_t(count) * panels * format.panel_bytes; }
+  size_t bytes() const { return size_t(count) * panels * geometry.panel_bytes; }
+  float gain(int matrix) const { return gains_.empty() ? 1 : gains_[matrix]; }
 
-  // One row of the first matrix, as floats: an embedding.
-  void read_row(int row, float* out) const;
+  // Dequantises one row, such as a token's embedding.
+  void read_row(int matrix, int row, float* out) const;
+
+  // Returns the same matrices transposed, in f32. They are made at the first call.
+  const Weights& transposed() const;
 
   const Tier& tier;
-  const Format format;
-  const int count, rows, columns, panels;
+  const Format& format;
+  const Kernel& kernel;
+  const int count, rows, columns;
+  const int panel_rows;
+  const int panels;  // in each matrix
+  const Geometry geometry;
 
  private:
+  const std::vector<float> gains_;
   std::shared_ptr<uint8_t> data_;
+  mutable std::once_flag transposing_;
+  mutable std::unique_ptr<Weights> transposed_;
 };
 
 }  // namespace warmlm

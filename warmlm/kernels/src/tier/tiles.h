@@ -1,0 +1,68 @@
+// What the matrix kernels share. A tile is a few input rows, whose sums stay in registers while a
+// whole panel passes by.
+#pragma once
+
+#include "reader.h"
+
+namespace {
+
+constexpr int kPrefetchDistance = 2048;
+
+// Asks for weights before they are needed, at an even pace over all of a panel's tiles, so that
+// memory is busy for as long as the arithmetic is.
+class Prefetcher {
+ public:
+  // Each tile calls `step` `steps` times. A job that reads its panel only as it multiplies, and
+  // only once, is `streaming`, and runs just ahead. Any other fetches the next panel.
+  Prefetcher(const PanelJob& job, int steps, bool streaming)
+      : next_(job.panel + (streaming ? kPrefetchDistance : job.geometry->panel_bytes)),
+        goal_(next_),
+        pace_((uint32_t(job.geometry->panel_bytes) - 1) / uint32_t(steps * job.tiles) + 1) {}
+
+  void step() {
+    for (goal_ += pace_; next_ < goal_; next_ += kCacheLine) __builtin_prefetch(next_, 0, 2);
+  }
+
+ private:
+  const uint8_t* next_;
+  const uint8_t* goal_;
+  size_t pace_;
+};
+
+// Writes the results of `rows` input rows, from `first` on.
+[[gnu::noinline]] void store_tile(const PanelJob& job, int first, int rows,
+                                  const F32 (*sums)[kPanelVectors]) {
+  const F32 gain = splat(job.gain);
+  const int width = job.width;
+  for (int r = 0; r < rows; ++r) {
+    float* out = job.outputs[first + r] + job.first_output;
+    for (int at = 0; at < width; at += kLanes) {
+      F32 result = sums[r][at / kLanes] * gain;
+      if (job.bias) result += load(job.bias + job.first_output + at, width - at);
+      store(out + at, result, width - at);
+    }
+  }
+}
+
+// Only this copy has its address taken, which leaves the caller's sums free to stay in registers.
+template <int Rows>
+[[gnu::always_inline]] inline void finish_tile(const PanelJob& job, int first,
+                                               const F32 (&sums)[Rows][kPanelVectors]) {
+  F32 results[Rows][kPanelVectors];
+  WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
+    WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) results[r][v] = sums[r][v];
+  }
+  store_tile(job, first, Rows, results);
+}
+
+// Calls `body` with each tile's height, as a compile-time constant, and its first row.
+template <int MaxRows, class Body>
+inline void for_each_tile(const PanelJob& job, Body body) {
+  for (int tile = 0, first = 0; tile < job.tiles; ++tile) {
+    const int end = int64_t(tile + 1) * job.rows / job.tiles;
+    with_count<MaxRows>(end - first, [&](auto rows) { body(rows, first); });
+    first = end;
+  }
+}
+
+}  // namespace
