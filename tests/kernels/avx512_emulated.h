@@ -6,10 +6,11 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-// Debian's SIMDe lacks these three. Each is two of its AVX2 form.
+// Debian's SIMDe lacks these. Each is two of its AVX2 form.
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) emulated_cvtps_ph(x)
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
 
 template <class Whole, class Part>
 inline Whole joined(Part low, Part high) {
@@ -33,6 +34,10 @@ inline __m256i emulated_cvtps_ph(__m512 x) {
 inline __m512i emulated_cvtepu16_epi32(__m256i x) {
   return joined<__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)),
                          _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)));
+}
+
+inline __m512i emulated_cvtepi8_epi32(__m128i x) {
+  return joined<__m512i>(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)));
 }
 
 #include "tier/avx512.h"

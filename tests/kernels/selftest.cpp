@@ -2,58 +2,146 @@
 #include "selftest.h"
 
 #include "pool.h"
+#include "weights/formats.h"
 #include "weights/matmul.h"
 
 namespace {
 
-void multiply(const Weights& weights, Rows input, Rows output, int rows) {
-  const Product product = {&weights, output};
-  matmul({&product, 1}, input, rows);
+constexpr int kRows = 37;  // more than one panel on every tier, and never whole panels
+constexpr int kRandomBytes = -1;
+constexpr int kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+// Decodes a float that has a sign, then `exponent_bits`, then `fraction_bits`, and no infinities.
+double small_float(int bits, int exponent_bits, int fraction_bits) {
+  const int fraction = bits & ((1 << fraction_bits) - 1);
+  const int exponent = bits >> fraction_bits & ((1 << exponent_bits) - 1);
+  const int power = std::max(exponent, 1) - ((1 << (exponent_bits - 1)) - 1) - fraction_bits;
+  const double size = std::ldexp(fraction + (exponent ? 1 << fraction_bits : 0), power);
+  return bits >> (exponent_bits + fraction_bits) ? -size : size;
 }
 
-void check_matmul(int bits, int group, Float type, uint32_t fill) {
-  const int columns = bits ? 3 * group : 37, width = 45;
-  const auto floats = numbers(width * columns), biases = numbers(width * 3);
-  std::vector<uint32_t> codes(width * columns);
-  for (uint32_t& word : codes) word = fill == 1 ? generator() : fill;
-  auto weight = [&](int row, int column) -> double {
-    const int at = row * columns + column;
-    if (!bits) return floats[at];
-    const int code = codes[at * bits / 32] >> (at * bits % 32) & ((1 << bits) - 1);
-    return floats[at / group] * code + biases[at / group];
-  };
-  const auto first = stored(floats, type), second = stored(biases, type);
-  const void* data = bits ? (const void*)codes.data() : first.data();
-  const Weights weights(tier,
-                        {data, first.data(), second.data(), bits, group, type, 1, width, columns});
-  std::vector<float> embedding(columns);
-  weights.read_row(width - 2, embedding.data());
-  for (int i = 0; i < columns; ++i) expect("embedding", embedding[i], weight(width - 2, i), 0);
-  for (int rows : {1, 2, 3, 5, 7, 8, 13, 17, 23}) {
-    auto x = numbers(rows * columns);  // with 127/64 in each group, int8 holds them exactly
-    for (size_t i = 0; i < x.size(); i += fill == 1 ? 32 : 1) x[i] = 127 / 64.f;
-    std::vector<float> y(rows * width), alone(width);
-    multiply(weights, {x.data(), size_t(columns), columns}, {y.data(), width, width}, rows);
-    for (int r = 0; r < rows; ++r) {
-      multiply(weights, {&x[r * columns], 0, columns}, {alone.data(), 0, width}, 1);
-      for (int n = 0; n < width; ++n) {
-        double sum = 0, size = 1;
-        for (int i = 0; i < columns; ++i) {
-          sum += weight(n, i) * x[r * columns + i], size += std::abs(weight(n, i)) + (1 << bits);
-        }
-        expect("matmul", y[r * width + n], sum, 1e-6 * size);
-        expect("matmul of one row", alone[n], y[r * width + n], 0);
-      }
+// Puts a moderate scale in place of random bytes, and returns its value.
+double write_scale(Scales kind, Float affine_type, const uint8_t* place) {
+  uint8_t* bytes = const_cast<uint8_t*>(place);
+  if (kind == Scales::e8m0) {
+    *bytes = 124 + generator() % 4;
+    return std::ldexp(1, *bytes - 127);
+  }
+  if (kind == Scales::e4m3) {
+    *bytes = generator() % 64;
+    return small_float(*bytes, 4, 3);
+  }
+  const Float type = kind == Scales::affine ? affine_type : Float::f16;
+  const std::vector<float> value = numbers(1);
+  std::memcpy(bytes, stored(value, type).data(), type == Float::f32 ? 4 : 2);
+  return value[0];
+}
+
+double weight_of(const Layout& layout, const Unpacked& block, int column, double scale,
+                 double bias) {
+  const int code = block.codes[column];
+  const int factor = block.factors[column / layout.group];
+  if (layout.scales == Scales::nested) scale *= int8_t(factor);
+  if (layout.scales == Scales::nested_minimums) {
+    return scale * factor * code - bias * block.minimums[column / layout.group];
+  }
+  if (layout.scales == Scales::nested_nibbles)
+    return scale * (factor & 15) * code - bias * (factor >> 4);
+  if (layout.scales == Scales::affine) return scale * code + bias;
+  if (layout.codes == Codes::fp4) return scale * small_float(code, 2, 1);
+  if (layout.codes == Codes::fp8) return scale * small_float(code, 4, 3);
+  return scale * (layout.codes == Codes::iq4 ? kIq4[code] : code - (1 << (layout.bits - 1)));
+}
+
+// A matrix in some format, and the values that it stands for.
+struct Matrix {
+  int columns;
+  std::vector<uint8_t> weights, scales, biases;
+  std::vector<double> values;
+};
+
+Matrix float_matrix(const Layout& layout) {
+  constexpr int kColumns = 37;
+  const Float type = layout.codes == Codes::f32   ? Float::f32
+                     : layout.codes == Codes::f16 ? Float::f16
+                                                  : Float::bf16;
+  const std::vector<float> values = numbers(kRows * kColumns);
+  return {kColumns, stored(values, type), {}, {}, {values.begin(), values.end()}};
+}
+
+// `fill` is the value of every byte of codes, or `kRandomBytes`.
+Matrix quantised_matrix(const Format& format, Float affine_type, int fill) {
+  const Layout& layout = format.layout;
+  const int blocks = 2 * kRows;
+  const int scale_bytes = layout.scale_bytes(affine_type);
+  Matrix matrix = {2 * format.block_columns};
+  matrix.weights.resize(blocks * format.block_bytes);
+  matrix.scales.resize(blocks * scale_bytes);
+  matrix.biases.resize(blocks * scale_bytes);
+  for (uint8_t& byte : matrix.weights) byte = fill == kRandomBytes ? generator() : fill;
+  for (int index = 0; index < blocks; ++index) {
+    Unpacked block = {.scale = &matrix.scales[index * scale_bytes],
+                      .bias = &matrix.biases[index * scale_bytes]};
+    format.unpack({&matrix.weights[index * format.block_bytes], block.scale, block.bias,
+                   format.block_columns},
+                  block);
+    const double scale = write_scale(layout.scales, affine_type, block.scale);
+    const double bias = layout.has_bias() ? write_scale(layout.scales, affine_type, block.bias) : 0;
+    for (int column = 0; column < format.block_columns; ++column) {
+      matrix.values.push_back(weight_of(layout, block, column, scale, bias));
     }
+  }
+  return matrix;
+}
+
+void multiply(const Weights& weights, float* input, float* output, int rows) {
+  const Product product = {&weights, {output, kRows, kRows}};
+  matmul({&product, 1}, {input, size_t(weights.columns), weights.columns}, rows);
+}
+
+void check_format(const Format& format, Float affine_type, int fill) {
+  const Matrix matrix = format.layout.scales == Scales::none
+                            ? float_matrix(format.layout)
+                            : quantised_matrix(format, affine_type, fill);
+  const int columns = matrix.columns;
+  const Weights weights(tier, format,
+                        {matrix.weights.data(), matrix.scales.data(), matrix.biases.data(),
+                         affine_type, 1, kRows, columns});
+  const double largest =
+      std::abs(std::ranges::max(matrix.values, {}, [](double x) { return std::abs(x); }));
+
+  std::vector<float> embedding(columns);
+  weights.read_row(0, kRows - 2, embedding.data());
+  for (int i = 0; i < columns; ++i) {
+    expect(format.mode, embedding[i], matrix.values[(kRows - 2) * columns + i], 0);
+  }
+
+  // With 127/64 in each group, int8 holds these exactly. With it everywhere, the sums are largest.
+  constexpr int kInputs = 19;
+  std::vector<float> x = numbers(kInputs * columns);
+  for (size_t i = 0; i < x.size(); i += fill == kRandomBytes ? 16 : 1) x[i] = 127 / 64.f;
+  std::vector<float> together(kInputs * kRows);
+  multiply(weights, x.data(), together.data(), kInputs);
+  for (int at = 0; at < kInputs * kRows; at += 7) {
+    double sum = 0;
+    for (int i = 0; i < columns; ++i)
+      sum += matrix.values[at % kRows * columns + i] * x[at / kRows * columns + i];
+    expect(format.mode, together[at], sum, 1e-6 * largest * columns);
+  }
+  for (int rows = 1; rows <= (fill == kRandomBytes ? 8 : 1); ++rows) {
+    std::vector<float> fewer(rows * kRows);
+    multiply(weights, x.data(), fewer.data(), rows);
+    for (int at = 0; at < rows * kRows; ++at) expect("a smaller batch", fewer[at], together[at], 0);
   }
 }
 
 void check_matmuls() {
-  for (Float type : {Float::f32, Float::f16, Float::bf16}) {
-    check_matmul(0, 0, type, 1);
-    for (int bits : {4, 8}) {
-      for (int group : {32, 64, 128}) check_matmul(bits, group, type, 1);
-      for (uint32_t fill : {0u, ~0u}) check_matmul(bits, 64, type, fill);
+  constexpr Float kAffineTypes[] = {Float::f16, Float::bf16, Float::f32};
+  for (int index = 0; index < kFormatCount; ++index) {
+    // GGUF's blocks have room only for f16.
+    const bool any_type = std::strcmp(kFormats[index].mode, "affine") == 0;
+    for (int fill : {kRandomBytes, 0, 255}) {
+      check_format(kFormats[index], kAffineTypes[any_type ? index % 3 : 0], fill);
     }
   }
 }

@@ -1,25 +1,34 @@
-"""Packed layers against MLX's own, in each tier that this CPU runs."""
+"""Packed layers against MLX's own, in every weight format and on each tier that this CPU runs."""
 
+import hashlib
 import os
 
+import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx import nn
+from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.tuner.dora import DoRALinear
-from support.engines import TIERS, backend
+from support.engines import TIERS, backend, needs_kernels
 
 from warmlm.kernels.backend import native
+from warmlm.kernels.formats import GGUF_TYPES, formats
 from warmlm.kernels.layers import repack
 
-FORMATS = [
-    (bits, group, dtype) for bits in (4, 8) for group, dtype in ((32, mx.float16), (64, mx.bfloat16), (128, mx.float32))
-]
-FORMATS += [(0, 0, dtype) for dtype in (mx.float32, mx.float16, mx.bfloat16)]
+VARIANTS = [tier.variant for tier in native().variants()] if TIERS else []
+GROUPS = ((32, mx.float16), (64, mx.bfloat16), (128, mx.float32))
+# Each is a mode, bits, a group size, and the type of the floats.
+FLOATS = [(None, 0, 0, dtype) for dtype in (mx.float32, mx.float16, mx.bfloat16)]
+AFFINE = [("affine", bits, *group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in GROUPS]
+SMALL_FLOATS = [("mxfp4", 4, 32, mx.float32), ("nvfp4", 4, 16, mx.float32), ("mxfp8", 8, 32, mx.float32)]
+FORMATS = FLOATS + AFFINE + SMALL_FLOATS
+FOUR_BITS = ("affine", 4, 64, mx.bfloat16)
+SOME_FORMATS = [FLOATS[2], FOUR_BITS, ("affine", 3, 32, mx.float16), SMALL_FLOATS[0]]
 
 
-@pytest.fixture(params=TIERS)
+@pytest.fixture(params=VARIANTS)
 def tier(request):
     mx.random.seed(1)
     native().set_threads(3)
@@ -28,27 +37,36 @@ def tier(request):
 
 def close(ours, theirs, tolerance=1e-5):
     assert ours.shape == theirs.shape
-    assert mx.max(mx.abs(ours - theirs)).item() <= tolerance * max(1, mx.max(mx.abs(theirs)).item())
+    assert np.abs(np.array(ours) - np.array(theirs)).max() <= tolerance * np.abs(np.array(theirs)).max()
 
 
-def pair(tier, make, bits, group, dtype):
-    """One layer twice: packed, and as MLX has it in f32."""
+def pair(tier, make, form, **options):
+    """Return one layer twice: packed, and as MLX has it in f32."""
+    mode, bits, group, dtype = form
     layers = []
     for _ in range(2):
         mx.random.seed(2)
         layer = make()
         layer.set_dtype(dtype)
-        layers.append(layer.to_quantized(group, bits) if bits else layer)
+        layers.append(layer.to_quantized(group, bits, mode, **options) if mode else layer)
     assert repack(layers[0], tier, lambda: None)
     layers[1].set_dtype(mx.float32)
     return layers
 
 
 def whole_numbers(*shape):
-    """Activations that int8 holds exactly, so that the only error left is f32's."""
+    """Return activations that int8 and bf16 hold exactly, so that the only error left is f32's."""
     x = np.random.default_rng(0).integers(-127, 128, shape).astype(np.float32)
-    x[..., ::32] = 127
+    x[..., ::16] = 127
     return mx.array(x)
+
+
+def assert_same_bits_in_any_batch(layer, columns):
+    x = mx.random.normal((40, columns))
+    together = np.array(layer(x))
+    native().set_threads(1)
+    for size in (1, 2, 7, 13):
+        assert np.array_equal(np.array(layer(x[-size:])), together[-size:])
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="a user's machine may have no compiler")
@@ -56,66 +74,178 @@ def test_the_kernels_loaded():
     assert TIERS
 
 
-@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
-def test_matmul(tier, bits, group, dtype):
-    columns = 3 * group or 37
-    ours, theirs = pair(tier, lambda: nn.Linear(columns, 53), bits, group, dtype)
-    for rows in (1, 2, 5, 9, 16, 17, 43):
-        close(ours(whole_numbers(rows, columns)), theirs(whole_numbers(rows, columns)))
-    x = mx.random.normal((columns, 3, 2)).T
-    close(ours(x), theirs(x), 2e-2 if bits else 1e-5)
+@needs_kernels
+def test_every_entry_of_the_table_is_tested_here():
+    assert len(formats()) == len(FORMATS) + len(GGUF_TYPES)
+    assert {entry.mode for entry in formats()} > GGUF_TYPES
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("word", [0, 0xFFFFFFFF])
-def test_the_largest_products_do_not_overflow(tier, bits, word):
-    weight, scales = mx.full((16, 8 * bits), word, mx.uint32), mx.ones((16, 4))
-    x = mx.array([[1.0] * 256, [-1.0] * 256])
-    ours = tier.pack(weight, scales, scales, bits, 64).linear(x, None)
-    close(ours, mx.quantized_matmul(x, weight, scales, scales, group_size=64, bits=bits))
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_a_linear_layer_gives_mlxs_result_with_the_same_bits_in_any_batch(tier, form):
+    columns = {0: 37, 16: 64}.get(form[2], 3 * form[2])
+    ours, theirs = pair(tier, lambda: nn.Linear(columns, 53), form)
+    close(ours(whole_numbers(18, columns)), theirs(whole_numbers(18, columns)))
+    strided = mx.random.normal((columns, 3, 2)).T
+    close(ours(strided), theirs(strided), 2e-2 if form[0] else 1e-5)
+    assert_same_bits_in_any_batch(ours, columns)
 
 
-@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(tier, bits, group, dtype):
-    layer, _ = pair(tier, lambda: nn.Linear(256, 200), bits, group, dtype)
-    x = mx.random.normal((50, 256))
-    together = np.array(layer(x))
-    native().set_threads(1)
-    for size in (1, 7, 20):
-        apart = mx.concatenate([layer(x[start : start + size]) for start in range(0, 50, size)])
-        assert np.array_equal(np.array(apart), together)
-
-
-@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
-def test_embedding(tier, bits, group, dtype):
-    ours, theirs = pair(tier, lambda: nn.Embedding(45, 384), bits, group, dtype)
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_an_embedding_gives_mlxs_rows(tier, form):
+    ours, theirs = pair(tier, lambda: nn.Embedding(45, 256), form)
     ids = mx.array([[0, 44, 17], [9, 31, 9]])
-    close(ours(ids), theirs(ids))
-    close(ours.as_linear(whole_numbers(2, 384)), theirs.as_linear(whole_numbers(2, 384)))
+    close(ours(ids), theirs(ids).astype(mx.float32))
+    close(ours.as_linear(whole_numbers(2, 256)), theirs.as_linear(whole_numbers(2, 256)))
 
 
-@pytest.mark.parametrize(("bits", "group", "dtype"), FORMATS)
-def test_experts(tier, bits, group, dtype):
-    ours, theirs = pair(tier, lambda: SwitchLinear(128, 21, 5), bits, group, dtype)
-    ours.bias = theirs.bias = mx.random.normal((5, 21))
-    x, chosen = whole_numbers(2, 7, 1, 1, 128), mx.random.randint(0, 5, (2, 7, 3)).astype(mx.uint32)
+def test_a_wide_bf16_layer_rounds_its_input_no_further_than_to_bf16(tier):
+    ours, theirs = pair(tier, lambda: nn.Linear(75, 520), FLOATS[2])
+    x = mx.random.normal((27, 75))
+    seen = x.astype(mx.bfloat16).astype(mx.float32) if tier.variant == "avx512_bf16" else x
+    close(ours(x), theirs(seen))
+    assert_same_bits_in_any_batch(ours, 75)
+
+
+def test_a_batch_too_large_for_the_cache_is_multiplied_in_parts(tier):
+    layer, _ = pair(tier, lambda: nn.Linear(4096, 40), FLOATS[0])
+    x = mx.random.normal((110, 4096))
+    assert np.array_equal(np.array(layer(x)), np.concatenate([layer(x[:45]), layer(x[45:90]), layer(x[90:])]))
+
+
+@pytest.mark.parametrize("mode", sorted(GGUF_TYPES))
+def test_a_gguf_type_runs_on_the_files_own_values_in_little_more_than_its_size(tier, mode):
+    kind = gguf.GGMLQuantizationType[mode.removeprefix("gguf_").upper()]
+    block_columns, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(3).integers(0, 256, (8000, block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+    weight = blocks[(sizes > 1e-3) & (sizes < 10)][: 64 * 2].reshape(64, -1)  # those whose scales are moderate
+    values = gguf.dequantize(weight, kind)
+    layer = nn.QuantizedEmbedding(1, 64)
+    del layer.scales, layer.biases
+    layer.weight = mx.array(weight)
+    layer.mode = mode
+
+    assert repack(layer, tier, lambda: None) <= 1.05 * weight.nbytes
+    assert np.array_equal(np.array(layer(mx.arange(64))), values)
+    x = whole_numbers(9, 2 * block_columns)
+    close(layer.as_linear(x), np.array(x) @ values.T)
+    assert_same_bits_in_any_batch(layer.as_linear, 2 * block_columns)
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 64), (5, 32), (5, 64), (6, 32), (8, 64)])
+@pytest.mark.parametrize("word", [0, 0xFFFFFFFF])
+def test_the_largest_products_do_not_overflow(tier, bits, group, word):
+    layer = nn.QuantizedLinear(256, 16, bias=False, group_size=group, bits=bits)
+    layer.weight = mx.full(layer.weight.shape, word, mx.uint32)
+    layer.scales = layer.biases = mx.ones(layer.scales.shape)
+    x = mx.array([[1.0] * 256, [-1.0] * 256])
+    expected = np.array(layer(x))
+    repack(layer, tier, lambda: None)
+    close(layer(x), expected)
+
+
+# Of the results that the first release's kernels gave. Conversations that it stored stay warm only while these hold.
+RELEASED_DIGESTS = {"avx2": "0ed49ef7b8783085", "avx512": "cd0d51c067776925"}
+
+
+def digest_of_results(tier):
+    random = np.random.default_rng(5)
+    digest = hashlib.sha256()
+
+    def noise(*shape):
+        return mx.array((random.random(shape) - 0.5).astype(np.float32))
+
+    for bits in (0, 4, 8):
+        for group, dtype in GROUPS:
+            layer = nn.QuantizedEmbedding(45, 256, group, bits) if bits else nn.Embedding(45, 256)
+            if bits:
+                layer.weight = mx.array(random.integers(0, 2**32, layer.weight.shape, np.uint32))
+                layer.scales = noise(*layer.scales.shape).astype(dtype)
+                layer.biases = noise(*layer.biases.shape).astype(dtype)
+            else:
+                layer.weight = noise(45, 256).astype(dtype)
+            repack(layer, tier, lambda: None)
+            digest.update(np.array(layer.as_linear(noise(20, 256))).tobytes())
+            digest.update(np.array(layer(mx.arange(45))).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def test_the_first_releases_formats_keep_their_bits(tier):
+    if tier.name not in RELEASED_DIGESTS:
+        pytest.skip("no digest was taken on this architecture")
+    assert digest_of_results(tier) == RELEASED_DIGESTS[tier.name]
+
+
+@pytest.mark.parametrize("form", SOME_FORMATS, ids=str)
+@pytest.mark.parametrize(
+    ("inputs", "choices"),
+    [((2, 7, 1, 1), (2, 7, 3)), ((2, 7, 3, 1), (2, 7, 3)), ((70, 1), (70,)), ((1, 1, 1), (1, 4)), ((1, 2), (3,))],
+    ids=["shared input", "an input each", "sorted", "one token", "several rows each"],
+)
+def test_experts_give_mlxs_result(tier, form, inputs, choices):
+    ours, theirs = pair(tier, lambda: SwitchLinear(128, 37, 5), form)
+    ours.bias = theirs.bias = mx.random.normal((5, 37))
+    x = whole_numbers(*inputs, 128)
+    chosen = mx.random.randint(0, 5, choices).astype(mx.uint32)
     close(ours(x, chosen), theirs(x, chosen))
 
 
-def test_other_quantisations_stay_with_mlx(tier):
-    assert repack(nn.QuantizedLinear(64, 64, bits=3), tier, lambda: None) == 0
+def test_nvfp4_experts_take_their_global_scales(tier):
+    ours, theirs = pair(tier, lambda: SwitchLinear(64, 21, 3, bias=False), SMALL_FLOATS[1], global_scale=True)
+    x = whole_numbers(1, 1, 64)
+    for expert in range(3):
+        parts = (theirs.weight[expert], theirs.scales[expert])
+        weight = mx.dequantize(*parts, mode="nvfp4", global_scale=theirs.global_scale[expert], dtype=mx.float32)
+        close(ours(x, mx.array([expert])), x @ weight.T)
+
+
+@pytest.mark.parametrize("form", SOME_FORMATS, ids=str)
+@pytest.mark.parametrize("heads", [1, 3])
+def test_each_head_is_multiplied_by_its_own_matrix_either_way_round(tier, form, heads):
+    ours, theirs = pair(tier, lambda: MultiLinear(64, 40, 3), form)
+    x = whole_numbers(2, heads, 5, 64)
+    close(ours(x), theirs(x))
+    back = whole_numbers(2, heads, 5, 40)
+    close(ours(back, transpose=False), theirs(back, transpose=False))
+
+
+def test_formats_may_be_mixed_and_each_layer_is_a_step(tier):
+    model = nn.Sequential(nn.QuantizedLinear(64, 64, bits=6), nn.Linear(64, 64), nn.QuantizedLinear(64, 8, bits=3))
+    x = mx.random.normal((3, 64))
+    expected = np.array(model(x))
+    packed_so_far = []
+    repack(model, tier, lambda: None, lambda: packed_so_far.append([bool(one.storage.packed) for one in model.layers]))
+    close(model(x), expected, 3e-2)
+    assert packed_so_far == [[True, False, False], [True, True, False], [True, True, True]]
+
+
+def test_layers_left_to_mlx_are_named_in_the_log(tier, caplog):
+    class Doubled(nn.Linear):
+        pass
+
+    odd = nn.QuantizedLinear(64, 8)
+    odd.bits = 7
+    short = nn.QuantizedLinear(128, 8)
+    short.scales = short.scales[:, :1]
+    assert repack(nn.Sequential(Doubled(8, 8), Doubled(8, 8), odd, short), tier, lambda: None) == 0
+    doubled, unknown, damaged = caplog.messages
+    assert "layers.0 (and 1 more like it) runs on stock MLX" in doubled
+    assert "no kernel for affine at 7 bits in groups of 64" in unknown
+    assert "scales do not have the shape (8, 2)" in damaged
 
 
 def test_a_layer_that_looks_into_its_quantised_child_still_works(tier):
-    layer, x = DoRALinear.from_base(nn.QuantizedLinear(64, 16)), mx.random.normal((2, 64))
-    expected = layer(x)
-    mx.eval(expected)
+    layer = DoRALinear.from_base(nn.QuantizedLinear(64, 16))
+    x = mx.random.normal((2, 64))
+    expected = np.array(layer(x))
     repack(layer, tier, lambda: layer(x))
     close(layer(x), expected)
 
 
-def test_a_model_may_read_or_rewrite_a_layers_weight(tier):
-    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False)), mx.ones((1, 8))
+def test_a_model_may_read_or_rewrite_a_layers_weight(tier, caplog):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, bias=False))
+    x = mx.ones((1, 8))
     first, second = model.layers
     expected = x @ first.weight.T @ mx.abs(second.weight).T
 
@@ -125,3 +255,4 @@ def test_a_model_may_read_or_rewrite_a_layers_weight(tier):
 
     repack(model, tier, run)
     close(run(), expected)
+    assert "layers.1 runs on stock MLX" in caplog.text

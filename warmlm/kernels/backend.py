@@ -109,7 +109,7 @@ def choose_backend(device: str) -> Backend:
     if forced == "stock" or (gpu == "metal" and not forced):
         return Backend("stock", cpu)
     try:
-        tiers = {tier.name: tier for tier in native().tiers()}
+        tiers = {tier.name: tier for tier in native().tiers()} | {tier.variant: tier for tier in native().variants()}
         advice = "the CPU kernels need AVX2 or 64-bit Arm, and this CPU has neither"
     except KernelsUnavailable as error:
         tiers, advice = {}, str(error)
@@ -117,5 +117,5 @@ def choose_backend(device: str) -> Backend:
         raise StartupError(f"WARMLM_KERNELS is {forced!r}, but this install runs only {', '.join([*tiers, 'stock'])}.")
     if not tiers:
         return Backend("stock", cpu, advice=advice)
-    name = forced or next(iter(tiers))
-    return Backend(name, cpu, tiers[name])
+    tier = tiers[forced or next(iter(tiers))]
+    return Backend(tier.name, cpu, tier)

@@ -14,10 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def repack(
-    model: nn.Module,
-    tier: Any,
-    rehearse: Callable[[], object],
-    between_steps: Callable[[], None] = lambda: None,
+    model: nn.Module, tier: Any, rehearse: Callable[[], object], between_steps: Callable[[], None] = lambda: None
 ) -> int:
     """Pack the model's layers for `tier`, and return the bytes that they take.
 
@@ -56,6 +53,13 @@ def pack(tier: Any, source: Source) -> Weights:
     arrays = (source.weight, source.scales, source.biases)
     packed: Weights = tier.pack(source.format.index, source.columns, *arrays, source.gains())
     return packed
+
+
+def pack_floats(tier: Any, weight: mx.array) -> Weights:
+    """Pack a float matrix, or a stack of them, that belongs to no layer."""
+    holder = nn.Module()
+    holder.weight = weight
+    return pack(tier, source_of(holder))
 
 
 def _layers_with_weights(model: nn.Module) -> dict[str, nn.Module]:

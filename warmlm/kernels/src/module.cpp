@@ -9,7 +9,8 @@ using namespace warmlm;
 
 static std::vector<const Tier*> fastest_of_each_name() {
   std::vector<const Tier*> tiers = supported_tiers();
-  const auto repeats = std::ranges::unique(tiers, {}, [](const Tier* tier) { return std::string_view(tier->name); });
+  const auto repeats =
+      std::ranges::unique(tiers, {}, [](const Tier* tier) { return std::string_view(tier->name); });
   tiers.erase(repeats.begin(), repeats.end());
   return tiers;
 }

@@ -1,4 +1,5 @@
-// The vector layer for AVX2 with FMA and F16C, with AVX-VNNI (Intel's Alder Lake and later) or without.
+// The vector layer for AVX2 with FMA and F16C, with AVX-VNNI (Intel's Alder Lake and later) or
+// without.
 #pragma once
 
 #include <immintrin.h>
@@ -39,7 +40,9 @@ inline void store_sums(float* p, F32 a, F32 b, F32 c, F32 d) {
   _mm_storeu_ps(p, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
 }
 
-inline I32 widen(const int8_t* p) { return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)); }
+inline I32 widen(const int8_t* p) {
+  return (I32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p));
+}
 
 // Moves E4M3's bits to where f16 has them, which gives the values divided by 256.
 inline F32 load_fp8(const uint8_t* p) {
@@ -53,7 +56,8 @@ inline I32 look_up(const uint8_t (&table)[16], I32 bytes) {
   return (I32)_mm256_shuffle_epi8(tables, (__m256i)bytes);
 }
 
-// The self-test builds this with AVX-512's encoding of the instruction too, for CPUs with only that.
+// The self-test builds this with AVX-512's encoding of the instruction too, for CPUs with only
+// that.
 #if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
 
 constexpr bool kTakesSignedWeights = false;

@@ -38,7 +38,9 @@ inline void store_sums(float* p, F32 a, F32 b, F32 c, F32 d) {
                        (_mm512_extractf32x4_ps(all, 2) + _mm512_extractf32x4_ps(all, 3)));
 }
 
-inline I32 widen(const int8_t* p) { return (I32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)); }
+inline I32 widen(const int8_t* p) {
+  return (I32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p));
+}
 
 // Moves E4M3's bits to where f16 has them, which gives the values divided by 256.
 inline F32 load_fp8(const uint8_t* p) {

@@ -48,9 +48,8 @@ template <int Rows>
 
 void multiply_bf16(const PanelJob& job) {
   Prefetcher prefetcher(job, job.geometry->steps * kPairs / kPairsAPrefetch, job.tiles == 1);
-  for_each_tile<kTileRows>(job, [&](auto rows, int first) {
-    bf16_tile<decltype(rows)::value>(job, first, prefetcher);
-  });
+  for_each_tile<kTileRows>(
+      job, [&](auto rows, int first) { bf16_tile<decltype(rows)::value>(job, first, prefetcher); });
 }
 
 }  // namespace

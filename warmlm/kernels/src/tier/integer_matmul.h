@@ -46,8 +46,8 @@ template <Layout L>
 class StoredPanel : public Reader<L> {
   static constexpr int kCentre = Reader<L>::kCentre;
   static constexpr CodeRange kRange = kCentre == 128             ? CodeRange::byte
-                                : kCentre * L.group <= 512 ? CodeRange::narrow
-                                                           : CodeRange::medium;
+                                      : kCentre * L.group <= 512 ? CodeRange::narrow
+                                                                 : CodeRange::medium;
   static constexpr bool kSigned = kRange == CodeRange::byte && kTakesSignedWeights;
 
  public:
@@ -113,7 +113,8 @@ void widen_panel(const PanelJob& job) {
           operands[quad] = panel.operand(group * kQuads + quad, v);
         }
         const Scaling scaling = panel.centred(group, v);
-        WARMLM_UNROLL for (int quad = 0; quad < kQuads; ++quad) out->operands[quad][v] = operands[quad];
+        WARMLM_UNROLL for (int quad = 0; quad < kQuads; ++quad) out->operands[quad][v] =
+            operands[quad];
         out->scalings[0][v] = scaling.scale;
         if constexpr (Stored::kHasBias) out->scalings[1][v] = scaling.bias;
       }
@@ -163,7 +164,8 @@ template <class Panel, int Rows>
         const Scaling scaling = panel.centred(group, v);
         WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
           const auto* tail = (const BlockTail*)(blocks + r * kBlock + Panel::kGroup);
-          if constexpr (Panel::kHasBias) sums[r][v] = fma(scaling.bias, splat(tail->sum), sums[r][v]);
+          if constexpr (Panel::kHasBias)
+            sums[r][v] = fma(scaling.bias, splat(tail->sum), sums[r][v]);
           const F32 dot = to_floats(Panel::Dot::finish(dots[r][v]));
           sums[r][v] = fma(dot, scaling.scale * splat(tail->scale), sums[r][v]);
         }

@@ -63,7 +63,8 @@ mx::array per_head(Layer weights, Array x) {
 }
 
 mx::array transposed_per_head(Layer weights, Array x) {
-  return apply(TransposedPerHeadOp{weights}, Role::one_row, {x}, with_width(x.shape(), weights->count * weights->columns));
+  return apply(TransposedPerHeadOp{weights}, Role::one_row, {x},
+               with_width(x.shape(), weights->count * weights->columns));
 }
 
 }  // namespace
@@ -78,7 +79,8 @@ void bind_weights(nb::module_& m, nb::class_<Tier>& tier_class) {
       .def("per_head", per_head)
       .def("transposed_per_head", transposed_per_head);
   m.def("formats", formats);
-  tier_class.def("pack", pack, "format"_a, "columns"_a, "weight"_a, "scales"_a.none(), "biases"_a.none(), "gains"_a);
+  tier_class.def("pack", pack, "format"_a, "columns"_a, "weight"_a, "scales"_a.none(),
+                 "biases"_a.none(), "gains"_a);
 }
 
 }  // namespace warmlm

@@ -9,7 +9,8 @@ namespace {
 // GGUF stores fields in runs of `Run` bytes: the first `Run` fields in the lowest bits of those
 // bytes, the next `Run` in the bits above, and so on. A shift of zero starts the bytes afresh.
 template <int Bits, int Run>
-void read_fields(const uint8_t* __restrict bytes, uint8_t* __restrict out, int count, int shift = 0) {
+void read_fields(const uint8_t* __restrict bytes, uint8_t* __restrict out, int count,
+                 int shift = 0) {
   constexpr int kMask = (1 << Bits) - 1;
   for (const uint8_t* end = out + count; out < end; bytes += Run) {
     for (int bit = 0; bit < 8; bit += Bits, out += Run) {

@@ -86,7 +86,8 @@ class Multiplication {
   std::vector<Run> shortened(std::span<const Run> groups) const {
     std::vector<Run> runs;
     for (const Run& group : groups) {
-      const int64_t parts = divide_up(group.count, std::max(kShortestRun, kRunBytes / vector_bytes_));
+      const int64_t parts =
+          divide_up(group.count, std::max(kShortestRun, kRunBytes / vector_bytes_));
       for (int64_t part = 0; part < parts; ++part) {
         const int first = part * group.count / parts;
         const int end = (part + 1) * group.count / parts;
@@ -114,8 +115,10 @@ class Multiplication {
       for (int row = 0; row < height; ++row) {
         const uint8_t* from = vector_of(slots[first + row]);
         uint8_t* to = gathered + first * vector_bytes_ + row * block_bytes;
-        for (int left = blocks_; left > 0; --left, from += block_bytes, to += height * block_bytes) {
-          for (size_t at = 0; at < block_bytes; at += kPiece) std::memcpy(to + at, from + at, kPiece);
+        for (int left = blocks_; left > 0;
+             --left, from += block_bytes, to += height * block_bytes) {
+          for (size_t at = 0; at < block_bytes; at += kPiece)
+            std::memcpy(to + at, from + at, kPiece);
         }
       }
     }
@@ -215,7 +218,8 @@ void routed_matmul(std::span<const Product> products, Rows experts, Rows input, 
 }
 
 void per_head_matmul(const Product& product, Rows input, int rows) {
-  multiply({&product, 1}, input, rows, product.weights->count, [](Slot slot) { return slot.place; });
+  multiply({&product, 1}, input, rows, product.weights->count,
+           [](Slot slot) { return slot.place; });
 }
 
 }  // namespace warmlm

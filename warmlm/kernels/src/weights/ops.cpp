@@ -28,7 +28,8 @@ void PerHeadOp::operator()(const std::vector<Rows>& inputs, Rows output, const B
   per_head_matmul({weights.get(), output}, inputs[0], batch.rows);
 }
 
-void TransposedPerHeadOp::operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const {
+void TransposedPerHeadOp::operator()(const std::vector<Rows>& inputs, Rows output,
+                                     const Batch& batch) const {
   per_head_matmul({&weights->transposed(), output}, inputs[0], batch.rows);
 }
 

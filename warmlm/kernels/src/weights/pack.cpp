@@ -56,7 +56,8 @@ void write_step(LaneWriter& writer, const Unpacked& values, int step) {
     constexpr int kHighBits = L.bits - L.low_bits();
     const uint8_t* codes = values.codes + step * L.step_columns();
     write_plane<L.step_columns(), L.low_bits(), 0>(writer, codes);
-    if constexpr (kHighBits > 0) write_plane<L.step_columns(), kHighBits, L.low_bits()>(writer, codes);
+    if constexpr (kHighBits > 0)
+      write_plane<L.step_columns(), kHighBits, L.low_bits()>(writer, codes);
     for (int i = 0; L.factor_bytes() && i < L.step_groups(); ++i) {
       const int group = step * L.step_groups() + i;
       writer.write<1>(&values.factors[group]);
@@ -91,7 +92,8 @@ void pack_row(const Format& format, const Source& source, size_t row, LaneWriter
 
 constexpr auto kRowPackers = []<size_t... Index>(std::index_sequence<Index...>) {
   return std::array{pack_row<kFormats[Index].layout>...};
-}(std::make_index_sequence<kFormatCount>());
+}
+(std::make_index_sequence<kFormatCount>());
 
 }  // namespace
 
