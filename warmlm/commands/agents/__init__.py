@@ -1,0 +1,1 @@
+"""The settings that `warmlm launch` gives each coding agent, one agent to a module."""

@@ -1,0 +1,19 @@
+"""`warmlm bench` measures this machine's speed with one model."""
+
+import argparse
+
+from warmlm.flags import add_flags, read_settings
+from warmlm.settings import DEFAULT_MODEL
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("positional", nargs="?", metavar="MODEL", help=f"a Hub id or a folder ({DEFAULT_MODEL})")
+    add_flags(parser, "model --device --threads")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from warmlm.bench import bench
+
+    for line in bench(read_settings(arguments)):
+        print(line, flush=True)
+    return 0
