@@ -1,4 +1,6 @@
-"""Converts between MLX's arrays and the plain bytes that the prefix cache stores."""
+"""Converts between MLX's arrays and the prefix cache's bytes, and splits and joins the rows of a batch."""
+
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -40,3 +42,22 @@ def arrays_in(tree: object) -> list[mx.array]:
     """Return the MLX arrays in nested lists, tuples and dicts."""
     leaves = dict(tree_flatten(tree))
     return [leaf for leaf in leaves.values() if isinstance(leaf, mx.array)]
+
+
+class Part(mx.array):
+    """Consecutive rows of a batch's array. It remembers the whole, so that `join` can avoid a copy."""
+
+    def __init__(self, whole: mx.array, start: int, stop: int) -> None:
+        super().__init__(whole[start:stop])
+        self.whole = whole
+        self.rows = range(start, stop)
+
+
+def join(parts: Sequence[mx.array]) -> mx.array:
+    """Concatenate arrays along their first axis. All the parts of one array, in order, just give that array."""
+    first = parts[0]
+    if isinstance(first, Part):
+        own = [part for part in parts if isinstance(part, Part) and part.whole is first.whole]
+        if len(own) == len(parts) and [row for part in own for row in part.rows] == list(range(len(first.whole))):
+            return first.whole
+    return mx.concatenate(list(parts))

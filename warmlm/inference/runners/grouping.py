@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from warmlm.inference.kv.stack import padding_bytes, stack_row
+from warmlm.inference.kv.stack import is_one_stack, padding_bytes, stack_row
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.passes import Pass, ragged_pass, single_pass, stacked_pass
 
@@ -23,7 +23,9 @@ class Batching:
         """Return the passes that compute `spans`. Their stacks have at most `free_bytes` of padding in all."""
         if len(spans) < 2 or not (self.ragged or self.stacked):
             return [(single_pass, [span]) for span in spans]
-        spans = sorted(spans, key=lambda span: stack_row(span.state))
+        as_stacked = sorted(spans, key=lambda span: stack_row(span.state))
+        if is_one_stack([span.state for span in as_stacked]):
+            spans = as_stacked
         even = len({len(span.tokens) for span in spans}) == 1
         ragged = self.ragged and (not spans[0].state.layout.recurrent or all(len(span.tokens) == 1 for span in spans))
         stackable = self.stacked and (even or self.padded)

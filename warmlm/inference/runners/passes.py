@@ -13,6 +13,7 @@ from mlx import nn
 from mlx_lm.models.cache import ArraysCache
 from numpy.typing import NDArray
 
+from warmlm.inference.kv.arrays import Part, join
 from warmlm.inference.kv.recurrent import RecurrentLayer, close_states, open_states
 from warmlm.inference.kv.stack import is_one_stack, stack_layers
 from warmlm.inference.kv.state import caches_with
@@ -75,7 +76,7 @@ def stacked_pass(model: nn.Module, spans: list[Span]) -> list[mx.array]:
     if layers and not any(layer.gave_mask for layer in layers):
         raise ValueError("the model makes its own attention mask")
     ends = [row * count + len(span.tokens) for row, span in enumerate(spans)]
-    return [logits[end - span.wanted : end] for span, end in zip(spans, ends, strict=True)]
+    return [Part(logits, end - span.wanted, end) for span, end in zip(spans, ends, strict=True)]
 
 
 def ragged_pass(model: nn.Module, spans: list[Span]) -> list[mx.array]:
@@ -90,7 +91,7 @@ def ragged_pass(model: nn.Module, spans: list[Span]) -> list[mx.array]:
     by_layer = zip(*(state.layers for state in states), strict=True)
     layers = [RaggedLayer(list(layers), rows, offsets) for layers in by_layer]
     logits = _forward(model, spans, _joined_tokens(spans, 0)[:, None], layers, {}).squeeze(1)
-    return [logits[own.stop - span.wanted : own.stop] for span, own in zip(spans, rows, strict=True)]
+    return [Part(logits, own.stop - span.wanted, own.stop) for span, own in zip(spans, rows, strict=True)]
 
 
 def _forward(
@@ -133,7 +134,7 @@ def _joined_tokens(spans: list[Span], padded_to: int) -> mx.array:
         else:
             known += span.tokens
         known += [0] * (padded_to - len(span.tokens))
-    return mx.concatenate([*pieces, mx.array(known, mx.uint32)] if known else pieces)
+    return join([*pieces, mx.array(known, mx.uint32)] if known else pieces)
 
 
 def _positions(span: Span, padded_to: int) -> NDArray[np.int32]:

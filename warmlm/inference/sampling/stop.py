@@ -14,12 +14,15 @@ from warmlm.inference.request import GenerateRequest
 
 
 class StopDetector:
-    """Works on text, so a stop string may start or end inside a token. It is looked for in content only."""
+    """Looks for stop strings in the reply's content, as text, so one may start or end inside a token."""
 
     def __init__(
         self, vocabulary: Vocabulary, request: GenerateRequest, form: ReplyFormat, choice: int, sink: Sink
     ) -> None:
-        self._vocabulary, self._choice, self._sink = vocabulary, choice, sink
+        self._vocabulary = vocabulary
+        self._form = form
+        self._choice = choice
+        self._sink = sink
         stops = (*request.stop, *(() if form.json_content else form.stops))
         self._eos = frozenset() if request.ignore_eos else vocabulary.eos
         # Control tokens are left out of the text, except those that the splitter or a stop string needs.
@@ -27,8 +30,10 @@ class StopDetector:
         # Holds a character's first bytes until the rest arrive, and drops bytes that never make one.
         self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         self._splitter = splitter_for(form)
-        self._stops, self._form, self._calls = MarkerScanner(stops), form, 0
-        self._taken = self._released = 0  # characters of content
+        self._stops = MarkerScanner(stops)
+        self._calls = 0
+        self._taken = 0  # characters of content that the stop scanner has been given
+        self._released = 0  # and that the client has
         self._logprobs: deque[tuple[int, Logprob]] = deque()  # each with the place of its token in the content
         self._latest = -1
         self.finish: Finish | None = None
@@ -38,6 +43,7 @@ class StopDetector:
         return self._splitter.thinking
 
     def feed(self, token: int, logprob: Logprob | None = None) -> None:
+        """Take the reply's next token, and send whatever text it settles."""
         if token in self._eos:
             self.end("stop")
             return
@@ -49,7 +55,7 @@ class StopDetector:
         self._route(self._splitter.feed(self._decoder.decode(data)))
 
     def end(self, reason: FinishReason) -> None:
-        """Releases what was held back. Does nothing if the reply has ended."""
+        """End the reply, if it has not ended, and send what was held back."""
         if not self.finish:
             self._route(self._splitter.finish(cut_off=reason == "length"))
         if not self.finish:
@@ -82,7 +88,8 @@ class StopDetector:
                 return
 
     def _release(self, text: str, up_to: int) -> None:
-        self._released, logprobs = up_to, []
+        self._released = up_to
+        logprobs = []
         while self._logprobs and self._logprobs[0][0] < up_to:
             logprobs.append(self._logprobs.popleft()[1])
         if text or logprobs:
