@@ -95,9 +95,8 @@ class ModelConfig:
         if self.model_type in BERT_TYPES:
             return length - first_position(self.text)
         scaling = self.text.get("rope_scaling") or {}
-        if "yarn" in (scaling.get("type"), scaling.get("rope_type")):
-            trained = scaling.get("original_max_position_embeddings") or length
-            return max(length, int((scaling.get("factor") or 1) * trained))
+        if scaling.get("type") == "yarn":
+            return max(length, int(scaling["factor"] * scaling.get("original_max_position_embeddings", length)))
         return length
 
 

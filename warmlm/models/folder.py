@@ -1,11 +1,13 @@
 """A checkpoint in the Hugging Face layout: a folder with config.json, safetensors files and a tokenizer."""
 
+import copy
 import hashlib
 import json
 import math
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from warmlm.models.checkpoint import BetweenSteps
 from warmlm.models.config import ModelConfig
 from warmlm.models.files import fingerprint, read_json, read_json_list, sample, tidy_view
 from warmlm.models.kinds import Kind, kind_of
+from warmlm.models.normalize import with_output_layer
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -69,19 +72,17 @@ class FolderCheckpoint:
 
         if self.config.values.get("model_file") and not trust_remote_code:
             raise StartupError(f"{self.name} brings its own Python code; pass --trust-remote-code if you trust it.")
-        files = weight_files(self.path)
+        config = with_output_layer(copy.deepcopy(self.config.values), self.tensors())  # mlx-lm changes it in place
         try:
-            with tidy_view(self.path, files) as folder:
+            with tidy_view(self.path, weight_files(self.path)) as folder:
                 model, _ = load_model(
                     folder,
                     lazy=True,
-                    model_config=self.config.values,
-                    get_model_classes=lambda config: classes_for(config, kind),
+                    model_config=config,
+                    get_model_classes=partial(classes_for, kind=kind),
                     trust_remote_code=trust_remote_code,
                 )
         except Exception as error:
-            for path in files:
-                read_tensors(path)  # names the file, if one is damaged
             # mlx-lm lists missing and surplus tensors on the lines after the first.
             reason = one_line(ValueError(" ".join(str(error).split()) or repr(error)))
             raise StartupError(f"mlx-lm can't load {self.name}: {reason}.") from None

@@ -1,30 +1,185 @@
 """Rewrites a configuration, as any version of transformers saves it, into the keys that mlx-lm reads.
 
 mlx-lm's classes ignore a key that they do not know and fall back to a default, so a new spelling gives a wrong model
-and no error.
+and no error. tests/models/test_families.py checks the result against transformers' logits.
 """
 
-from collections.abc import Mapping
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from warmlm.models.files import Json
 
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+log = logging.getLogger(__name__)
+
+_ROPE_VALUES = ("rope_theta", "partial_rotary_factor")
+_TEXT_ONLY_TYPES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+_GRANITE_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 def normalize(stated: Json, overrides: Mapping[str, object]) -> Json:
-    """Return the normalised configuration. An override wins over the file in either spelling."""
-    config = {**stated, **overrides}
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = normalize(config["text_config"], {})
-    _spread_rope_parameters(config)
-    return config | {key: value for key, value in overrides.items() if key != "text_config"}
+    """Return a normalised copy of the configuration. An override wins over the file in either spelling."""
+    config: Json = _untagged({**stated, **overrides})
+    rope = config.get("rope_parameters") or {}
+    if "rope_parameters" in overrides:
+        for key in {"rope_scaling", *_ROPE_VALUES} - overrides.keys():
+            config.pop(key, None)
+    elif "rope_theta" in overrides and "rope_theta" in rope:
+        rope["rope_theta"] = overrides["rope_theta"]
+    config["model_type"] = _TEXT_ONLY_TYPES.get(config.get("model_type", ""), config.get("model_type"))
+    _normalize_text_model(config, config["model_type"])
+    text = config.get("text_config")
+    if text:
+        _normalize_text_model(text, text.get("model_type") or config["model_type"])
+        if "vocab_size" in text:
+            config.setdefault("vocab_size", text["vocab_size"])  # mlx-lm's Gemma wrappers read it only from the top
+    return config
 
 
-def _spread_rope_parameters(config: Json) -> None:
-    """transformers 5 gathers `rope_theta`, `rope_scaling` and `partial_rotary_factor` in `rope_parameters`."""
-    rope = config.get("rope_parameters")
-    if not rope or any(isinstance(value, dict) for value in rope.values()):
+def with_output_layer(config: Json, tensor_names: Collection[str]) -> Json:
+    """Return the configuration with `tie_word_embeddings` settled by the tensors, where it is unstated or ambiguous.
+
+    mlx-lm's default drops a stored output layer, and a multimodal configuration may state both values at once.
+    """
+    has_own_head = any(name.endswith("lm_head.weight") for name in tensor_names)
+    key = "tie_word_embeddings"
+    text = config.get("text_config")
+    if not text:
+        return config | {key: False} if has_own_head and key not in config else config
+    stated = {level[key] for level in (config, text) if level.get(key) is not None}
+    tied = stated.pop() if len(stated) == 1 else not has_own_head
+    return config | {"text_config": text | {key: tied}}
+
+
+def _untagged(value: Any) -> Any:
+    """Copy a JSON value. transformers writes infinity as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [_untagged(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _untagged(each) for key, each in value.items()}
+
+
+def _normalize_text_model(config: Json, model_type: str) -> None:
+    """transformers 5 gathers RoPE's settings in `rope_parameters`, and some families have a set for each layer type."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if not any(isinstance(value, dict) for value in rope.values()):
+        _spread_rope(config, rope)
+    for rule in _RULES.get(str(model_type).removesuffix("_text"), ()):
+        rule(config)
+
+
+def _spread_rope(config: Json, rope: Json) -> None:
+    for key in _ROPE_VALUES:
+        if rope.get(key) is None:
+            continue
+        if config.get(key) is None:
+            config[key] = rope[key]
+        elif config[key] != rope[key] and key == "rope_theta":
+            log.warning("the config has two values of rope_theta; using %s, and not %s", config[key], rope[key])
+
+    scaling = config.get("rope_scaling") or rope
+    rope_type = scaling.get("rope_type") or scaling.get("type") or "default"
+    if rope_type == "default":
+        config.setdefault("rope_scaling", None)
         return
-    config.update({key: rope[key] for key in _NOT_SCALING if rope.get(key) is not None})
-    if rope.get("rope_type", rope.get("type", "default")) != "default" and not config.get("rope_scaling"):
-        config["rope_scaling"] = {key: value for key, value in rope.items() if key not in _NOT_SCALING}
+    scaling = {key: value for key, value in scaling.items() if key not in _ROPE_VALUES and value is not None}
+    scaling.setdefault("type", rope_type)
+    if rope_type == "yarn":
+        context = config.get("max_position_embeddings")
+        trained = config.get("original_max_position_embeddings") or context
+        if trained:
+            scaling.setdefault("original_max_position_embeddings", trained)
+        if "factor" not in scaling:
+            scaling["factor"] = context / scaling["original_max_position_embeddings"]
+    config["rope_scaling"] = scaling
+
+
+def _period(config: Json) -> int | None:
+    """Return after how many layers full attention recurs, which is all that these families can express."""
+    layer_types = config.get("layer_types") or []
+    if "full_attention" not in layer_types:
+        return None
+    period: int = layer_types.index("full_attention") + 1
+    if any((kind == "full_attention") != ((index + 1) % period == 0) for index, kind in enumerate(layer_types)):
+        raise ValueError("its layer_types do not repeat, and mlx-lm runs this family only with a pattern that does")
+    return period
+
+
+def _sliding_pattern(config: Json) -> None:
+    period = _period(config) or config.get("_sliding_window_pattern")
+    if period:
+        config.setdefault("sliding_window_pattern", period)
+
+
+def _attention_interval(config: Json) -> None:
+    period = _period(config)
+    if period:
+        config.setdefault("full_attention_interval", period)
+
+
+def _expert_count(config: Json) -> None:
+    if "num_local_experts" in config:
+        config.setdefault("num_experts", config["num_local_experts"])
+
+
+def _rope_by_layer_type(config: Json) -> None:
+    rope = config.get("rope_parameters") or {}
+    if "full_attention" in rope:
+        _spread_rope(config, rope["full_attention"])
+    if "sliding_attention" in rope:
+        config.setdefault("rope_local_base_freq", rope["sliding_attention"]["rope_theta"])
+
+
+def _gemma_3(config: Json) -> None:
+    if not config.get("text_config"):
+        config.setdefault("max_position_embeddings", 131072)  # the larger models leave out transformers' default
+
+
+def _normalized_routing(config: Json) -> None:
+    config.setdefault("norm_topk_prob", True)
+
+
+def _gemma_4(config: Json) -> None:
+    """What differs in the full-attention layers is listed by layer, where it once had keys of its own."""
+    for layer in (config.get("per_layer_config") or {}).values():
+        if "head_dim" in layer:
+            config.setdefault("global_head_dim", layer["head_dim"])
+        if "num_key_value_heads" in layer:
+            config.setdefault("num_global_key_value_heads", layer["num_key_value_heads"])
+
+
+def _granite_hybrid(config: Json) -> None:
+    config["layer_types"] = [_GRANITE_LAYER_TYPES.get(kind, kind) for kind in config["layer_types"]]
+    config.setdefault("time_step_limit", [0.0, math.inf])
+
+
+def _lfm2(config: Json) -> None:
+    config.setdefault("block_dim", config["hidden_size"])
+
+
+def _dense_layers(config: Json) -> None:
+    if "mlp_layer_types" in config:
+        config.setdefault("first_k_dense_replace", config["mlp_layer_types"].count("dense"))
+
+
+# What else each family needs, by its model type without "_text".
+_RULES: dict[str, tuple[Callable[[Json], None], ...]] = {
+    "cohere2": (_sliding_pattern,),
+    "gemma3": (_sliding_pattern, _rope_by_layer_type, _gemma_3),
+    "gemma3n": (_rope_by_layer_type,),
+    "gemma4": (_gemma_4,),
+    "gemma4_unified": (_gemma_4,),
+    "glm4_moe_lite": (_dense_layers,),
+    "granitemoehybrid": (_granite_hybrid,),
+    "lfm2": (_lfm2,),
+    "olmo3": (_rope_by_layer_type,),
+    "qwen3_5": (_attention_interval,),
+    "qwen3_5_moe": (_attention_interval,),
+    "qwen3_moe": (_expert_count,),
+    "qwen3_next": (_attention_interval,),
+    "qwen3_vl_moe": (_expert_count, _normalized_routing),
+}

@@ -1,11 +1,17 @@
 """Picks the class that implements a model: one of ours, or one of mlx-lm's."""
 
+from collections.abc import Callable
+from functools import partial
+
+from mlx import nn
 from mlx_lm.utils import _get_classes as mlx_lm_classes
 
 from warmlm.models.config import BERT_TYPES
 from warmlm.models.families.bert import Bert, MaskedBert
+from warmlm.models.families.corrections import correct
 from warmlm.models.families.dflash import DFlash, DFlashConfig
 from warmlm.models.families.layers import Config
+from warmlm.models.families.layouts import Tensors, to_known_layout
 from warmlm.models.families.llada import LLaDA
 from warmlm.models.files import Json
 from warmlm.models.kinds import Kind
@@ -18,12 +24,25 @@ _OWN_FAMILIES: dict[tuple[str, Kind], type] = {
 }
 
 
-def classes_for(config: Json, kind: Kind) -> tuple[type, type]:
-    """Return the model's class, and the class whose `from_dict` makes its argument."""
+def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], type]:
+    """Return what builds the model, and the class whose `from_dict` makes its argument."""
     if kind is Kind.DRAFTER:
         return DFlash, DFlashConfig
     own = _OWN_FAMILIES.get((config["model_type"], kind))
     if own:
         return own, Config
     model_class, args_class = mlx_lm_classes(config)
-    return model_class, args_class
+    return partial(_build_corrected, model_class, config), args_class
+
+
+def _build_corrected(model_class: type, config: Json, args: object) -> nn.Module:
+    model = model_class(args)
+    correct(model, config)
+
+    def sanitize_once(tensors: Tensors) -> Tensors:
+        del model.sanitize  # the class's own shows again, and no cycle keeps the model alive
+        tensors = to_known_layout(config["model_type"], tensors)
+        return model.sanitize(tensors) if hasattr(model, "sanitize") else tensors
+
+    model.sanitize = sanitize_once
+    return model

@@ -1,0 +1,60 @@
+"""Renames and reshapes tensors that transformers saves in a layout which mlx-lm's `sanitize` does not know."""
+
+import re
+
+import mlx.core as mx
+
+Tensors = dict[str, mx.array]
+
+_FIRST_EXPERT = re.compile(r"(.+\.experts)\.0\.down_proj\.weight")
+_GEMMA_3_NAMES = {
+    r"^model\.language_model\.": "language_model.model.",
+    r"^model\.(?=vision_tower|multi_modal_projector)": "",
+    r"^lm_head\.": "language_model.lm_head.",
+}
+
+
+def to_known_layout(model_type: str, tensors: Tensors) -> Tensors:
+    """Return the tensors in a layout that mlx-lm reads. Those that are in one already stay as they are."""
+    if model_type == "gemma3":
+        return renamed(tensors, _GEMMA_3_NAMES)
+    if model_type == "gpt_oss":
+        return _with_experts_as_layers(tensors)
+    if model_type == "qwen3_5_moe":
+        return _with_stacked_experts(tensors)
+    return tensors
+
+
+def renamed(tensors: Tensors, replacements: dict[str, str]) -> Tensors:
+    """Return the tensors with each pattern in their names replaced, in order."""
+    result = {}
+    for name, tensor in tensors.items():
+        for pattern, replacement in replacements.items():
+            name = re.sub(pattern, replacement, name)
+        result[name] = tensor
+    return result
+
+
+def _with_experts_as_layers(tensors: Tensors) -> Tensors:
+    """A fine-tuned gpt-oss has 16-bit experts as [expert, input, output], where the original has MXFP4 blocks."""
+    result = {}
+    for name, tensor in tensors.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            result[f"{name}.weight"] = mx.contiguous(tensor.swapaxes(1, 2))
+        else:
+            result[name] = tensor
+    return result
+
+
+def _with_stacked_experts(tensors: Tensors) -> Tensors:
+    """Qwen3.5 was published with one tensor for all experts, and is saved with one for each."""
+    tensors = dict(tensors)
+    for match in filter(None, map(_FIRST_EXPERT.fullmatch, list(tensors))):
+        experts = match[1]
+        count = 0
+        while f"{experts}.{count}.down_proj.weight" in tensors:
+            count += 1
+        for part in ("gate_proj", "up_proj", "down_proj"):
+            stacked = mx.stack([tensors.pop(f"{experts}.{index}.{part}.weight") for index in range(count)])
+            tensors[f"{experts.removesuffix('experts')}switch_mlp.{part}.weight"] = stacked
+    return tensors
