@@ -21,8 +21,7 @@ from warmlm.errors import StartupError
 from warmlm.models.checkpoint import BetweenSteps, Checkpoint, files_digest
 from warmlm.models.config import BERT_TYPES
 from warmlm.models.files import read_json
-from warmlm.models.folder import FolderCheckpoint, sentence_modules
-from warmlm.models.hub import SMALL_FILES
+from warmlm.models.folder import SMALL_FILES, FolderCheckpoint, sentence_modules
 from warmlm.models.kinds import Kind
 from warmlm.settings import public_name
 
@@ -74,8 +73,18 @@ def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int) -
 
 
 def list_copies(cache_root: Path) -> list[Path]:
-    """Return the folders of the finished copies."""
-    return [path for path in _entries(cache_root) if _FINISHED.fullmatch(path.name)]
+    """Return the folders of the finished copies, the newest last."""
+    found = [path for path in _entries(cache_root) if _FINISHED.fullmatch(path.name)]
+    return sorted(found, key=lambda folder: folder.stat().st_mtime)
+
+
+def is_copy(folder: Path) -> bool:
+    """Return whether the folder is a copy that `complete` has been through."""
+    return (folder / _MANIFEST).exists()
+
+
+def bits_of(folder: Path) -> int:
+    return int(folder.name[-1])
 
 
 def name_of(folder: Path) -> str | None:
@@ -83,14 +92,14 @@ def name_of(folder: Path) -> str | None:
     with suppress(StartupError):
         original = read_json(folder / _MANIFEST).get("original")
         if original:
-            return f"{original}:{folder.name[-1]}bit"
+            return f"{original}:{bits_of(folder)}bit"
     return None
 
 
 def find_copy(cache_root: Path, name: str) -> Path | None:
     """Return the newest copy of this name."""
     found = [folder for folder in list_copies(cache_root) if name_of(folder) == name]
-    return max(found, key=lambda folder: folder.stat().st_mtime, default=None)
+    return found[-1] if found else None
 
 
 def write_copy(folder: Path, nbytes: int, fill: Callable[[Path], None]) -> None:
@@ -109,8 +118,8 @@ def write_copy(folder: Path, nbytes: int, fill: Callable[[Path], None]) -> None:
 
 
 def complete(folder: Path, original: Checkpoint, between_steps: BetweenSteps) -> None:
-    """Give a copy the original's small files, a name and a checksum. Copies from version 0.1 have none of these."""
-    if (folder / _MANIFEST).exists():
+    """Give a copy the original's small files, a name and a checksum. Earlier versions kept none of these."""
+    if is_copy(folder):
         return
     for source in _small_files(original.path):
         target = folder / source.relative_to(original.path)

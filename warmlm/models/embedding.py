@@ -1,19 +1,26 @@
-"""How an embedding model turns text into tokens, and its outputs into a vector: its sentence-transformers files."""
+"""How an embedding model turns text into tokens, and its hidden states into a vector.
+
+Both follow the model's sentence-transformers files.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, StartupError
-from warmlm.models.files import read_json, read_json_list
+from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.config import BERT_TYPES
+from warmlm.models.files import Json, read_json
+from warmlm.models.folder import FolderCheckpoint, sentence_modules
+from warmlm.settings import public_name
 
 Floats = NDArray[np.float32]
 
-_POOLINGS: dict[str, Callable[[Floats], Any]] = {  # in the order in which several are joined
+# In the order in which sentence-transformers joins several.
+_POOLINGS: dict[str, Callable[[Floats], Floats]] = {
     "cls": lambda rows: rows[0],
     "max": lambda rows: rows.max(0),
     "mean": lambda rows: rows.mean(0),
@@ -21,53 +28,89 @@ _POOLINGS: dict[str, Callable[[Floats], Any]] = {  # in the order in which sever
     "weightedmean": lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1)),
     "lasttoken": lambda rows: rows[-1],
 }
+_MOST_CHARACTERS_A_TOKEN = 64  # text past this many for each token of the context is cut before it is tokenised
 
 
-class Recipe:
-    """A model without those files gets the mean, as it does in sentence-transformers."""
+class EmbeddingRecipe:
+    """Without those files, an encoder gets the mean and a decoder its last token, as in sentence-transformers."""
 
-    def __init__(self, name: str, folder: Path, vocabulary: Vocabulary, context: int) -> None:
-        self.name, self.vocabulary = name, vocabulary
-        modules = {str(each.get("type")).rpartition(".")[2]: each for each in read_json_list(folder / "modules.json")}
-        if unknown := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-            raise StartupError(f"{name} has a {min(unknown)} module, which warmlm lacks; pick another embedding model.")
-        pooling = (
-            read_json(folder / str(modules["Pooling"].get("path")) / "config.json") if "Pooling" in modules else {}
-        )
-        self._modes, self._normalises = _modes_in(pooling) if "Pooling" in modules else ["mean"], "Normalize" in modules
-        text, whole = (
-            read_json(folder / f"{each}.json") for each in ("sentence_bert_config", "config_sentence_transformers")
-        )
-        self._lowers, self._prefix = (
-            text.get("do_lower_case"),
-            (whole.get("prompts") or {}).get(whole.get("default_prompt_name")) or "",
-        )
-        if (
-            not self._modes
-            or set(self._modes) - _POOLINGS.keys()
-            or (self._prefix and not pooling.get("include_prompt", True))
-        ):
-            raise StartupError(f"{name} pools in a way that warmlm lacks; pick another embedding model.")
-        self.maximum = min(context, text.get("max_seq_length") or vocabulary.tokenizer.model_max_length)
-        self.size = len(self._modes) * read_json(folder / "config.json")["hidden_size"]
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, context: int) -> None:
+        self.name = public_name(checkpoint.name)
+        self.vocabulary = vocabulary
+        self.maximum = longest_input(checkpoint, vocabulary, context)
 
-    def tokens_of(self, text: str, param: str) -> list[int]:
-        text = self._prefix + text
-        self.vocabulary.refuse_if_far_over(text, self.maximum, param)
+        modules = sentence_modules(checkpoint.path)
+        unknown = modules.keys() - {"Transformer", "Pooling", "Normalize"}
+        if unknown:
+            raise StartupError(
+                f"{self.name} has a {min(unknown)} module, which warmlm lacks; pick another embedding model."
+            )
+        self._normalizes = "Normalize" in modules
+        self._lowers = read_json(checkpoint.path / "sentence_bert_config.json").get("do_lower_case")
+        self._prompt = default_prompt(checkpoint)
+
+        pooling = read_json(modules["Pooling"] / "config.json") if "Pooling" in modules else {}
+        if pooling:
+            self._modes = _pooling_modes(pooling)
+        elif checkpoint.config.model_type not in BERT_TYPES:
+            self._modes = ["lasttoken"]
+        else:
+            self._modes = [] if "Pooling" in modules else ["mean"]
+        skips_prompt = self._prompt and not pooling.get("include_prompt", True)
+        if not self._modes or set(self._modes) - _POOLINGS.keys() or skips_prompt:
+            raise StartupError(f"{self.name} pools in a way that warmlm lacks; pick another embedding model.")
+        self.size = len(self._modes) * checkpoint.config.text["hidden_size"]
+
+        probe = vocabulary.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        self._closing_count = probe[::-1].index(0)  # of the tokens, such as [SEP], that follow the text
+
+    def tokens_of(self, text: str, param: str, truncate: bool = False) -> list[int]:
+        """Return an input's tokens. One that is too long is refused, or with `truncate` loses its end."""
+        text = within_reach(self._prompt + text, self.vocabulary, self.maximum, param, truncate)
         tokens = self.vocabulary.encode(text.lower() if self._lowers else text, add_special=True)
-        if len(tokens) > self.maximum:
+        if len(tokens) <= self.maximum:
+            return tokens
+        if not truncate:
             raise ContextOverflow(len(tokens), self.maximum, param)
-        return tokens
+        return tokens[: self.maximum - self._closing_count] + tokens[len(tokens) - self._closing_count :]
 
     def vector_of(self, rows: Floats, dimensions: int | None) -> Floats:
+        """Pool an input's hidden states, which have one row for each token."""
         vector = np.concatenate([_POOLINGS[mode](rows) for mode in self._modes], dtype=np.float32)[:dimensions]
-        return vector / max(float(np.linalg.norm(vector)), 1e-12) if self._normalises else vector
+        if not self._normalizes:
+            return vector
+        return vector / max(float(np.linalg.norm(vector)), 1e-12)
 
 
-def _modes_in(pooling: dict[str, Any]) -> list[str]:
-    """Newer files name them, and older ones have a switch for each."""
-    if named := pooling.get("pooling_mode"):
+def longest_input(checkpoint: Checkpoint, vocabulary: Vocabulary, context: int) -> int:
+    """Return the most tokens that sentence-transformers would give this model, within `context`."""
+    stated = read_json(checkpoint.path / "sentence_bert_config.json").get("max_seq_length")
+    return int(min(context, stated or vocabulary.tokenizer.model_max_length))
+
+
+def default_prompt(checkpoint: Checkpoint) -> str:
+    """Return the instruction that the model's authors put before every input."""
+    config = read_json(checkpoint.path / "config_sentence_transformers.json")
+    return (config.get("prompts") or {}).get(config.get("default_prompt_name")) or ""
+
+
+def within_reach(text: str, vocabulary: Vocabulary, maximum: int, param: str, truncate: bool) -> str:
+    """Return a text that is quick to tokenise. One far past `maximum` tokens is refused, or with `truncate` cut."""
+    if truncate:
+        return text[: maximum * _MOST_CHARACTERS_A_TOKEN]
+    vocabulary.refuse_if_far_over(text, maximum, param)
+    return text
+
+
+def _pooling_modes(pooling: Json) -> list[str]:
+    """Newer files name the modes, and older ones have a switch for each."""
+    named = pooling.get("pooling_mode")
+    if named:
         return [named] if isinstance(named, str) else list(named)
-    return [
-        mode for mode in _POOLINGS if any(pooling.get(f"pooling_mode_{mode}{end}") for end in ("", "_token", "_tokens"))
-    ]
+    endings = ("", "_token", "_tokens")
+    return [mode for mode in _POOLINGS if any(pooling.get(f"pooling_mode_{mode}{end}") for end in endings)]
+
+
+class Recipe(EmbeddingRecipe):  # until its callers have moved to `Checkpoint`
+    def __init__(self, name: str, folder: Path, vocabulary: Vocabulary, context: int) -> None:
+        super().__init__(FolderCheckpoint(name, folder), vocabulary, context)

@@ -34,7 +34,9 @@ def read_json_list(path: Path) -> list[Json]:
 
 def _parse(path: Path, absent: object) -> object:
     try:
-        return json.loads(path.read_bytes()) if path.exists() else absent
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return absent
     except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"can't read {path}: {one_line(error)}.") from None
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     import mlx.core as mx
     from mlx import nn
 
+SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")  # all that a model needs but weights
+
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SHARD = re.compile(r"model-\d+-of-(\d{1,5})\.safetensors")
 
@@ -37,7 +39,7 @@ class FolderCheckpoint:
 
     @property
     def kind(self) -> Kind:
-        return kind_of(self.config, sentence_modules(self.path))
+        return kind_of(self.name, self.config, sentence_modules(self.path))
 
     @property
     def weight_bytes(self) -> int:
@@ -82,6 +84,8 @@ class FolderCheckpoint:
                     get_model_classes=partial(classes_for, kind=kind),
                     trust_remote_code=trust_remote_code,
                 )
+        except StartupError:
+            raise
         except Exception as error:
             # mlx-lm lists missing and surplus tensors on the lines after the first.
             reason = one_line(ValueError(" ".join(str(error).split()) or repr(error)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from enum import Enum
+from pathlib import PurePath
 from typing import Protocol
 
 from warmlm.errors import StartupError
@@ -37,28 +38,48 @@ class _Described(Protocol):
     def kind(self) -> Kind: ...
 
 
-def kind_of(config: ModelConfig, modules: Collection[str]) -> Kind:
+def kind_of(name: str, config: ModelConfig, modules: Collection[str]) -> Kind:
     """Return a model's kind. `modules` are the class names in its sentence-transformers modules.json."""
     if _DRAFTER_ARCHITECTURE in config.architectures:
         return Kind.DRAFTER
     if "Pooling" in modules:
         return Kind.EMBEDDER
-    if "LogitScore" in modules or _has_head(config, "ForSequenceClassification"):
+    if "LogitScore" in modules or has_classifier(config):
         return Kind.RERANKER
     if config.model_type in BERT_TYPES:
-        return Kind.DIFFUSION if _has_head(config, *_MASKED_HEADS) and not modules else Kind.EMBEDDER
-    return Kind.DIFFUSION if config.model_type in _DIFFUSION_TYPES else Kind.CHAT
+        fills_masks = any(each.endswith(_MASKED_HEADS) for each in config.architectures)
+        return Kind.DIFFUSION if fills_masks and not modules else Kind.EMBEDDER
+    if config.model_type in _DIFFUSION_TYPES:
+        return Kind.DIFFUSION
+    if config.model_type == "qwen3":  # without modules.json, only their names tell these from Qwen3's chat models
+        own_name = PurePath(name).name.lower()
+        if "reranker" in own_name:
+            return Kind.RERANKER
+        if "embedding" in own_name:
+            return Kind.EMBEDDER
+    return Kind.CHAT
 
 
 def require_kind(checkpoint: _Described, wanted: Kind) -> None:
     """Raise `StartupError` unless the checkpoint can do this kind of job."""
     kind = checkpoint.kind
+    config = checkpoint.config
+    if kind is Kind.RERANKER and has_classifier(config) and _label_count(config) != 1:
+        raise StartupError(
+            f"{checkpoint.name} sorts texts into {_label_count(config)} classes, and warmlm serves no classifier "
+            "but a reranker, which has one."
+        )
     # sentence-transformers also embeds with a plain masked language model, and leaves its head off.
-    embeds_too = kind is Kind.DIFFUSION and checkpoint.config.model_type in BERT_TYPES
-    if kind is wanted or (wanted is Kind.EMBEDDER and embeds_too):
-        return
-    raise StartupError(f"{checkpoint.name} is {_ADVICE[kind]}.")
+    embeds_too = wanted is Kind.EMBEDDER and kind is Kind.DIFFUSION and config.model_type in BERT_TYPES
+    reranks_too = wanted is Kind.RERANKER and kind is Kind.CHAT and config.model_type == "qwen3"
+    if not (kind is wanted or embeds_too or reranks_too):
+        raise StartupError(f"{checkpoint.name} is {_ADVICE[kind]}.")
 
 
-def _has_head(config: ModelConfig, *suffixes: str) -> bool:
-    return any(name.endswith(suffixes) for name in config.architectures)
+def has_classifier(config: ModelConfig) -> bool:
+    return any(each.endswith("ForSequenceClassification") for each in config.architectures)
+
+
+def _label_count(config: ModelConfig) -> int:
+    """transformers leaves the labels out when there are two."""
+    return len(config.stated.get("id2label") or ()) or int(config.stated.get("num_labels", 2))

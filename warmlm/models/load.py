@@ -17,7 +17,7 @@ from warmlm.models import copies
 from warmlm.models import quantize as quantizer
 from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, do_nothing
 from warmlm.models.folder import FolderCheckpoint
-from warmlm.models.kinds import Kind
+from warmlm.models.kinds import Kind, require_kind
 from warmlm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,9 @@ def load_model(
 
     `shard` cuts the model down to this rank's shard. --quantize leaves a checkpoint that is quantised already as it is.
     """
-    reader = _Reader(checkpoint, kind or checkpoint.kind, settings, vision, between_steps or do_nothing)
+    kind = kind or checkpoint.kind
+    require_kind(checkpoint, kind)
+    reader = _Reader(checkpoint, kind, settings, vision, between_steps or do_nothing)
     copies.remove_abandoned(settings.cache_root)
     stored_bits = checkpoint.config.quantized_bits
     new_bits = settings.quantize if stored_bits is None else None

@@ -1,6 +1,5 @@
-"""Loads a model's tokenizer and its chat template, and finds the tokens that end a turn."""
+"""Loads a model's tokenizer and its chat template."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from warmlm.models.files import read_json
 from warmlm.models.folder import FolderCheckpoint
 from warmlm.models.kinds import Kind
 from warmlm.models.locate import open_checkpoint
+from warmlm.models.turn_ends import KNOWN_ENDS, unstated_end
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,18 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# These end a reply in every model that has them. Many checkpoints leave theirs out of `eos_token_id`.
-_TURN_ENDS = (
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|call|>",
-    "<|return|>",
-)
-_PROBE_REPLY = "<reply>"
+_PROBE = "<message>"
 
 
 @dataclass(frozen=True)
@@ -94,43 +83,30 @@ def _end_tokens(wrapper: TokenizerWrapper, checkpoint: Checkpoint, template: Tem
     """Return the tokens that end a reply: those that the files state, the well-known ones, and the template's."""
     added = {token.content: index for index, token in wrapper.added_tokens_decoder.items()}
     ends = set(wrapper.eos_token_ids) | checkpoint.config.eos_token_ids
-    ends.update(added[text] for text in _TURN_ENDS if text in added)
-    closing = _text_after_last_reply(template)
-    closers = [text for text in added if text.strip() and closing.startswith(text)]
-    # In Harmony, <|end|> closes a thought, and the reply goes on. Some of its templates close old replies with it too.
-    if closers and not ("<|channel|>" in added and "<|end|>" in closers):
-        ends.add(added[max(closers, key=len)])
+    ends.update(added[text] for text in KNOWN_ENDS if text in added)
+    closer = unstated_end(template, added, known=[text for text, token in added.items() if token in ends])
+    if closer:
+        ends.add(added[closer])
     return ends or {wrapper.sep_token_id} - {None}  # BERT has only that
-
-
-def _text_after_last_reply(template: Template) -> str:
-    conversation = Conversation((Message("user", "Hello"), Message("assistant", _PROBE_REPLY)))
-    try:
-        text = template.render(conversation, template.call_format, generation_prompt=False)
-    except RequestError:
-        return ""
-    return text.partition(_PROBE_REPLY)[2].lstrip()
 
 
 def load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Path | None = None) -> Template:
     """Return the chat template. `folder` may have an image processor's, for a tokenizer that has none."""
-    apply = partial(wrapper._tokenizer.apply_chat_template, tokenize=False)
-    reserved = set(inspect.signature(apply).parameters) | {"conversations", "self"}
     source = _read_template(override) if override else wrapper.chat_template
     if source is None and wrapper.has_chat_template:  # a template written in Python
-        return Template(partial(wrapper.apply_chat_template, tokenize=False), "", reserved)
+        return Template(partial(wrapper.apply_chat_template, tokenize=False), "")
     if source is None and folder:
         source = read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(source, dict):  # transformers picks among them, by whether there are tools
-        return Template(apply, "".join(source.values()), reserved)
-    source = FALLBACK if source is None else source.removeprefix("\ufeff")
-    if not source.strip():
+    if isinstance(source, str):
+        source = source.removeprefix("\ufeff")  # transformers keeps a chat_template.jinja's byte order mark
+    try:
+        template = Template.from_jinja(source, wrapper.special_tokens_map)
+        if override and _PROBE not in template.apply(Conversation((Message("user", _PROBE),))):
+            raise ValueError("it leaves the user's message out")
+    except (ValueError, RequestError) as error:
         if override:
-            raise StartupError(f"--chat-template {override} is empty.")
-        raise StartupError(f"the chat template in {folder} is empty; restore it, or pass --chat-template.")
-    template = Template(partial(apply, chat_template=source), source, reserved)
-    if override:
-        _try_template(template, override)
+            raise StartupError(f"--chat-template {override} does not work: {error}.") from None
+        raise StartupError(f"the chat template in {folder} does not work: {error}; pass --chat-template.") from None
     return template
 
 
@@ -141,15 +117,6 @@ def _read_template(path: Path) -> str:
         raise StartupError(f"can't read --chat-template {path}: {one_line(error)}.") from None
     except UnicodeError:
         raise StartupError(f"--chat-template {path} is not UTF-8 text; save it as UTF-8.") from None
-
-
-def _try_template(template: Template, path: Path) -> None:
-    try:
-        text = template.render(Conversation((Message("user", "<message>"),)), template.call_format)
-    except RequestError as error:
-        raise StartupError(f"--chat-template {path} does not work: {error}.") from None
-    if "<message>" not in text:
-        raise StartupError(f"--chat-template {path} does not work: it leaves the user's message out.")
 
 
 # Until their callers have moved to `Checkpoint`.

@@ -1,20 +1,21 @@
-"""BERT and RoBERTa, from checkpoints in transformers' layout."""
+"""BERT and RoBERTa: as an encoder, a masked language model and a cross-encoder."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from numpy.typing import NDArray
 
 from warmlm.models.config import BERT_TYPES, first_position
-from warmlm.models.families.layers import Attend, Config, join_heads, split_heads
+from warmlm.models.families.layers import Attend, Config, Ints, join_heads, split_heads
+from warmlm.models.families.layouts import Tensors, renamed
 
 MODEL_TYPES = BERT_TYPES
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
-_UNUSED = re.compile(r"pooler\.|classifier\.|cls\.seq_relationship|position_ids|token_type_ids|head\.decoder")
+_UNUSED = re.compile(r"cls\.seq_relationship|position_ids|token_type_ids|head\.decoder")
+_HEADS = ("head", "pooler", "classifier")  # a checkpoint may have those that another job needs
 # From the checkpoints' names to ours, in this order.
 _RENAMES = {
     r"^(bert|roberta)\.": "",
@@ -22,6 +23,8 @@ _RENAMES = {
     r"\.beta$": ".bias",
     r"^(cls\.predictions(\.transform)?|lm_head)\.": "head.",
     r"^head\.(LayerNorm|layer_norm)": "head.norm",
+    r"^(pooler|classifier)\.dense": "pooler",
+    r"^classifier\.out_proj": "classifier",
     r"^embeddings\.LayerNorm": "norm",
     r"^embeddings\.": "",
     r"^encoder\.layer\.": "layers.",
@@ -34,75 +37,107 @@ _RENAMES = {
 }
 
 
-def has_head(config: Mapping[str, Any]) -> bool:
-    """Whether the checkpoint can fill masks."""
+def has_head(config: Mapping[str, Any]) -> bool:  # until its caller has moved to `Checkpoint.kind`
     return any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in config.get("architectures") or ())
 
 
 class Bert(nn.Module):
+    """The encoder. Several inputs share a pass, one after another and with no padding."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         config.require(position_embedding_type=("absolute",), hidden_act=tuple(_GELUS), is_decoder=(False,))
-        self.size, self.inner_size = config["hidden_size"], config["intermediate_size"]
-        self._first = first_position(config)
+        self.size = config["hidden_size"]
+        self.inner_size = config["intermediate_size"]
+        self._first_position = first_position(config)
         self.word_embeddings = nn.Embedding(config["vocab_size"], self.size)
         self.position_embeddings = nn.Embedding(config["max_position_embeddings"], self.size)
         self.token_type_embeddings = nn.Embedding(config.get("type_vocab_size", 2), self.size)
         self.norm = _norm(config)
         self.layers = [_Layer(config) for _ in range(config["num_hidden_layers"])]
 
-    def __call__(self, tokens: NDArray[np.int32], positions: NDArray[np.int32], attend: Attend) -> Any:
-        x = self.word_embeddings(mx.array(tokens)) + self.token_type_embeddings(mx.array([0]))
-        x = self.norm(x + self.position_embeddings(mx.array(positions + self._first)))
+    def __call__(self, tokens: Ints, positions: Ints, attend: Attend, type_ids: Ints | None = None) -> mx.array:
+        """Return the hidden states, as [token, size]."""
+        segments = mx.array([0] if type_ids is None else type_ids)
+        x: mx.array = self.word_embeddings(mx.array(tokens)) + self.token_type_embeddings(segments)
+        x = self.norm(x + self.position_embeddings(mx.array(positions + self._first_position)))
         for index, layer in enumerate(self.layers):
             x = layer(x, index, attend)
         return x
 
-    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-        renamed = {}
-        for name, weight in weights.items():
-            for pattern, replacement in _RENAMES.items():
-                name = re.sub(pattern, replacement, name)
-            if not _UNUSED.match(name) and ("head" in self or not name.startswith("head.")):
-                renamed[name] = weight
-        return renamed
+    def sanitize(self, weights: Tensors) -> Tensors:
+        if "classifier.dense.weight" in weights:  # RoBERTa's head has its own first layer
+            weights = {name: tensor for name, tensor in weights.items() if ".pooler." not in name}
+        absent = tuple(f"{head}." for head in _HEADS if head not in self)
+        ours = renamed(weights, _RENAMES)
+        return {name: tensor for name, tensor in ours.items() if not (_UNUSED.match(name) or name.startswith(absent))}
 
 
 class MaskedBert(Bert):
+    """The encoder with the head that fills masks."""
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config.require(tie_word_embeddings=(True,))
-        self.head = _Head(config)
+        self.head = _MaskedHead(config)
 
-    def logits(self, hidden: mx.array) -> Any:
-        head = self.head
-        return self.word_embeddings.as_linear(head.norm(head.gelu(head.dense(hidden)))) + head.bias
+    def logits(self, hidden: mx.array) -> mx.array:
+        transformed = self.head.norm(self.head.gelu(self.head.dense(hidden)))
+        logits: mx.array = self.word_embeddings.as_linear(transformed) + self.head.bias
+        return logits
+
+
+class BertCrossEncoder(Bert):
+    """The encoder with the head that scores a query and a document from their first token."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.pooler = nn.Linear(self.size, self.size)
+        self.classifier = nn.Linear(self.size, 1)
+
+    def score(self, hidden: mx.array, lengths: Sequence[int]) -> mx.array:
+        """Return one row of logits for each of the inputs that have these lengths."""
+        starts = mx.array(np.cumsum([0, *lengths[:-1]], dtype=np.int32))
+        logits: mx.array = self.classifier(mx.tanh(self.pooler(hidden[starts])))
+        return logits
 
 
 class _Layer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        size, inner, self._heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-        self.query, self.key, self.value, self.attended = (nn.Linear(size, size) for _ in range(4))
-        self.up, self.gelu, self.down = nn.Linear(size, inner), _gelu(config), nn.Linear(inner, size)
-        self.attended_norm, self.norm = _norm(config), _norm(config)
+        size = config["hidden_size"]
+        self._heads = config["num_attention_heads"]
+        self.query = nn.Linear(size, size)
+        self.key = nn.Linear(size, size)
+        self.value = nn.Linear(size, size)
+        self.attended = nn.Linear(size, size)
+        self.up = nn.Linear(size, config["intermediate_size"])
+        self.gelu = _gelu(config)
+        self.down = nn.Linear(config["intermediate_size"], size)
+        self.attended_norm = _norm(config)
+        self.norm = _norm(config)
 
-    def __call__(self, x: mx.array, index: int, attend: Attend) -> Any:
-        queries, keys, values = (split_heads(part(x), self._heads) for part in (self.query, self.key, self.value))
+    def __call__(self, x: mx.array, index: int, attend: Attend) -> mx.array:
+        queries = split_heads(self.query(x), self._heads)
+        keys = split_heads(self.key(x), self._heads)
+        values = split_heads(self.value(x), self._heads)
         x = self.attended_norm(x + self.attended(join_heads(attend(index, queries, keys, values))))
-        return self.norm(x + self.down(self.gelu(self.up(x))))
+        x = self.norm(x + self.down(self.gelu(self.up(x))))
+        return x
 
 
-class _Head(nn.Module):
+class _MaskedHead(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.dense = nn.Linear(config["hidden_size"], config["hidden_size"])
-        self.gelu, self.norm, self.bias = _gelu(config), _norm(config), mx.zeros(config["vocab_size"])
+        self.gelu = _gelu(config)
+        self.norm = _norm(config)
+        self.bias = mx.zeros(config["vocab_size"])
 
 
-def _norm(config: Config) -> Any:
+def _norm(config: Config) -> nn.Module:
     return nn.LayerNorm(config["hidden_size"], config.get("layer_norm_eps", 1e-12))
 
 
-def _gelu(config: Config) -> Any:
+def _gelu(config: Config) -> nn.Module:
     return nn.GELU(_GELUS[config.get("hidden_act", "gelu")])

@@ -1,22 +1,28 @@
-"""What the encoders' definitions have in common."""
+"""What the definitions of our own families have in common."""
 
 from collections.abc import Callable
-from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from warmlm.models.files import Json
+
+Ints = NDArray[np.int32]
 
 # Takes a layer's index and its queries, keys and values, as [1, head, token, size]. The caller decides who sees whom.
 Attend = Callable[[int, mx.array, mx.array, mx.array], mx.array]
 
 
-class Config(dict[str, Any]):
-    """config.json, as mlx-lm's loader wants to be given it."""
+class Config(Json):
+    """A configuration in the form that mlx-lm's loader builds."""
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any]) -> "Config":
+    def from_dict(cls, config: Json) -> "Config":
         return cls(config)
 
-    def require(self, **supported: tuple[Any, ...]) -> None:
+    def require(self, **supported: tuple[object, ...]) -> None:
+        """Raise `ValueError` if one of these settings has a value that is not among its supported ones."""
         for name, values in supported.items():
             if self.get(name) is not None and self[name] not in values:
                 raise ValueError(f"{name} is {self[name]!r}, and only {values[0]!r} is supported")

@@ -6,9 +6,11 @@ from functools import partial
 from mlx import nn
 from mlx_lm.utils import _get_classes as mlx_lm_classes
 
+from warmlm.errors import StartupError
 from warmlm.models.config import BERT_TYPES
-from warmlm.models.families.bert import Bert, MaskedBert
+from warmlm.models.families.bert import Bert, BertCrossEncoder, MaskedBert
 from warmlm.models.families.corrections import correct
+from warmlm.models.families.decoder import DECODER_TYPES, DecoderEmbedder, DecoderReranker
 from warmlm.models.families.dflash import DFlash, DFlashConfig
 from warmlm.models.families.layers import Config
 from warmlm.models.families.layouts import Tensors, to_known_layout
@@ -20,6 +22,9 @@ from warmlm.models.kinds import Kind
 _OWN_FAMILIES: dict[tuple[str, Kind], type] = {
     **{(name, Kind.EMBEDDER): Bert for name in BERT_TYPES},
     **{(name, Kind.DIFFUSION): MaskedBert for name in BERT_TYPES},
+    **{(name, Kind.RERANKER): BertCrossEncoder for name in BERT_TYPES},
+    **{(name, Kind.EMBEDDER): DecoderEmbedder for name in DECODER_TYPES},
+    **{(name, Kind.RERANKER): DecoderReranker for name in DECODER_TYPES},
     ("llada", Kind.DIFFUSION): LLaDA,
 }
 
@@ -31,6 +36,9 @@ def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], typ
     own = _OWN_FAMILIES.get((config["model_type"], kind))
     if own:
         return own, Config
+    if kind is not Kind.CHAT:
+        known = ", ".join(name for name, job in _OWN_FAMILIES if job is kind)
+        raise StartupError(f"warmlm has no {config['model_type']} {kind.value}; the families that it has are {known}.")
     model_class, args_class = mlx_lm_classes(config)
     return partial(_build_corrected, model_class, config), args_class
 

@@ -1,0 +1,133 @@
+"""The models on this machine: lists, downloads and removes them. Nothing here imports MLX."""
+
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from huggingface_hub import scan_cache_dir
+
+from warmlm.errors import StartupError, one_line
+from warmlm.models import copies, hub
+from warmlm.models.checkpoint import do_nothing
+from warmlm.models.folder import FolderCheckpoint, is_whole
+from warmlm.models.kinds import Kind
+from warmlm.models.locate import is_path
+
+Source = Literal["download", "quantized", "local"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # for people, and for a request's `model`
+    location: str  # for `open_checkpoint`, which then downloads nothing
+    nbytes: int
+    modified: float
+    source: Source
+
+
+def list_models(cache_root: Path) -> list[Entry]:
+    """Return the finished downloads and the quantised copies, by name."""
+    downloads = {repo: hub.find_download(repo, None) for repo in hub.downloaded_repos()}
+    entries = {}
+    for repo, folder in downloads.items():
+        if folder:
+            _adopt_copies(repo, folder, cache_root)
+            entries[repo] = _entry(repo, repo, folder.rglob("*"), "download")
+    for folder in copies.list_copies(cache_root):
+        name = copies.name_of(folder)
+        if name:
+            entries[name] = _entry(name, str(folder), folder.rglob("*"), "quantized")
+    return [entries[name] for name in sorted(entries)]
+
+
+def list_folder(models_dir: Path) -> list[Entry]:
+    """Return the models in a folder, each under its own folder's name. They may be one level down, as owner/name."""
+    if not models_dir.is_dir():
+        raise StartupError(f"there is no folder {models_dir}.")
+    entries = []
+    for path in _visible(models_dir):
+        found = [path] if _is_model(path) else [each for each in _visible(path) if _is_model(each)]
+        entries += [_entry(each.name, str(each.absolute()), each.iterdir(), "local") for each in found]
+    return entries
+
+
+def pull(
+    name: str,
+    *,
+    revision: str | None = None,
+    memory_limit: int | None = None,
+    quantize: int | None = None,
+    progress: hub.Progress | None = None,
+) -> Entry:
+    """Download a model, or bring a download up to date. An exception that `progress` raises cancels it."""
+    if is_path(name):
+        raise StartupError(f"{name} is a path; give a Hub id such as owner/name.")
+    folder = hub.download(name, revision, hub.Limits(memory_limit, quantize), progress=progress)
+    return _entry(name, name, folder.rglob("*"), "download")
+
+
+def remove(name: str, cache_root: Path) -> int:
+    """Remove a download, finished or not, or a quantised copy. Return the bytes that were freed."""
+    try:
+        kept = [folder for folder in copies.list_copies(cache_root) if copies.name_of(folder) == name]
+        if kept:
+            return sum(map(_remove_folder, kept))
+        if name in hub.downloaded_repos():
+            return _remove_download(name, cache_root)
+    except OSError as error:
+        raise StartupError(f"can't remove {name}: {one_line(error)}.") from None
+    raise StartupError(f"there is no download or quantised copy named {name}; `warmlm list` shows their names.")
+
+
+def _remove_download(repo: str, cache_root: Path) -> int:
+    snapshot = hub.find_download(repo, None)
+    if snapshot:
+        _adopt_copies(repo, snapshot, cache_root)
+    # huggingface_hub knows which files other repositories share. It does not know unfinished downloads.
+    cache = scan_cache_dir(hub.repo_folder(repo).parent)
+    own = [each for each in cache.repos if each.repo_type == "model" and each.repo_id == repo]
+    unfinished = sum(path.stat().st_size for path in hub.repo_folder(repo).glob("blobs/*.part"))
+    deletion = cache.delete_revisions(*(revision.commit_hash for each in own for revision in each.revisions))
+    deletion.execute()
+    shutil.rmtree(hub.repo_folder(repo), ignore_errors=True)
+    return deletion.expected_freed_size + unfinished
+
+
+def _remove_folder(folder: Path) -> int:
+    nbytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    shutil.rmtree(folder)
+    return nbytes
+
+
+def _adopt_copies(repo: str, snapshot: Path, cache_root: Path) -> None:
+    """Complete the copies of a download that an earlier version kept without a name or a tokenizer."""
+    nameless = [folder for folder in copies.list_copies(cache_root) if not copies.is_copy(folder)]
+    for folder in nameless:
+        with suppress(OSError, StartupError):
+            original = FolderCheckpoint(repo, snapshot)
+            bits = copies.bits_of(folder)
+            if folder in {copies.copy_folder(cache_root, original, kind, bits) for kind in Kind}:
+                copies.complete(folder, original, do_nothing)
+
+
+def _entry(name: str, location: str, paths: Iterable[Path], source: Source) -> Entry:
+    statuses = [path.stat() for path in paths if path.is_file()]
+    modified = max((status.st_mtime for status in statuses), default=0.0)
+    return Entry(name, location, sum(status.st_size for status in statuses), modified, source)
+
+
+def _visible(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError:
+        return []
+
+
+def _is_model(path: Path) -> bool:
+    try:
+        return path.is_dir() and is_whole(path)
+    except (OSError, StartupError):
+        return False
