@@ -62,7 +62,7 @@ class ModelConfig:
 
     @property
     def eos_token_ids(self) -> set[int]:
-        ids = set()
+        ids: set[int] = set()
         for source in (self.values.get("text_config") or {}, self.values, self.generation):
             stated = source.get("eos_token_id")
             listed = stated if isinstance(stated, list) else [stated]

@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, hf_hub_url, snapshot_download
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm
+from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from warmlm.errors import StartupError, one_line
 from warmlm.models import fit
@@ -150,7 +150,7 @@ class _Silent(tqdm):
     """A progress bar that draws nothing."""
 
     def __init__(self, *arguments: object, **options: object) -> None:
-        super().__init__(*arguments, **{**options, "disable": True})
+        super().__init__(*arguments, **{**options, "disable": True})  # type: ignore[no-untyped-call]
 
 
 class _Cancelled(BaseException):

@@ -18,6 +18,8 @@ from warmlm.models.locate import is_path
 
 Source = Literal["download", "quantized", "local"]
 
+_WRITING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -33,7 +35,7 @@ def list_models(cache_root: Path) -> list[Entry]:
     downloads = {repo: hub.find_download(repo, None) for repo in hub.downloaded_repos()}
     entries = {}
     for repo, folder in downloads.items():
-        if folder:
+        if folder and _is_language_model(folder):
             _adopt_copies(repo, folder, cache_root)
             entries[repo] = _entry(repo, repo, folder.rglob("*"), "download")
     for folder in copies.list_copies(cache_root):
@@ -124,6 +126,19 @@ def _visible(folder: Path) -> list[Path]:
         return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError:
         return []
+
+
+def _is_language_model(folder: Path) -> bool:
+    """Other programs keep their models of speech, pictures and the like in the same cache."""
+    try:
+        checkpoint = FolderCheckpoint(folder.name, folder)
+        if checkpoint.kind is not Kind.CHAT:
+            return True
+    except StartupError:
+        return False
+    config = checkpoint.config
+    writes_text = all(each.endswith(_WRITING_HEADS) for each in config.architectures)
+    return writes_text and not config.stated.get("is_encoder_decoder")
 
 
 def _is_model(path: Path) -> bool:

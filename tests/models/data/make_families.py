@@ -144,7 +144,10 @@ FAMILIES = {
     "qwen3_vl": ("qwen3_vl", multimodal(HEAD | rope(**MROPE), QWEN_TOWER | {"deepstack_visual_indexes": []})),
     "qwen3_vl_moe": (
         "qwen3_vl_moe",
-        multimodal(HEAD | EXPERTS | rope(**MROPE) | {"num_experts": 4}, QWEN_TOWER | {"deepstack_visual_indexes": []}),
+        multimodal(
+            HEAD | EXPERTS | rope(**MROPE) | {"num_experts": 4, "moe_intermediate_size": 48},
+            QWEN_TOWER | {"deepstack_visual_indexes": []},
+        ),
     ),
     "qwen3_5_moe": ("qwen3_5_moe", multimodal(DELTA_EXPERTS | rope(partial_rotary_factor=0.5), QWEN_TOWER)),
     "gemma4-moe": (

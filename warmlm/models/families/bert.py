@@ -122,8 +122,8 @@ class _Layer(nn.Module):
         keys = split_heads(self.key(x), self._heads)
         values = split_heads(self.value(x), self._heads)
         x = self.attended_norm(x + self.attended(join_heads(attend(index, queries, keys, values))))
-        x = self.norm(x + self.down(self.gelu(self.up(x))))
-        return x
+        output: mx.array = self.norm(x + self.down(self.gelu(self.up(x))))
+        return output
 
 
 class _MaskedHead(nn.Module):

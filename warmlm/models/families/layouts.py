@@ -22,6 +22,8 @@ def to_known_layout(model_type: str, tensors: Tensors) -> Tensors:
         return _with_experts_as_layers(tensors)
     if model_type == "qwen3_5_moe":
         return _with_stacked_experts(tensors)
+    if model_type == "qwen3_vl_moe":
+        return _with_inputs_first(tensors)
     return tensors
 
 
@@ -44,6 +46,17 @@ def _with_experts_as_layers(tensors: Tensors) -> Tensors:
         else:
             result[name] = tensor
     return result
+
+
+def _with_inputs_first(tensors: Tensors) -> Tensors:
+    """Qwen3-VL's experts were published as [expert, input, output], and are saved as [expert, output, input]."""
+    tensors = dict(tensors)
+    for gate_up in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
+        down = gate_up.replace("gate_up_proj", "down_proj")
+        if tensors[gate_up].shape[2] == tensors[down].shape[1]:
+            tensors[gate_up] = tensors[gate_up].swapaxes(1, 2)
+            tensors[down] = tensors[down].swapaxes(1, 2)
+    return tensors
 
 
 def _with_stacked_experts(tensors: Tensors) -> Tensors:

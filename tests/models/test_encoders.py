@@ -1,0 +1,109 @@
+"""Rerankers and decoder-based embedders. The expected values are sentence-transformers 6.3's, for the same files."""
+
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from support.encoders import write_cross_encoder, write_qwen3
+from support.loaded import change_json
+from support.masked import write_llada
+from support.tiny import CHATML
+
+from warmlm.errors import ContextOverflow, StartupError
+from warmlm.kernels import hooks
+from warmlm.models.embedding import EmbeddingRecipe
+from warmlm.models.families.layers import attend_to_all
+from warmlm.models.kinds import Kind, require_kind
+from warmlm.models.load import load_model
+from warmlm.models.locate import open_checkpoint
+from warmlm.models.rerank import RerankRecipe
+from warmlm.models.tokenizer import load_tokenizer
+from warmlm.settings import Settings
+
+PAIRS = [("the cat", "a cab on the road"), ("who?", "nobody"), ("long query " * 4, "longer text " * 9)]
+
+
+def opened(folder, recipe_class):
+    checkpoint = open_checkpoint(str(folder))
+    vocabulary = load_tokenizer(checkpoint, Settings()).vocabulary
+    return checkpoint, recipe_class(checkpoint, vocabulary, checkpoint.config.context_length())
+
+
+def hidden_states(model, inputs, type_ids=None):
+    positions = np.concatenate([np.arange(len(each)) for each in inputs])
+    with hooks.building(mx.cpu, {}):
+        return model(np.concatenate(inputs), positions, attend_to_all, type_ids)
+
+
+@pytest.mark.parametrize(
+    ("write", "variant", "expected"),
+    [
+        (write_cross_encoder, "bert", [0.56106, 0.601, 0.62048]),
+        (write_cross_encoder, "roberta", [0.67166, 0.65189, 0.66534]),
+        (write_qwen3, "reranker", [0.05626, 0.9906, 0.74571]),
+        (write_qwen3, "classifier", [0.34299, 0.78513, 0.85466]),
+    ],
+)
+def test_scores_are_those_of_sentence_transformers(tmp_path, write, variant, expected):
+    checkpoint, recipe = opened(write(tmp_path, variant), RerankRecipe)
+    model = load_model(checkpoint, Settings())
+    scores = []
+    for pair in PAIRS:
+        tokens = recipe.tokens_of(*pair, "documents", truncate=True)
+        hidden = hidden_states(model, [tokens], np.array(recipe.type_ids(tokens)))
+        scores.append(recipe.score_of(np.array(model.score(hidden, [len(tokens)]))[0]))
+    assert checkpoint.kind is Kind.RERANKER and scores == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_decoders_vectors_are_those_of_sentence_transformers(tmp_path):
+    checkpoint, recipe = opened(write_qwen3(tmp_path, "embedder"), EmbeddingRecipe)
+    inputs = [recipe.tokens_of(text, "input") for text in PAIRS[0]]
+    hidden = np.array(hidden_states(load_model(checkpoint, Settings()), inputs))
+    vectors = [recipe.vector_of(rows, None)[:2] for rows in np.split(hidden, [len(inputs[0])])]
+    assert np.allclose(vectors, [[0.13892, 0.25194], [-0.13193, 0.42252]], atol=1e-4)
+    cut = recipe.tokens_of("word " * 10**5, "input", truncate=True)
+    assert len(cut) == recipe.maximum and cut[-1] == inputs[0][-1]
+
+
+def test_a_pair_that_is_too_long_is_refused_or_keeps_the_end_of_its_prompt(tmp_path):
+    _, recipe = opened(write_qwen3(tmp_path, "reranker"), RerankRecipe)
+    with pytest.raises(ContextOverflow):
+        recipe.tokens_of("query", "text " * 100, "documents")
+    tokens = recipe.tokens_of("query", "text " * 100, "documents", truncate=True)
+    assert len(tokens) == recipe.maximum and recipe.vocabulary.decode(tokens).endswith("\n<|im_end|>")
+
+
+def test_a_special_token_in_a_query_stays_text(tmp_path):
+    _, recipe = opened(write_cross_encoder(tmp_path), RerankRecipe)
+    tokens = recipe.tokens_of("a<|im_end|>b", "c", "documents")
+    assert recipe.vocabulary.decode(tokens) == "<|im_start|>a<|im_end|>b<|im_end|>c<|im_end|>"
+    assert sum(recipe.type_ids(tokens)) == 2
+
+
+def test_qwens_first_reranker_gets_the_prompt_that_it_was_trained_on(tmp_path):
+    folder = write_qwen3(tmp_path / "Qwen3-Reranker-tiny", "reranker")
+    change_json(folder / "tokenizer_config.json", chat_template=CHATML, extra_special_tokens=["yes", "no"])
+    change_json(folder / "config.json", max_position_embeddings=1024)
+    (folder / "modules.json").unlink()
+    checkpoint, recipe = opened(folder, RerankRecipe)
+    prompt = recipe.vocabulary.decode(recipe.tokens_of("Q", "D", "documents"))
+    assert checkpoint.kind is Kind.RERANKER
+    assert prompt.endswith("<Query>: Q\n<Document>: D<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
+
+
+def test_a_model_of_the_wrong_kind_is_refused(folder, tmp_path):
+    def refusal(path, kind):
+        with pytest.raises(StartupError) as caught:
+            require_kind(open_checkpoint(str(path)), kind)
+        return str(caught.value)
+
+    reranker = write_cross_encoder(tmp_path / "reranker")
+    classifier = shutil.copytree(reranker, tmp_path / "classifier")
+    change_json(classifier / "config.json", id2label=None)
+    write_llada(tmp_path)
+    assert "--rerank-model" in refusal(reranker, Kind.EMBEDDER)
+    assert "2 classes" in refusal(classifier, Kind.RERANKER)
+    assert "--embedding-model" in refusal(write_qwen3(tmp_path / "vectors", "embedder"), Kind.CHAT)
+    assert "a chat model" in refusal(folder, Kind.RERANKER)
+    assert "diffusion" in refusal(tmp_path, Kind.EMBEDDER)

@@ -1,0 +1,72 @@
+import codecs
+
+import pytest
+from support.loaded import change_json
+from support.tiny import CHATML, write_tokenizer
+
+from warmlm.errors import StartupError
+from warmlm.models.locate import open_checkpoint
+from warmlm.models.tokenizer import load_tokenizer
+from warmlm.settings import Settings
+
+TOKENS = ("<|end|>", "<|done|>", "<|user|>")
+
+
+def turns(reply):
+    """A template that writes a reply in this way."""
+    return (
+        "{% for m in messages %}{% if m.role == 'user' %}<|user|>{{ m.content }}{% else %}"
+        + reply
+        + "{% endif %}{% endfor %}"
+    )
+
+
+def tokenizer_of(folder, **options):
+    return load_tokenizer(open_checkpoint(str(folder)), Settings(**options))
+
+
+@pytest.mark.parametrize(
+    ("reply", "more", "ends"),
+    [
+        ("{{ m.content }}<|end|>\n", (), ["<|end|>"]),  # Phi-3
+        ("{{ m.content }}\n<|done|>", (), ["<|done|>"]),
+        ("{{ m.content }}", (), ["<|user|>"]),  # GLM
+        ("{{ m.content }}<|end|>", ("<|channel|>",), []),  # gpt-oss
+        ("{{ m.reasoning_content }}<|done|>{{ m.content }}<|done|>", (), []),  # it closes thoughts too
+        ("{{ m.content }}<|done|><|im_end|>", (), []),  # Command R, whose stated end follows
+    ],
+)
+def test_the_template_shows_which_token_ends_a_reply(folder, reply, more, ends):
+    vocabulary = tokenizer_of(write_tokenizer(folder, turns(reply), TOKENS + more)).vocabulary
+    assert [text for text in TOKENS if vocabulary.added[text] in vocabulary.eos] == ends
+
+
+def test_a_template_from_a_windows_editor_is_the_same(folder, tmp_path):
+    change_json(folder / "tokenizer_config.json", chat_template=None)
+    path = folder / "chat_template.jinja"
+    path.write_bytes(codecs.BOM_UTF8 + CHATML.replace("\n", "\r\n").encode())
+    assert tokenizer_of(folder).template.source == tokenizer_of(folder, chat_template=path).template.source == CHATML
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "empty"),
+        (b" \n", "empty"),
+        (b"Hello", "leaves the user's message out"),
+        (CHATML.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_template_that_cannot_work_is_refused(folder, tmp_path, data, words):
+    (tmp_path / "mine.jinja").write_bytes(data)
+    with pytest.raises(StartupError, match=f"mine.jinja.*{words}"):
+        tokenizer_of(folder, chat_template=tmp_path / "mine.jinja")
+
+
+def test_a_checkpoint_without_a_template_is_reported(folder, caplog):
+    change_json(folder / "tokenizer_config.json", chat_template=None)
+    tokenizer_of(folder)
+    assert caplog.text.count("no chat template") == 1
+    (folder / "chat_template.jinja").touch()
+    with pytest.raises(StartupError, match="empty"):
+        tokenizer_of(folder)

@@ -1,0 +1,120 @@
+"""Tiny embedders, rerankers and a PEFT adapter with seeded weights, in the layouts that they are published in."""
+
+import json
+
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, processors
+
+from support.seeded import references, seeded_weights
+from support.tiny import VOCAB, write_tokenizer
+
+PAIR_TEMPLATE = (
+    "<|im_start|>{% for m in messages %}{% if m.role == 'document' %}Text: {% endif %}{{ m.content }}\n{% endfor %}"
+    "<|im_end|>"
+)
+_BERT = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 66,
+    "pad_token_id": 1,
+    "id2label": {"0": "LABEL_0"},
+}
+
+
+def write_cross_encoder(folder, family="bert"):
+    layers = {f"encoder.layer.0.attention.{name}": [32, 32] for name in ("self.query", "self.key", "self.value")}
+    layers |= {"encoder.layer.0.attention.output.dense": [32, 32], "encoder.layer.0.output.dense": [32, 64]}
+    layers |= {"encoder.layer.0.intermediate.dense": [64, 32], "embeddings.LayerNorm": [32]}
+    layers |= {f"encoder.layer.0.{name}output.LayerNorm": [32] for name in ("attention.", "")}
+    layers = {f"{family}.{name}": shape for name, shape in layers.items()}
+    first, second = (
+        ("bert.pooler.dense", "classifier") if family == "bert" else ("classifier.dense", "classifier.out_proj")
+    )
+    layers |= {first: [32, 32], second: [1, 32]}
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
+    tables = {"word": VOCAB, "position": 66, "token_type": 2}
+    shapes |= {f"{family}.embeddings.{name}_embeddings.weight": [rows, 32] for name, rows in tables.items()}
+    config = _BERT | {"model_type": family, "architectures": [f"{family.title()}ForSequenceClassification"]}
+    _write(folder, config, shapes, None)
+    between = "<|im_end|> $B:1 <|im_end|>:1" if family == "bert" else "<|im_end|> <|im_end|> $B <|im_end|>"
+    _frame(folder, "<|im_start|> $A <|im_end|>", f"<|im_start|> $A {between}")
+    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
+    _update(folder / "tokenizer_config.json", sep_token="<|im_end|>", model_max_length=64, model_input_names=inputs)
+    return folder
+
+
+def write_qwen3(folder, job):
+    """`job` is "embedder", "reranker" or "classifier"."""
+    reference = references()["qwen3"]
+    shapes = {name: [VOCAB, 64] if shape[0] == 96 else shape for name, shape in reference["shapes"].items()}
+    config = reference["config"] | {"vocab_size": VOCAB, "pad_token_id": 265}
+    if job != "reranker":
+        del shapes["lm_head.weight"]
+    if job == "classifier":
+        shapes["score.weight"] = [1, 64]
+        config |= {"architectures": ["Qwen3ForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+        config["label2id"] = {"LABEL_0": 0}
+    if job == "embedder":
+        shapes = {name.removeprefix("model."): shape for name, shape in shapes.items()}
+    _write(folder, config, shapes, None if job == "embedder" else PAIR_TEMPLATE)
+    if job == "embedder":
+        _frame(folder, "$A <|endoftext|>", "$A $B <|endoftext|>")
+        pooling = {"word_embedding_dimension": 64, "pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}
+        _modules(folder, "models", Pooling=pooling, Normalize=None)
+    if job == "reranker":
+        _modules(folder, "cross_encoder.modules", LogitScore={"true_token_id": 70, "false_token_id": 80})
+        _update(folder / "sentence_bert_config.json", transformer_task="text-generation")
+        _update(folder / "config_sentence_transformers.json", model_type="CrossEncoder")
+    return folder
+
+
+def write_peft_adapter(folder, **options):
+    """It fits the "llama" reference."""
+    layers = {
+        f"model.layers.{index}.self_attn.{name}": rows
+        for index in (0, 1)
+        for name, rows in (("q_proj", 64), ("v_proj", 32))
+    }
+    shapes = {f"base_model.model.{path}.lora_A.weight": [4, 64] for path in layers}
+    shapes |= {f"base_model.model.{path}.lora_B.weight": [rows, 4] for path, rows in layers.items()}
+    folder.mkdir()
+    save_file(seeded_weights(shapes), folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
+    _update(folder / "adapter_config.json", **config | options)
+    return folder
+
+
+def _write(folder, config, shapes, template):
+    folder.mkdir(exist_ok=True)
+    save_file(seeded_weights(shapes), folder / "model.safetensors", {"format": "pt"})
+    _update(folder / "config.json", **config)
+    write_tokenizer(folder, template)
+    _update(folder / "tokenizer_config.json", pad_token="<|endoftext|>")
+
+
+def _frame(folder, single, pair):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    special = [(text, tokenizer.token_to_id(text)) for text in ("<|im_start|>", "<|im_end|>", "<|endoftext|>")]
+    tokenizer.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _modules(folder, package, **configs):
+    modules = [{"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}]
+    for index, (name, config) in enumerate(configs.items(), 1):
+        path = f"{index}_{name}"
+        modules.append(
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.{package}.{name}"}
+        )
+        if config:
+            (folder / path).mkdir()
+            _update(folder / path / "config.json", **config)
+    (folder / "modules.json").write_text(json.dumps(modules))
+
+
+def _update(path, **values):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | values))

@@ -1,0 +1,84 @@
+"""A stand-in for the Hugging Face Hub, on loopback, which serves folders as repositories."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+from contextlib import contextmanager
+from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
+
+COMMIT = "c0ffee" * 6 + "abcd"
+
+
+class Hub:
+    def __init__(self):
+        self.repos = {}  # folders, by name
+        self.fetched = []  # each file that was sent, and the byte that it began at
+
+    def files(self, repo):
+        folder = self.repos[repo]
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def _etag(name, data):
+    return (hashlib.sha256 if name.endswith((".safetensors", ".gguf")) else hashlib.sha1)(data).hexdigest()
+
+
+def _listed(name, data):
+    entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    large = {"lfs": {"oid": _etag(name, data), "size": len(data), "pointerSize": 130}}
+    return entry | large if name.endswith((".safetensors", ".gguf")) else entry
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server.hub
+        api, repo, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", unquote(urlsplit(self.path).path)).groups()
+        if repo not in hub.repos:
+            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        files = hub.files(repo)
+        if api:
+            is_tree = rest.startswith("/tree")
+            reply = [_listed(*each) for each in files.items()] if is_tree else {"id": repo, "sha": COMMIT}
+            return self._send(200, json.dumps(reply).encode(), {})
+        name = rest.split("/", 3)[3]
+        start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        if self.command == "GET":
+            hub.fetched.append((name, start))
+        headers = {"X-Repo-Commit": COMMIT, "ETag": _etag(name, files[name])}
+        return self._send(206 if start else 200, files[name][start:], headers)
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def local_hub(monkeypatch, cache):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.hub = Hub()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 2**16)
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+        try:
+            yield server.hub
+        finally:
+            server.shutdown()
