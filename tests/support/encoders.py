@@ -68,8 +68,21 @@ def write_qwen3(folder, job):
     if job == "reranker":
         _modules(folder, "cross_encoder.modules", LogitScore={"true_token_id": 70, "false_token_id": 80})
         _update(folder / "sentence_bert_config.json", transformer_task="text-generation")
+        _use_template(folder, "logits", "causal_logits")
         _update(folder / "config_sentence_transformers.json", model_type="CrossEncoder")
     return folder
+
+
+def write_templated_embedder(folder):
+    _update(write_qwen3(folder, "embedder") / "tokenizer_config.json", chat_template=PAIR_TEMPLATE)
+    _use_template(folder, "last_hidden_state", "token_embeddings")
+    return folder
+
+
+def _use_template(folder, output, name):
+    method = {"method": "forward", "method_output_name": output}
+    modalities = {"text": method, "message": method | {"format": "flat"}}
+    _update(folder / "sentence_bert_config.json", modality_config=modalities, module_output_name=name)
 
 
 def write_peft_adapter(folder, **options):

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from warmlm.chat.templates.jinja import JinjaRenderer
 from warmlm.chat.vocabulary import Vocabulary
-from warmlm.errors import ContextOverflow, StartupError
+from warmlm.errors import ContextOverflow, StartupError, one_line
 from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.config import BERT_TYPES
 from warmlm.models.files import Json, read_json
@@ -28,6 +29,7 @@ _POOLINGS: dict[str, Callable[[Floats], Floats]] = {
     "weightedmean": lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1)),
     "lasttoken": lambda rows: rows[-1],
 }
+_INPUT = "\ufdd3"  # a Unicode noncharacter, which holds the text's place in a template
 _MOST_CHARACTERS_A_TOKEN = 64  # text past this many for each token of the context is cut before it is tokenised
 
 
@@ -47,7 +49,7 @@ class EmbeddingRecipe:
             )
         self._normalizes = "Normalize" in modules
         self._lowers = read_json(checkpoint.path / "sentence_bert_config.json").get("do_lower_case")
-        self._prompt = default_prompt(checkpoint)
+        prompt = default_prompt(checkpoint)
 
         pooling = read_json(modules["Pooling"] / "config.json") if "Pooling" in modules else {}
         if pooling:
@@ -56,18 +58,26 @@ class EmbeddingRecipe:
             self._modes = ["lasttoken"]
         else:
             self._modes = [] if "Pooling" in modules else ["mean"]
-        skips_prompt = self._prompt and not pooling.get("include_prompt", True)
+        skips_prompt = prompt and not pooling.get("include_prompt", True)
         if not self._modes or set(self._modes) - _POOLINGS.keys() or skips_prompt:
             raise StartupError(f"{self.name} pools in a way that warmlm lacks; pick another embedding model.")
         self.size = len(self._modes) * checkpoint.config.text["hidden_size"]
 
-        probe = vocabulary.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
-        self._closing_count = probe[::-1].index(0)  # of the tokens, such as [SEP], that follow the text
+        self._uses_template = uses_template(checkpoint)
+        if self._uses_template:
+            framed = render_inputs(checkpoint, vocabulary, user=_INPUT)
+            self._opening, _, self._closing = framed.partition(_INPUT)
+            self._closing_count = len(vocabulary.encode(self._closing))
+        else:
+            self._opening = prompt
+            self._closing = ""
+            probe = vocabulary.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+            self._closing_count = probe[::-1].index(0)  # of the tokens, such as [SEP], that follow the text
 
     def tokens_of(self, text: str, param: str, truncate: bool = False) -> list[int]:
         """Return an input's tokens. One that is too long is refused, or with `truncate` loses its end."""
-        text = within_reach(self._prompt + text, self.vocabulary, self.maximum, param, truncate)
-        tokens = self.vocabulary.encode(text.lower() if self._lowers else text, add_special=True)
+        text = self._opening + within_reach(text, self.vocabulary, self.maximum, param, truncate) + self._closing
+        tokens = self.vocabulary.encode(text.lower() if self._lowers else text, add_special=not self._uses_template)
         if len(tokens) <= self.maximum:
             return tokens
         if not truncate:
@@ -92,6 +102,29 @@ def default_prompt(checkpoint: Checkpoint) -> str:
     """Return the instruction that the model's authors put before every input."""
     config = read_json(checkpoint.path / "config_sentence_transformers.json")
     return (config.get("prompts") or {}).get(config.get("default_prompt_name")) or ""
+
+
+def uses_template(checkpoint: Checkpoint) -> bool:
+    """Return whether sentence-transformers puts this model's inputs into its chat template."""
+    return "message" in (read_json(checkpoint.path / "sentence_bert_config.json").get("modality_config") or ())
+
+
+def render_inputs(checkpoint: Checkpoint, vocabulary: Vocabulary, **texts: str) -> str:
+    """Return what the chat template makes of one message for each role, after the model's default prompt."""
+    instruction = default_prompt(checkpoint)
+    messages = [{"role": "system", "content": instruction}] if instruction else []
+    messages += [{"role": role, "content": text} for role, text in texts.items()]
+    options = read_json(checkpoint.path / "sentence_bert_config.json").get("processing_kwargs") or {}
+    tokenizer = vocabulary.tokenizer
+    try:
+        render = JinjaRenderer({"default": tokenizer.chat_template}, tokenizer.special_tokens_map)
+        prompt = render([*messages], **options.get("chat_template", {}))
+    except Exception as error:
+        raise StartupError(f"the template of {checkpoint.name} does not work: {one_line(error)}.") from None
+    for role, text in texts.items():
+        if prompt.count(text) != 1:
+            raise StartupError(f"the template of {checkpoint.name} does not show the {role} message once.")
+    return prompt
 
 
 def within_reach(text: str, vocabulary: Vocabulary, maximum: int, param: str, truncate: bool) -> str:

@@ -9,12 +9,10 @@ from itertools import groupby
 
 import numpy as np
 
-from warmlm.chat.templates.jinja import JinjaRenderer
 from warmlm.chat.vocabulary import Vocabulary
-from warmlm.errors import ContextOverflow, StartupError, one_line
+from warmlm.errors import ContextOverflow, StartupError
 from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.config import BERT_TYPES
-from warmlm.models.embedding import Floats, default_prompt, longest_input, within_reach
+from warmlm.models.embedding import Floats, default_prompt, longest_input, render_inputs, uses_template, within_reach
 from warmlm.models.files import read_json
 from warmlm.models.folder import sentence_modules
 from warmlm.models.kinds import has_classifier
@@ -45,7 +43,7 @@ class RerankRecipe:
             raise StartupError(f"{self.name} has a {min(unknown)} module, which warmlm lacks; pick another reranker.")
 
         self._instruction = default_prompt(checkpoint)
-        self._prompt = _prompt_of(checkpoint, vocabulary, self._instruction)
+        self._prompt = _prompt_of(checkpoint, vocabulary)
         self._frame = None if self._prompt else _pair_frame(vocabulary)
         self._has_segments = checkpoint.config.model_type == "bert"
         self._answers = None if has_classifier(checkpoint.config) else _answer_tokens(checkpoint, vocabulary)
@@ -108,25 +106,14 @@ class RerankRecipe:
         return [token for piece in text.split(_CUT) for token in self.vocabulary.encode(piece)]
 
 
-def _prompt_of(checkpoint: Checkpoint, vocabulary: Vocabulary, instruction: str) -> str | None:
+def _prompt_of(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:
     """Return the prompt around a pair, or None for a model that takes the two texts between special tokens."""
-    if checkpoint.config.model_type in BERT_TYPES:
-        return None
-    source = vocabulary.tokenizer.chat_template
-    if isinstance(source, str) and re.search(r"""["']document["']""", source):
-        messages = [{"role": "system", "content": instruction}] if instruction else []
-        messages += [{"role": "query", "content": _QUERY}, {"role": "document", "content": _DOCUMENT}]
-        options = read_json(checkpoint.path / "sentence_bert_config.json").get("processing_kwargs") or {}
-        try:
-            render = JinjaRenderer({"default": source}, vocabulary.tokenizer.special_tokens_map)
-            prompt = render([*messages], **options.get("chat_template", {}))
-        except Exception as error:
-            raise StartupError(f"the template of {checkpoint.name} does not work: {one_line(error)}.") from None
-        if _QUERY not in prompt or prompt.count(_DOCUMENT) != 1:
-            raise StartupError(f"the template of {checkpoint.name} does not show a query and a document.")
-        return prompt
+    is_packaged = bool(sentence_modules(checkpoint.path))
+    knows_pairs = re.search(r"""["']document["']""", str(vocabulary.tokenizer.chat_template))
+    if uses_template(checkpoint) or (knows_pairs and not is_packaged):
+        return render_inputs(checkpoint, vocabulary, query=_QUERY, document=_DOCUMENT)
     is_qwens = not has_classifier(checkpoint.config) or "qwen3-reranker" in checkpoint.name.lower()
-    return _QWEN_PROMPT if is_qwens and checkpoint.config.model_type == "qwen3" else None
+    return _QWEN_PROMPT if is_qwens and checkpoint.config.model_type == "qwen3" and not is_packaged else None
 
 
 def _pair_frame(vocabulary: Vocabulary) -> tuple[list[int], list[int], list[int]]:
