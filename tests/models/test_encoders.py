@@ -1,11 +1,12 @@
 """Rerankers and decoder-based embedders. The expected values are sentence-transformers 6.3's, for the same files."""
 
 import shutil
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from support.encoders import write_cross_encoder, write_qwen3
+from support.encoders import write_cross_encoder, write_qwen3, write_templated_embedder
 from support.loaded import change_json
 from support.masked import write_llada
 from support.tiny import CHATML
@@ -41,7 +42,7 @@ def hidden_states(model, inputs, type_ids=None):
     [
         (write_cross_encoder, "bert", [0.56106, 0.601, 0.62048]),
         (write_cross_encoder, "roberta", [0.67166, 0.65189, 0.66534]),
-        (write_qwen3, "reranker", [0.05626, 0.9906, 0.74571]),
+        (write_qwen3, "reranker", [0.05209, 0.04091, 0.0161]),
         (write_qwen3, "classifier", [0.34299, 0.78513, 0.85466]),
     ],
 )
@@ -56,12 +57,19 @@ def test_scores_are_those_of_sentence_transformers(tmp_path, write, variant, exp
     assert checkpoint.kind is Kind.RERANKER and scores == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_decoders_vectors_are_those_of_sentence_transformers(tmp_path):
-    checkpoint, recipe = opened(write_qwen3(tmp_path, "embedder"), EmbeddingRecipe)
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        (partial(write_qwen3, job="embedder"), [[0.13892, 0.25194], [-0.13193, 0.42252]]),
+        (write_templated_embedder, [[0.05473, 0.23834], [-0.05943, 0.56422]]),
+    ],
+)
+def test_a_decoders_vectors_are_those_of_sentence_transformers(tmp_path, write, expected):
+    checkpoint, recipe = opened(write(tmp_path), EmbeddingRecipe)
     inputs = [recipe.tokens_of(text, "input") for text in PAIRS[0]]
     hidden = np.array(hidden_states(load_model(checkpoint, Settings()), inputs))
     vectors = [recipe.vector_of(rows, None)[:2] for rows in np.split(hidden, [len(inputs[0])])]
-    assert np.allclose(vectors, [[0.13892, 0.25194], [-0.13193, 0.42252]], atol=1e-4)
+    assert np.allclose(vectors, expected, atol=1e-4)
     cut = recipe.tokens_of("word " * 10**5, "input", truncate=True)
     assert len(cut) == recipe.maximum and cut[-1] == inputs[0][-1]
 
@@ -85,7 +93,8 @@ def test_qwens_first_reranker_gets_the_prompt_that_it_was_trained_on(tmp_path):
     folder = write_qwen3(tmp_path / "Qwen3-Reranker-tiny", "reranker")
     change_json(folder / "tokenizer_config.json", chat_template=CHATML, extra_special_tokens=["yes", "no"])
     change_json(folder / "config.json", max_position_embeddings=1024)
-    (folder / "modules.json").unlink()
+    for name in ("modules.json", "sentence_bert_config.json"):
+        (folder / name).unlink()
     checkpoint, recipe = opened(folder, RerankRecipe)
     prompt = recipe.vocabulary.decode(recipe.tokens_of("Q", "D", "documents"))
     assert checkpoint.kind is Kind.RERANKER
