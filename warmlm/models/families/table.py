@@ -8,6 +8,7 @@ from mlx_lm.utils import _get_classes as mlx_lm_classes
 
 from warmlm.errors import StartupError
 from warmlm.models.config import BERT_TYPES
+from warmlm.models.families import idefics3
 from warmlm.models.families.bert import Bert, BertCrossEncoder, MaskedBert
 from warmlm.models.families.corrections import correct
 from warmlm.models.families.decoder import DECODER_TYPES, DecoderEmbedder, DecoderReranker
@@ -33,6 +34,8 @@ def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], typ
     """Return what builds the model, and the class whose `from_dict` makes its argument."""
     if kind is Kind.DRAFTER:
         return DFlash, DFlashConfig
+    if kind is Kind.CHAT and config["model_type"] in idefics3.MODEL_TYPES:
+        return idefics3.Model, idefics3.ModelArgs
     own = _OWN_FAMILIES.get((config["model_type"], kind))
     if own:
         return own, Config
