@@ -71,9 +71,67 @@ CONFIGS = {
     "gemma2": {"query_pre_attn_scalar": 16},  # it computes attention itself
 }
 
+# These are for the tests that name them.
+_TEXT = {**_BASE, "num_hidden_layers": 4}
+RARER_CONFIGS = {
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
+    "glm4_moe_lite": {  # latent attention
+        "num_key_value_heads": 4,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    },
+    "gemma3n": {  # its later layers read the KV of earlier ones
+        "text_config": {
+            **_TEXT,
+            "model_type": "gemma3n_text",
+            "intermediate_size": [128] * 4,
+            "num_kv_shared_layers": 2,
+            "vocab_size_per_layer_input": VOCAB,
+            "hidden_size_per_layer_input": 16,
+            "sliding_window": 8,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "rope_local_base_freq": 10000.0,
+            "final_logit_softcapping": 30.0,
+            "activation_sparsity_pattern": [0.0] * 4,
+            "altup_num_inputs": 2,
+            "altup_coef_clip": 120.0,
+            "altup_correct_scale": True,
+            "altup_active_idx": 0,
+            "laurel_rank": 8,
+        }
+    },
+    "llama4": {  # chunked attention
+        "text_config": {
+            **_TEXT,
+            "model_type": "llama4_text",
+            "attention_bias": False,
+            "attention_chunk_size": 8,
+            "interleave_moe_layer_step": 2,
+            "intermediate_size_mlp": 128,
+            "num_experts_per_tok": 1,
+            "num_local_experts": 2,
+            "rope_scaling": None,
+            "use_qk_norm": True,
+        }
+    },
+}
+
 
 def config_of(name, **more):
-    return {**_BASE, "model_type": name, **CONFIGS[name], **more}
+    return {**_BASE, "model_type": name, **(CONFIGS | RARER_CONFIGS)[name], **more}
 
 
 def build(name, seed=0, dtype="float32", **more):
@@ -115,7 +173,9 @@ def write_tokenizer(folder, template=CHATML, special=()):
 
 def prompter_for(folder, context=100_000):
     from warmlm.chat.prompt import Prompter
-    from warmlm.models.tokenizer import load_template, load_vocabulary
+    from warmlm.models.locate import open_checkpoint
+    from warmlm.models.tokenizer import load_tokenizer
+    from warmlm.settings import Settings
 
-    vocabulary, wrapper = load_vocabulary(folder, folder, trust_remote_code=False)
-    return Prompter(vocabulary, load_template(wrapper, None), context)
+    tokenizer = load_tokenizer(open_checkpoint(str(folder), weights=False), Settings())
+    return Prompter(tokenizer.vocabulary, tokenizer.template, context)

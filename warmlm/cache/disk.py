@@ -134,10 +134,11 @@ class DiskCache:
                 self.tree.remove(node)
 
     def drop_folder(self, other: Path) -> None:
-        """Delete the files that were written under another identity."""
+        """Delete the files of an outdated identity, once what is waiting has been written."""
         for node in [node for node in self.tree.roots.values() if node.segment.file.path.parent == other]:
             self.tree.remove(node)
         self._later(partial(_quietly, folder.delete_files, other))
+        self._later(partial(_quietly, Path.touch, self.folder / folder.UPGRADED))
 
     def flush(self) -> None:
         """Wait for the writer to do all that it has been given."""

@@ -11,6 +11,7 @@ from warmlm.cache import files
 from warmlm.cache.tree import SNAPSHOT
 
 DRAFTS = "drafts"  # a draft model's KV, laid out like the folder above it
+UPGRADED = "upgraded"  # an empty file in a model's folder, which has taken over an outdated folder's conversations
 
 _QUANTIZED = "quantized"
 _QUANTIZED_FOLDER = re.compile(r"[0-9a-f]{32}-q[0-9](\.\w+)?")  # with a suffix while it is being written
@@ -101,6 +102,7 @@ def delete_files(folder: Path) -> int:
     for file in listed:
         file.path.unlink(missing_ok=True)
     with suppress(OSError):
+        (folder / UPGRADED).unlink(missing_ok=True)
         folder.rmdir()
     return sum(file.nbytes for file in listed)
 

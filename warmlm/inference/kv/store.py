@@ -11,6 +11,7 @@ from warmlm.cache.tree import shared_length
 from warmlm.inference.kv.identity import Identity
 from warmlm.inference.kv.state import SequenceCache
 from warmlm.inference.kv.transfer import Export, import_rows, import_snapshots
+from warmlm.inference.kv.upgrade import Upgrade
 from warmlm.inference.runners.base import Runner
 
 # A copy starts behind the pass that is in flight. It is done once the pass after that has been waited for.
@@ -63,6 +64,7 @@ class KVStore:
         self._available = self.budget  # what running sequences leave
         self._spare: _Spare | None = None
         self._polls_left = 0
+        self._upgrade: Upgrade | None = None
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +83,7 @@ class KVStore:
         self._share_memory()
 
     def use_disk(self, root: Path, budget: int, conversations: int | None) -> None:
-        self.cache.close()
+        self._close_disk()
         if budget and self._identity:
             digest = self._identity.digest
             name = self._model[-_MODEL_NAME_LENGTH:]
@@ -90,6 +92,8 @@ class KVStore:
 
     def find(self, tokens: list[int], on_read: Callable[[], None]) -> Hit:
         """Look a prompt up. Its last token is always computed, for its logits."""
+        if self._upgrade:
+            self._upgrade.pause()
         wanted = tokens[:-1]
         spare = self._spare
         shared = shared_length(spare.tokens, wanted) if spare else 0
@@ -160,8 +164,24 @@ class KVStore:
     def discard(self, state: SequenceCache) -> None:
         """Let go of a state that is not worth keeping."""
 
+    def recompute_outdated(self, max_tokens: int, wake: Callable[[], None]) -> bool:
+        """Do a step of recomputing the conversations that an earlier release stored. Call it only while idle.
+
+        Return False if there is nothing to do. If that is only a wait for the disk, `wake` is called at its end.
+        """
+        if not self.cache.disk:
+            return False
+        self._upgrade = self._upgrade or Upgrade(self._runner, self, self.cache.disk, max_tokens, wake)
+        return self._upgrade.step()
+
     def close(self) -> None:
         self._spare = None
+        self._close_disk()
+
+    def _close_disk(self) -> None:
+        if self._upgrade:
+            self._upgrade.pause()
+        self._upgrade = None
         self.cache.close()
 
     @property

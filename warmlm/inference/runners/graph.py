@@ -128,7 +128,7 @@ class GraphRunner(LocalRunner):
         return is_plain and span.wanted > 0 and len(span.tokens) <= SHARED_TOKENS
 
     def _read_weights(self, between_steps: Callable[[], None]) -> int:
-        packed_bytes = 0 if self.lazy else repack(self.model, self.backend.tier, self._rehearse)
+        packed_bytes = 0 if self.lazy else repack(self.model, self.backend.tier, self._rehearse, between_steps)
         weights = arrays_in(self.model.parameters())
         for weight in weights:
             mx.eval(weight)
@@ -150,10 +150,14 @@ class GraphRunner(LocalRunner):
             return Batching()
         no_ragged = self._refusal(ragged_pass, [1, 1] if self.layout.recurrent else [2, 1])
         # With our CPU kernels a row's result must not depend on the other rows, and padding would change its sums.
-        stacked = self.lazy and not self._sharded and not self._refusal(stacked_pass, [1, 1])
+        stacked = self.lazy and not self._sharded and not self._refuses_stacks()
         padded = stacked and not self._refusal(stacked_pass, [3, 1])
         self.why_no_batching = "" if stacked else no_ragged
         return Batching(not no_ragged, stacked, padded)
+
+    def _refuses_stacks(self) -> bool:
+        # Gemma 2 applies the mask's batch axis to its heads, which raises only when their numbers differ.
+        return any(self._refusal(stacked_pass, [1] * sequences) for sequences in (2, 3))
 
     def _refusal(self, build: Pass, counts: list[int]) -> str:
         """Return why the model refuses a pass over spans of these lengths, or nothing if it accepts it."""
