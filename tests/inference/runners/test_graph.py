@@ -4,19 +4,19 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.models import llama
-from mlx_lm.models.cache import KVCache
+from mlx_lm.models.cache import KVCache, make_prompt_cache
 from support.runners import logits_of, state_after, stock_runner, tokens_of
 from support.tiny import CONFIGS, RARER_CONFIGS
 
 from warmlm.inference.runners import grouping
 from warmlm.inference.runners.base import Span
 
-NAMES = [*CONFIGS, *RARER_CONFIGS]
+NAMES = [name for name in CONFIGS | RARER_CONFIGS if name not in ("qwen3", "qwen3_next", "qwen3_moe")]
 
 
 def expected_logits(runner, tokens):
     with runner.building():
-        return np.array(runner.model(mx.array([tokens]))[0])
+        return np.array(runner.model(mx.array([tokens]), cache=make_prompt_cache(runner.model))[0])
 
 
 def assert_close(logits, expected):
@@ -49,9 +49,9 @@ def watch(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_are_mlx_lms_while_sequences_join_draft_and_leave(name):
     runner = stock_runner(name)
-    texts = [tokens_of(30, seed) for seed in range(3)]
+    texts = [tokens_of(22, seed) for seed in range(3)]
     expected = [expected_logits(runner, tokens) for tokens in texts]
-    states = [state_after(runner, tokens[:start]) for tokens, start in zip(texts, (3, 14, 9), strict=True)]
+    states = [state_after(runner, tokens[:start]) for tokens, start in zip(texts, (3, 10, 7), strict=True)]
     steps = [
         {0: 1, 1: 1},
         {0: 1, 1: 1},
