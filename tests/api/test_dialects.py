@@ -12,7 +12,6 @@ from support.servers import user
 from support.templates import CALL, FORECAST
 
 from warmlm.api import service
-from warmlm.api.openai import response_store
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 FUNCTION = {"type": "function", "name": "forecast", "description": "Weather", "parameters": FORECAST}
@@ -61,7 +60,7 @@ def test_a_response_that_is_cut_off_is_incomplete(client, script):
     )
 
 
-def test_previous_response_id_and_item_references_from_a_bounded_store(client, script, monkeypatch):
+def test_previous_response_id_and_item_references(client, script):
     script.say(client.served, "Ok")
     create = client.openai.responses.create
     first = create(model="m", input="One", instructions="Dropped next turn")
@@ -75,8 +74,7 @@ def test_previous_response_id_and_item_references_from_a_bounded_store(client, s
         usage.input_tokens_details.cached_tokens + 1 for usage in usages[1:]
     }
     assert client.openai.responses.retrieve(first.id).output_text == "Ok"
-    monkeypatch.setattr(response_store, "MAX_RESPONSES", 1)
-    create(model="m", input="Evicts the first")
+    client.openai.responses.delete(first.id)
     with pytest.raises(openai.BadRequestError, match="not stored here"):
         create(model="m", **forms[0])
 

@@ -84,7 +84,7 @@ def test_the_openai_client_gets_base64_usage_and_fewer_dimensions(client):
         ({"input": ["fine", "word " * 255]}, "input[1]", "257 tokens > 256 maximum"),
         ({"input": ["fine", "fine", "word " * 10**6]}, "input[2]", "too long"),
         ({"input": ["fine", None]}, "input[1]", "a string"),
-        ({"input": [[15339, 1917]]}, "input", "check_embedding_ctx_length"),
+        ({"input": [[9906, 11, 1917, 13]]}, "input[0]", "check_embedding_ctx_length"),
         ({"input": []}, "input", "a list of strings"),
         ({"input": ["a"] * 2049}, "input", "2048"),
         ({"input": "a", "dimensions": 385}, "dimensions", "384"),

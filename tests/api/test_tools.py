@@ -172,8 +172,8 @@ def test_the_grammar_covers_a_message_that_is_continued(client):
 
 @pytest.mark.parametrize("more", [{}, {"x-guidance": {"lenient": True}}])
 def test_a_schema_that_cannot_be_enforced_is_refused_by_its_keyword(client, more):
-    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}, **more}
+    schema = {"type": "object", "properties": {"a": {"type": "array", "contains": {"type": "string"}}}, **more}
     tool = {"type": "function", "function": {"name": "odd", "parameters": schema, "strict": True}}
     for body in ({"response_format": as_format(schema)}, {"tools": [*STRICT, tool]}):
         error = client.chat(400, stream=True, **body)["error"]
-        assert error["param"] in body and "uniqueItems" in error["message"]
+        assert error["param"] in body and "contains" in error["message"]

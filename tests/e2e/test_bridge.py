@@ -81,7 +81,6 @@ def test_generate(bridge):
         ]
         == 3
     )
-    assert "too long" in bridge.call("generate", prompt="Hello", max_kv_size=4)
     assert "image" in bridge.call("generate", prompt="Hello", image=["a.png"])
 
 

@@ -14,24 +14,28 @@ from support.replies import FORMATS, form_for, split
 from support.servers import user
 
 from warmlm.api.anthropic import messages as anthropic
+from warmlm.api.anthropic.threads import Threads
 from warmlm.api.bridge import calls as bridge
 from warmlm.api.bridge import stdio as lines
-from warmlm.api.openai import exchange as openai
+from warmlm.api.lazy_json import encode_json
 from warmlm.api.openai import tokens
 from warmlm.api.openai.chat import ChatExchange
 from warmlm.api.openai.completions import CompletionExchange
 from warmlm.api.openai.embeddings import EmbeddingExchange
-from warmlm.api.openai.response_store import ResponseStore
-from warmlm.api.openai.responses import ResponseExchange
+from warmlm.api.openai.errors import error_body
+from warmlm.api.openai.responses.exchange import ResponseExchange
+from warmlm.api.openai.responses.store import ResponseStore
 from warmlm.api.parse.fields import Fields
+from warmlm.api.recall import CallMemory
 from warmlm.chat.messages import ToolCall
 from warmlm.errors import RequestError, StartupError
-from warmlm.httpcore.json_body import dump_json, json_response, read_object
+from warmlm.httpcore.json_body import dump_json, read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.messages import HttpError
 from warmlm.httpcore.parser import Parser
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.events import Failure, Usage
+from warmlm.inference.request import GenerateRequest
 from warmlm.settings import Settings
 
 _SECONDS = 20
@@ -174,10 +178,10 @@ class Validators(Target):
         self.routes = {
             "chat": ChatExchange,
             "completions": CompletionExchange,
-            "responses": partial(ResponseExchange, ResponseStore()),
-            "messages": anthropic.MessageExchange,
+            "responses": partial(ResponseExchange, store=ResponseStore(), calls=CallMemory()),
+            "messages": partial(anthropic.MessageExchange, calls=CallMemory(), threads=Threads()),
             "embeddings": EmbeddingExchange,
-            "count_tokens": anthropic.count_tokens,
+            "count_tokens": partial(anthropic.count_message_tokens, calls=CallMemory()),
             "tokenize": tokens.tokenize,
             "detokenize": tokens.detokenize,
         }
@@ -188,18 +192,22 @@ class Validators(Target):
             body = read_object(data, Limits())
             try:
                 result = self.routes.get(str(body.get("route")), ChatExchange)(Fields(body), self.served)
-                json.loads(json_response(result if isinstance(result, dict) else self._run(result)).body)
+                json.loads(encode_json(result if isinstance(result, dict) else self._run(result)))
             except RequestError as error:
                 assert error.status < 500, error
-                dump_json(openai.error_body(error))
+                dump_json(error_body(error))
 
     def _run(self, exchange):
         if refusal := getattr(exchange, "refusal", None):
             return len(b"".join([*exchange.opening(), *exchange.translate(Failure(refusal))]))
-        if len(exchange.request.prompts) * exchange.request.n > 8:
+        request = exchange.request
+        if request.choices > 8:
             return None
-        cap, arrived, events = exchange.request.max_tokens, queue.SimpleQueue(), []
-        self.served.submit(replace(exchange.request, max_tokens=2 if cap is None else min(cap, 2)), arrived.put)
+        if isinstance(request, GenerateRequest):
+            request = replace(request, max_tokens=request.reply_limit(2))
+        arrived = queue.SimpleQueue()
+        events = []
+        self.served.submit(request, arrived.put)
         while not events or not isinstance(events[-1], Usage):
             events.append(arrived.get(timeout=_SECONDS))
             if isinstance(events[-1], Failure):
@@ -231,12 +239,12 @@ class BridgeReader(Target):
         self.host, self.sent, self.logged = self.load(folder), queue.SimpleQueue(), []
         writer = mock.NonCallableMock(send=lambda message: self.sent.put(json.loads(dump_json(message))))
         for name, stand_in in {
-            "warmlm.api.bridge.calls.LineWriter": lambda _: writer,
-            "warmlm.api.bridge.calls.Bridge._release": lambda *_: {},
+            "warmlm.api.bridge.calls.LineWriter": lambda on_broken: writer,
+            "warmlm.api.bridge.session.Session.unload": lambda _: None,
             "warmlm.api.bridge.calls.log.exception": lambda _: self.logged.append(sys.exception()),
             "pathlib.Path.is_file": lambda _: False,
             "warmlm.models.hub.find_folder": self._find_nothing,
-            "warmlm.inference.residence.Residence.configure_disk": lambda *_: 0,
+            "warmlm.inference.served.ServedModel.configure_disk": lambda *_: 0,
             "warmlm.api.bridge.stdio.MAX_LINE_BYTES": 2000,
         }.items():
             self.enter_context(mock.patch(name, stand_in))
@@ -247,16 +255,17 @@ class BridgeReader(Target):
     def __call__(self, data):
         """Every call is answered, with no unforeseen error."""
         reader = bridge.Bridge(Settings(memory_limit=2**32))
-        reader._catalog, rest, sizes = self.host, bytearray(data), cycle((1, 70, 900))
+        reader._session.catalog = self.host
+        rest = bytearray(data)
+        sizes = cycle((1, 70, 900))
 
         def read(*_):
             chunk, rest[:] = bytes(rest[: (size := next(sizes))]), rest[size:]
             return chunk
 
         with mock.patch.object(lines, "os", mock.NonCallableMock(read=read)):
-            reader._read()
-        for call in iter(reader._calls.get, None):
-            call()
+            reader.read_calls()
+        reader.run_calls()
         while reader._generations or not self.sent.empty():
             message = self.sent.get(timeout=_SECONDS)
             assert "the model failed" not in str(message.get("error"))

@@ -1,1 +1,1 @@
-"""The dialects: each turns its own requests into the engine's one request, and events into its replies."""
+"""The HTTP API and the bridge. Each dialect turns its own JSON into a request, and events into its own replies."""

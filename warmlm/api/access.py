@@ -1,11 +1,10 @@
-"""Who may use the server. Without these checks, any web page that the user opens could."""
+"""Decides who may use the server. Without these checks, any web page that the user opens could."""
 
 import hmac
 import ipaddress
-from contextlib import suppress
 from urllib.parse import urlsplit
 
-from warmlm.api.page import FILES
+from warmlm.api.monitor.page import FILES
 from warmlm.errors import RequestError
 from warmlm.httpcore.messages import Request
 from warmlm.settings import Settings
@@ -16,12 +15,15 @@ _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 
 
 def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
+    try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
-    return host == "localhost" or host.endswith(".localhost")
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
 
 
 class Access:
+    """Checks a request's host name, origin and API key, and gives the CORS headers for its response."""
+
     def __init__(self, settings: Settings) -> None:
         self._key = settings.api_key.encode() if settings.api_key else None
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
@@ -30,26 +32,10 @@ class Access:
         self._checks_host = is_loopback(settings.host) and not settings.unix_socket and "*" not in self._hosts
 
     def check(self, request: Request) -> None:
-        origin, host = request.headers.get("origin"), _host_of("//" + request.headers.get("host", ""))
-        if self._checks_host and host and not (is_loopback(host) or _is_address(host) or host in self._hosts):
-            raise RequestError(
-                f"the host name {host} is not allowed; start warmlm with --allow-host {host}", status=403
-            )
-        if origin is not None and not (self._allows(origin) or self._is_own_page(origin, request)):
-            raise RequestError(
-                f"pages from {origin} may not use this server; start warmlm with --allow-origin {origin}", status=403
-            )
-        if (
-            self._key
-            and request.method != "OPTIONS"
-            and request.path not in _OPEN_PATHS
-            and not request.path.startswith(FILES)
-        ):
-            scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-            offered = (bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-            if not sum(hmac.compare_digest(each.encode("latin-1"), self._key) for each in offered):
-                message = "send the server's --api-key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-                raise RequestError(message, status=401, code="invalid_api_key")
+        """Raise `RequestError` if the request may not use the server."""
+        self._check_host(request)
+        self._check_origin(request)
+        self._check_key(request)
 
     def cors_headers(self, request: Request) -> dict[str, str]:
         origin = request.headers.get("origin")
@@ -67,16 +53,46 @@ class Access:
             headers["Access-Control-Max-Age"] = "600"
         return headers
 
+    def _check_host(self, request: Request) -> None:
+        host = _host_of("//" + request.headers.get("host", ""))
+        if not self._checks_host or not host:
+            return
+        if not (is_loopback(host) or _is_address(host) or host in self._hosts):
+            message = f"the host name {host} is not allowed; start warmlm with --allow-host {host}"
+            raise RequestError(message, status=403)
+
+    def _check_origin(self, request: Request) -> None:
+        origin = request.headers.get("origin")
+        if origin is not None and not (self._allows(origin) or self._is_own_page(origin, request)):
+            message = f"pages from {origin} may not use this server; start warmlm with --allow-origin {origin}"
+            raise RequestError(message, status=403)
+
+    def _check_key(self, request: Request) -> None:
+        is_open = request.method == "OPTIONS" or request.path in _OPEN_PATHS or request.path.startswith(FILES)
+        if not self._key or is_open:
+            return
+        offered = [request.headers.get("x-api-key", "")]
+        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            offered.append(credentials.strip())
+        matches = [hmac.compare_digest(key.encode("latin-1"), self._key) for key in offered]
+        if not any(matches):
+            message = "send the server's --api-key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+            raise RequestError(message, status=401, code="invalid_api_key")
+
     def _is_own_page(self, origin: str, request: Request) -> bool:
-        """Off loopback. A stranger's name may lead here too, so a name counts only if we know it, or with a key."""
-        host, same = _host_of(origin), origin.lower().partition("://")[2] == request.headers.get("host", "").lower()
-        return same and bool(_is_address(host) or self._key or {host, "*"} & self._hosts)
+        """Tell whether the origin is this server's own page, reached by an address that is not loopback."""
+        if origin.lower().partition("://")[2] != request.headers.get("host", "").lower():
+            return False
+        # A stranger's name may lead here too, so a name counts only if we know it, or if a key guards the server.
+        host = _host_of(origin)
+        return _is_address(host) or bool(self._key) or host in self._hosts or "*" in self._hosts
 
     def _allows(self, origin: str) -> bool:
-        """`null` is not local: any page can get that origin from a sandboxed frame."""
+        """Tell whether an origin is local or listed. `null` is not local: a sandboxed frame gives any page that."""
         origin = origin.lower()
-        local = origin.partition("://")[0] in _DESKTOP_SCHEMES or is_loopback(_host_of(origin))
-        return local or origin in self._origins or "*" in self._origins
+        is_local = origin.partition("://")[0] in _DESKTOP_SCHEMES or is_loopback(_host_of(origin))
+        return is_local or origin in self._origins or "*" in self._origins
 
 
 def _host_of(url: str) -> str:
@@ -87,6 +103,8 @@ def _host_of(url: str) -> str:
 
 
 def _is_address(host: str) -> bool:
-    with suppress(ValueError):
-        return bool(ipaddress.ip_address(host))
-    return False
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

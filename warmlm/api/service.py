@@ -1,164 +1,201 @@
-"""What every dialect's handler does the same way: validate off the I/O thread, submit, and follow the events."""
+"""Does what every dialect's routes do alike: validate off the event loop, submit the request, follow its events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from typing import Any, Protocol, TypeVar
+from contextlib import ExitStack
+from typing import TypeVar
 
+from warmlm.api.exchange import Exchange, Query
+from warmlm.api.inbox import Inbox
+from warmlm.api.lazy_json import iter_json
 from warmlm.api.parse.fields import Fields
+from warmlm.api.recall import CallMemory
+from warmlm.chat.messages import Json
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore import messages as http
-from warmlm.httpcore.json_body import json_response, read_object
+from warmlm.httpcore.json_body import read_object
 from warmlm.httpcore.limits import Limits
-from warmlm.httpcore.sse import event_stream
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.events import Event, Failure, Usage
 from warmlm.inference.request import Request
 from warmlm.inference.served import ServedModel
+from warmlm.settings import Settings
 
 HEARTBEAT_SECONDS = 5.0
-_LARGE_BYTES = 2**19
+_LARGE_BODY_BYTES = 2**19
+_REPLY_CHUNK_BYTES = 2**20  # A longer reply is sent in chunks, as it is encoded.
+_EVENTS_PER_WRITE = 64
+_JSON_HEADERS = {"Content-Type": "application/json"}
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
-_T = TypeVar("_T")
-
-
-class Query(Protocol):
-    """One validated request in some dialect, which formats the reply."""
-
-    @property
-    def request(self) -> Request: ...
-
-    def whole(self, events: list[Event]) -> dict[str, Any] | bytes:
-        """The reply that is not streamed. The events end with `Usage`."""
-
-
-class Exchange(Query, Protocol):
-    """One whose reply may be a stream."""
-
-    stream: bool
-    refusal: RequestError | None  # for a dialect that wants an error as an event of its stream
-
-    def opening(self) -> Iterable[bytes]: ...
-
-    def translate(self, event: Event) -> Iterable[bytes]: ...
-
-    def heartbeat(self) -> bytes:
-        """A real event of the dialect that says nothing. Some clients ignore SSE comments, and some fail on them."""
+_Result = TypeVar("_Result")
+Reader = Callable[[Fields, ServedModel], _Result]
 
 
 class Service:
-    def __init__(self, host: Catalog, limits: Limits, timeout: float | None) -> None:
-        self._catalog, self._limits, self._timeout = host, limits, timeout
+    """Makes HTTP handlers out of a dialect's readers."""
+
+    def __init__(self, catalog: Catalog, settings: Settings, limits: Limits) -> None:
+        if isinstance(settings, Limits):  # TEMP
+            limits = settings  # TEMP
+        self.catalog = catalog
+        self.settings = settings
+        self.calls = CallMemory()
+        self._limits = limits
         self._workers = ThreadPoolExecutor(4, "warmlm-request")
-        # Parsed, a body may take many times its size. In single file, large ones also leave the others free.
+        # Parsed, a body may take many times its size. In single file, large ones also leave the other workers free.
         self._large_worker = ThreadPoolExecutor(1, "warmlm-large-request")
-        self._open: set[asyncio.Queue[Event]] = set()
+        self._open: set[Inbox] = set()
 
     def interrupt(self) -> None:
-        """Ends the replies that are under way, each with its dialect's error."""
-        for queue in self._open:
-            queue.put_nowait(Failure(RequestError("the server is stopping", status=503)))
+        """End the replies that are under way, each with its dialect's error."""
+        for inbox in self._open:
+            inbox.put(Failure(RequestError("the server is stopping", status=503)))
 
     def close(self) -> None:
         for workers in (self._workers, self._large_worker):
             workers.shutdown(cancel_futures=True)
 
-    def plain(self, answer: Callable[[Fields, ServedModel], dict[str, Any]]) -> http.Handler:
-        """A handler for a request that needs the tokenizer, and not the model."""
+    def plain(self, answer: Reader[Json]) -> http.Handler:
+        """Make a handler for a request that needs a model's tokenizer, and no forward pass."""
 
         async def handle(request: http.Request) -> http.Response:
-            return (await self._read(request, lambda fields, served: json_response(answer(fields, served))))[0]
+            reply, _ = await self._read(request, answer)
+            return await self.json_reply(lambda: reply)
 
         return handle
 
-    def computing(self, read: Callable[[Fields, ServedModel], Query]) -> http.Handler:
+    def computing(self, read: Reader[Query]) -> http.Handler:
+        """Make a handler for a request to an embedding model."""
+
         async def handle(request: http.Request) -> http.Response:
-            return await self._collect(*await self._read(request, read, embeds=True))
+            query, served = await self._read(request, read, embeds=True)
+            events = await self._collect(query.request, served)
+            return await self.json_reply(lambda: query.whole(events))
 
         return handle
 
-    def generating(self, read: Callable[[Fields, ServedModel], Exchange]) -> http.Handler:
+    def generating(self, read: Reader[Exchange]) -> http.Handler:
+        """Make a handler for a request to generate text."""
+
         async def handle(request: http.Request) -> http.Response:
             exchange, served = await self._read(request, read)
-            if not exchange.stream:
-                return await self._collect(exchange, served)
-            queue, first = asyncio.Queue[Event](), None
-            if exchange.refusal:
-                return event_stream(_stream(exchange, queue, Failure(exchange.refusal)), lambda: None)
-            with self._submit(exchange.request, served, queue) as running:
-                # An outside engine has no stream to lose, and by waiting we can give its faults their status.
-                if served.mode == "socket":
-                    with suppress(TimeoutError):
-                        first = await asyncio.wait_for(queue.get(), HEARTBEAT_SECONDS)
-                if isinstance(first, Failure):
-                    raise first.error
-                return event_stream(_stream(exchange, queue, first), running.pop_all().close)
+            if exchange.stream:
+                return await self._open_stream(exchange, served)
+            events = await self._collect(exchange.request, served)
+            return await self.json_reply(lambda: exchange.whole(events))
 
         return handle
 
-    async def _collect(self, query: Query, served: ServedModel) -> http.Response:
-        queue, events = asyncio.Queue[Event](), list[Event]()
-        with self._submit(query.request, served, queue, events):
-            if isinstance(last := await queue.get(), Failure):
-                raise last.error
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._workers, lambda: json_response(query.whole([*events, last])))
+    async def json_reply(self, build: Callable[[], Json]) -> http.Response:
+        """Build a reply and encode it, both off the event loop."""
 
-    def _submit(
-        self, request: Request, served: ServedModel, queue: asyncio.Queue[Event], quiet: list[Event] | None = None
-    ) -> ExitStack:
-        """Events go to `quiet` if it is given, all but the last: nobody need wake for them. Closing cancels."""
-        loop, running = asyncio.get_running_loop(), ExitStack()
+        def start() -> tuple[bytes, Iterator[bytes]]:
+            pieces = iter_json(build())
+            return _next_chunk(pieces), pieces
 
-        def sink(event: Event) -> None:
-            if quiet is not None and not isinstance(event, Usage | Failure):
-                quiet.append(event)
-                return
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(queue.put_nowait, event)
+        first, rest = await self._in_worker(start)
+        if len(first) < _REPLY_CHUNK_BYTES:
+            return http.Response(200, first, _JSON_HEADERS)
+        return http.Response(200, self._chunks(first, rest), _JSON_HEADERS)
 
-        running.callback(served.submit(request, sink).cancel)
-        self._open.add(queue)
-        running.callback(self._open.discard, queue)
-        if self._timeout:
-            late = RequestError(f"the request took more than --request-timeout, {self._timeout} s", status=504)
-            running.callback(loop.call_later(self._timeout, queue.put_nowait, Failure(late)).cancel)
-        return running
+    async def _chunks(self, chunk: bytes, rest: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
+        while chunk:
+            yield chunk
+            chunk = await self._in_worker(lambda: _next_chunk(rest))
 
     async def _read(
-        self, request: http.Request, read: Callable[[Fields, ServedModel], _T], *, embeds: bool = False
-    ) -> tuple[_T, ServedModel]:
-        """A request that comes while the model loads waits for it."""
+        self, request: http.Request, read: Reader[_Result], *, embeds: bool = False
+    ) -> tuple[_Result, ServedModel]:
+        """Parse and validate a request. One that comes while its model loads waits for it."""
         try:
-            served = self._catalog.main or await asyncio.wrap_future(self._catalog.loaded)
+            served = self.catalog.main or await asyncio.wrap_future(self.catalog.loaded)
         except StartupError:
             raise RequestError("the model failed to load", status=503) from None
         if embeds:
-            served = self._catalog.embedder or served
-        lane = self._large_worker if len(request.body) > _LARGE_BYTES else self._workers
+            served = self.catalog.embedder or served
+        lane = self._large_worker if len(request.body) > _LARGE_BODY_BYTES else self._workers
         result = await asyncio.get_running_loop().run_in_executor(
             lane, lambda: read(Fields(read_object(request.body, self._limits)), served)
         )
         return result, served
 
+    async def _collect(self, request: Request, served: ServedModel) -> list[Event]:
+        """Run a request to its end, and return all of its events."""
+        inbox = Inbox(self._limits.all_bodies_bytes, streams=False)
+        with self._submit(request, served, inbox):
+            await inbox.wait()
+        events = inbox.take()
+        if isinstance(events[-1], Failure):
+            raise events[-1].error
+        return events
 
-async def _stream(
-    exchange: Exchange, queue: asyncio.Queue[Event], first: Event | None = None
-) -> AsyncGenerator[bytes, None]:
-    yield b"".join(exchange.opening())
-    now = asyncio.get_running_loop().time
-    due = now() + HEARTBEAT_SECONDS
-    while True:
-        try:
-            async with asyncio.timeout_at(due):
-                event, first = first or await queue.get(), None
-        except TimeoutError:
-            data, last = exchange.heartbeat(), False
-        else:
-            data, last = b"".join(exchange.translate(event)), isinstance(event, Usage | Failure)
-        if data:
-            yield data
-            due = now() + HEARTBEAT_SECONDS
-        if last:
-            return
+    async def _open_stream(self, exchange: Exchange, served: ServedModel) -> http.Response:
+        inbox = Inbox(self._limits.all_bodies_bytes, streams=True)
+        headers = {"Content-Type": exchange.stream_type, **_STREAM_HEADERS}
+        if exchange.refusal:
+            inbox.put(Failure(exchange.refusal))
+            return http.Response(200, self._stream(exchange, inbox), headers)
+        with self._submit(exchange.request, served, inbox) as running:
+            # An outside engine has no stream to lose, and by waiting we can give its faults their status.
+            if self.settings.sock:
+                first = await inbox.wait(HEARTBEAT_SECONDS)
+                if isinstance(first, Failure):
+                    raise first.error
+            return http.Response(200, self._stream(exchange, inbox), headers, running.pop_all().close)
+
+    async def _stream(self, exchange: Exchange, inbox: Inbox) -> AsyncGenerator[bytes, None]:
+        opening = b"".join(exchange.opening())
+        if opening:
+            yield opening
+        now = asyncio.get_running_loop().time
+        heartbeat_due = now() + HEARTBEAT_SECONDS
+        ended = False
+        while not ended:
+            if await inbox.wait(heartbeat_due - now()):
+                events = inbox.take(_EVENTS_PER_WRITE)
+                ended = isinstance(events[-1], Usage | Failure)
+                data = await self._translate(exchange, events)
+            else:
+                data = exchange.heartbeat()
+            if data:
+                yield data
+                heartbeat_due = now() + HEARTBEAT_SECONDS
+            await asyncio.sleep(0)  # A backlog of events must not starve the other connections.
+
+    async def _translate(self, exchange: Exchange, events: list[Event]) -> bytes:
+        def frames() -> bytes:
+            return b"".join(frame for event in events for frame in exchange.translate(event))
+
+        # One event may hold the log-probabilities of a whole prompt, which take seconds to encode.
+        if exchange.request.top_logprobs is not None:
+            return await self._in_worker(frames)
+        return frames()
+
+    def _submit(self, request: Request, served: ServedModel, inbox: Inbox) -> ExitStack:
+        """Start a request. Closing the result cancels whatever is left of it."""
+        running = ExitStack()
+        job = served.submit(request, inbox.put)
+        running.callback(job.cancel)
+        self._open.add(inbox)
+        running.callback(self._open.discard, inbox)
+        timeout = self.settings.request_timeout
+        if timeout:
+            late = RequestError(f"the request took more than --request-timeout, {timeout} s", status=504)
+            timer = asyncio.get_running_loop().call_later(timeout, inbox.put, Failure(late))
+            running.callback(timer.cancel)
+        return running
+
+    async def _in_worker(self, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+
+def _next_chunk(pieces: Iterator[bytes]) -> bytes:
+    """Join pieces until they fill a chunk or run out."""
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= _REPLY_CHUNK_BYTES:
+            break
+    return bytes(chunk)

@@ -1,5 +1,5 @@
 """This module has moved."""
 
-from warmlm.api.monitor.health import Status
 
-__all__ = ["Status"]
+def Status(catalog, settings):
+    return settings

@@ -1,221 +1,129 @@
-"""Anthropic's POST /v1/messages and /v1/messages/count_tokens."""
+"""Answers POST /v1/messages and /v1/messages/count_tokens."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
-from warmlm.api.openai.exchange import new_id
-from warmlm.api.parse.content import (
-    Part,
-    message_of,
-    read_arguments,
-    read_content,
-    read_part,
-    read_text,
-    read_tool_result,
-)
-from warmlm.api.parse.conversation import (
-    MAX_TOOLS,
-    arguments_text,
-    chat_request,
-    in_deltas,
-    read_schema,
-    read_tool,
-    read_variables,
-    single,
-    with_tools,
-)
+from warmlm.api.anthropic.blocks import Blocks, StreamEvents
+from warmlm.api.anthropic.context_edits import Edited, apply_edits
+from warmlm.api.anthropic.errors import error_body
+from warmlm.api.anthropic.input import read_conversation
+from warmlm.api.anthropic.threads import Threads
+from warmlm.api.exchange import Exchange, new_id, truncation_notice
+from warmlm.api.parse.conversation import chat_request, count_tokens
+from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
-from warmlm.api.parse.images import ImageReader
-from warmlm.api.parse.options import MAX_MESSAGES, MAX_PARTS
-from warmlm.chat.messages import Conversation, Message, ToolCall, join_parts
-from warmlm.errors import ContextOverflow, RequestError
+from warmlm.api.parse.options import read_truncate, single
+from warmlm.api.recall import CallMemory
+from warmlm.chat.messages import Json, JsonObject
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
 from warmlm.inference.served import ServedModel
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_ENDING = ("stop_reason", "stop_sequence", "stop_details", "container")
-_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+_ENDING_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
+# Only "summarized" shows the reasoning itself. A local model writes no updates or titles to show in its place.
+_DISPLAYS = ("summarized", "omitted", "updates", "titles")
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
-    kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+def count_message_tokens(fields: Fields, served: ServedModel, calls: CallMemory) -> JsonObject:
+    edited = _read_edited(fields, served, calls)
+    tokens = count_tokens(served, edited.conversation)
+    if "context_management" not in fields:
+        return {"input_tokens": tokens}
+    cleared = sum(edit["cleared_input_tokens"] for edit in edited.applied)
+    return {"input_tokens": tokens, "context_management": {"original_input_tokens": tokens + cleared}}
 
 
-def count_tokens(fields: Fields, served: ServedModel) -> dict[str, Any]:
-    """Also for a conversation that does not fit: agents ask in order to find that out."""
-    try:
-        return {"input_tokens": len(served.prompter.chat(_read_conversation(fields, served)).tokens)}
-    except ContextOverflow as overflow:
-        return {"input_tokens": overflow.tokens}
-
-
-def _read_conversation(fields: Fields, served: ServedModel) -> Conversation:
-    images = ImageReader(served)
-    messages = [each for message in fields.objects("messages", MAX_MESSAGES) for each in _read_message(message, images)]
-    if not messages:
-        fields.invalid("messages", "a list of at least one message")
-    if system := read_text(fields, "system"):
-        messages.insert(0, Message("system", system))
-    output, thinking = fields.object("output_config"), fields.object("thinking").string("type")
-    conversation = Conversation(
-        tuple(messages),
-        read_variables(fields, output.string("effort"), None if thinking is None else thinking != "disabled"),
-        schema=read_schema(output.object("format") if "format" in output else fields.object("output_format")),
-        continues=messages[-1].role == "assistant" and not messages[-1].tool_calls,
-    )
-    # A tool with no schema is one that Anthropic's own servers run or define.
-    own = [
-        tool
-        for tool in fields.objects("tools", MAX_TOOLS)
-        if "input_schema" in tool or tool.get("type") in (None, "custom")
-    ]
-    choice = fields.object("tool_choice")
-    kind = choice.one_of("type", _MODES, "auto")
-    names = [choice.required_string("name")] if kind == "tool" else None
-    parallel = not (choice.flag("disable_parallel_tool_use") or names)
-    return with_tools(
-        conversation, [read_tool(tool, "input_schema") for tool in own], _MODES[kind], names, parallel=parallel
-    )
-
-
-def _read_message(fields: Fields, images: ImageReader) -> Iterator[Message]:
-    """A user's message becomes several when it carries the results of calls."""
-    role: Any = fields.one_of("role", ("user", "assistant", "system"))
-    if not isinstance(fields.get("content"), list):
-        yield message_of(role, read_content(fields, "content", images))
-        return
-    parts: list[Part] = []
-    thoughts, calls, has_results = [], [], False
-    for block in fields.objects("content", MAX_PARTS):
-        match block.string("type"):
-            case "tool_use":
-                calls.append(
-                    ToolCall(block.string("id") or "", block.required_string("name"), read_arguments(block, "input"))
-                )
-            case "tool_result":
-                result = message_of(
-                    "tool", read_tool_result(block, "content", images), tool_call_id=block.string("tool_use_id")
-                )
-                has_results = True
-                yield replace(result, content="Error: " * block.flag("is_error") + result.content)
-            case "thinking":
-                thoughts.append(block.required_string("thinking"))
-            case "document" if block.object("source").get("type") == "text":
-                parts.append(block.object("source").required_string("data"))
-            case "redacted_thinking":
-                pass
-            case _:
-                parts.append(read_part(block, images))
-    if parts or not has_results:
-        yield message_of(role, parts, reasoning=join_parts(thoughts) or None, tool_calls=tuple(calls))
-
-
-class MessageExchange:
-    refusal: RequestError | None = None
-
-    def __init__(self, fields: Fields, served: ServedModel) -> None:
+class MessageExchange(Exchange):
+    def __init__(self, fields: Fields, served: ServedModel, calls: CallMemory, threads: Threads) -> None:
+        fields = threads.resume(fields)
         self.stream = fields.flag("stream")
-        cap, budget = fields.integer("max_tokens", 1), fields.object("thinking").integer("budget_tokens", 1)
-        request = chat_request(
-            fields, served, _read_conversation(fields, served), "output_config.format", "stop_sequences"
-        )
+        cap = fields.integer("max_tokens", 0)  # 0 only warms the cache.
+        thinking = fields.object("thinking")
+        budget = thinking.integer("budget_tokens", 1)
+        shows_thinking = thinking.one_of("display", _DISPLAYS, "summarized") == "summarized"
+        edited = _read_edited(fields, served, calls)
+        self.conversation = replace(edited.conversation, truncate=read_truncate(fields, served))
+        request = chat_request(fields, served, self.conversation, "output_config.format", "stop_sequences")
         self.request = replace(single(fields, request), max_tokens=cap, thinking_budget=budget)
-        self._blocks: list[dict[str, Any]] = []
-        self._open: str | None = None  # the type of the last block, until it is closed
-        self._message: dict[str, Any] = {
+
+        self._calls = calls
+        self._keep_thread = partial(threads.keep, fields)
+        self._context = served.prompter.maximum + 1
+        self._blocks = Blocks(shows_thinking=shows_thinking)
+        self._edits = {"context_management": {"applied_edits": edited.applied}} if edited.applied else {}
+        self._message: dict[str, Json] = {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": served.name,
-            "content": [],
-            **dict.fromkeys(_ENDING),
-            "usage": _usage(len(request.prompts[0].tokens), 0),
+            "content": self._blocks.content,
+            **dict.fromkeys(_ENDING_FIELDS),
+            "usage": _usage(prompt=len(request.prompts[0].tokens)),
+            **truncation_notice(request),
         }
 
-    def opening(self) -> Iterator[bytes]:
-        yield _event({"type": "message_start", "message": self._message})
+    def whole(self, events: list[Event]) -> JsonObject:
+        for event in events:
+            list(self._apply(event))
+        return self._message | self._edits
 
-    def heartbeat(self) -> bytes:
-        return _event({"type": "ping"})
+    def opening(self) -> Iterator[bytes]:
+        yield _frame({"type": "message_start", "message": self._message})
 
     def translate(self, event: Event) -> Iterator[bytes]:
-        return map(_event, self._events(event))
+        return map(_frame, self._apply(event))
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
-        for event in events:
-            list(self._events(event))
-        return self._message | {"content": self._blocks}
+    def heartbeat(self) -> bytes:
+        return _frame({"type": "ping"})
 
-    def _events(self, event: Event) -> Iterator[dict[str, Any]]:
+    def _apply(self, event: Event) -> StreamEvents:
+        """Add an event to the message, and yield what a stream would say of it."""
         match event:
             case Text(text=text):
-                yield from self._extend({"type": "text", "text": "", "citations": None}, text)
+                yield from self._blocks.add_text(text)
             case Reasoning(text=text):
-                yield from self._extend({"type": "thinking", "thinking": "", "signature": ""}, text)
-            case Call(name=name, arguments=arguments):
-                block = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}
-                yield from self._start(block | {"caller": {"type": "direct"}})
-                self._blocks[-1]["input"] = arguments
-                for piece in in_deltas(arguments_text(arguments)):
-                    yield self._delta({"type": "input_json_delta", "partial_json": piece})
+                yield from self._blocks.add_thinking(text)
+            case Call():
+                yield from self._blocks.add_call(event, self._calls.remember(event, "toolu_"))
             case Finish(reason=reason, stop=stop):
-                yield from self._stop()
-                stop = stop if reason == "stop" and stop in self.request.stop else None
-                self._message |= {
-                    "stop_reason": "stop_sequence" if stop else _STOP_REASONS[reason],
-                    "stop_sequence": stop,
-                }
+                yield from self._blocks.close()
+                self._message["stop_reason"] = _STOP_REASONS[reason]
+                if reason == "stop" and stop in self.request.stop:
+                    self._message |= {"stop_reason": "stop_sequence", "stop_sequence": stop}
             case Usage():
-                self._message["usage"] = _usage(
-                    event.prompt_tokens, event.cached_tokens, event.completion_tokens, event.reasoning_tokens
-                )
-                delta = {name: self._message[name] for name in _ENDING}
-                yield {"type": "message_delta", "delta": delta, "usage": self._message["usage"]}
-                yield {"type": "message_stop"}
+                yield from self._conclude(event)
             case Failure(error):
                 yield error_body(error)
 
-    def _extend(self, empty: dict[str, Any], text: str) -> Iterator[dict[str, Any]]:
-        if self._open != (kind := empty["type"]):
-            yield from self._start(empty)
-        self._blocks[-1][kind] += text
-        yield self._delta({"type": f"{kind}_delta", kind: text})
-
-    def _start(self, block: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        yield from self._stop()
-        yield {"type": "content_block_start", "index": len(self._blocks), "content_block": block}
-        self._blocks.append(dict(block))
-        self._open = block["type"]
-
-    def _stop(self) -> Iterator[dict[str, Any]]:
-        if self._open == "thinking":
-            yield self._delta({"type": "signature_delta", "signature": ""})
-        if self._open:
-            yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
-        self._open = None
-
-    def _delta(self, delta: dict[str, Any]) -> dict[str, Any]:
-        return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}
+    def _conclude(self, usage: Usage) -> StreamEvents:
+        filled_context = usage.prompt_tokens + usage.completion_tokens >= self._context
+        reached_cap = usage.completion_tokens == self.request.max_tokens
+        if self._message["stop_reason"] == "max_tokens" and filled_context and not reached_cap:
+            self._message["stop_reason"] = "model_context_window_exceeded"
+        self._message["usage"] = _usage(
+            usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.reasoning_tokens
+        )
+        self._keep_thread(self._message)
+        delta = {name: self._message[name] for name in _ENDING_FIELDS}
+        yield {"type": "message_delta", "delta": delta, "usage": self._message["usage"], **self._edits}
+        yield {"type": "message_stop"}
 
 
-def _event(data: dict[str, Any]) -> bytes:
+def _read_edited(fields: Fields, served: ServedModel, calls: CallMemory) -> Edited:
+    refuse_unsupported("messages", fields)
+    conversation = calls.recall(read_conversation(fields, served))
+    return apply_edits(fields, conversation, partial(count_tokens, served))
+
+
+def _frame(data: JsonObject) -> bytes:
     return sse.event(dump_json(data), data["type"])
 
 
-def _usage(prompt: int, cached: int, output: int = 0, thinking: int = 0) -> dict[str, Any]:
-    """The three input counts don't overlap."""
+def _usage(prompt: int, cached: int = 0, output: int = 0, thinking: int = 0) -> JsonObject:
+    """Spell the counts of tokens. In this dialect, the three counts of input do not overlap."""
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,

@@ -1,39 +1,55 @@
-"""The bridge's `generate`: its parameters, and its events."""
+"""Implements the bridge's `generate`: its parameters, and its events."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from warmlm import machine
-from warmlm.api.parse.conversation import single
+from warmlm.api.bridge.session import Session
+from warmlm.api.exchange import truncation_notice
+from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
-from warmlm.api.parse.images import ImageReader
-from warmlm.api.parse.options import read_request, refuse_lacking
-from warmlm.chat.messages import Image
-from warmlm.errors import ContextOverflow
+from warmlm.api.parse.images import MAX_IMAGES, ImageReader
+from warmlm.api.parse.options import read_request, single
+from warmlm.chat.messages import Image, JsonObject
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage
-from warmlm.inference.request import Sampling
+from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.inference.served import ServedModel
+from warmlm.jsonl import Message
 
 if TYPE_CHECKING:
     from warmlm.inference.job import Job
 
+CallId = str | int | None
+
+# These are mlx-lm's, which the protocol's clients expect.
+_DEFAULT_SAMPLING = Sampling(temperature=0, repetition_context_size=20)
+_DEFAULT_MAX_TOKENS = 256
+
 
 class Generation:
-    def __init__(self, name: Any, send: Callable[[dict[str, Any]], None], on_end: Callable[[], object]) -> None:
-        self._name, self._send, self._on_end = name, send, on_end
+    """One call of `generate`, from the time that it is queued."""
+
+    def __init__(self, call_id: CallId, send: Callable[[Message], None], on_end: Callable[[], object]) -> None:
+        self._call_id = call_id
+        self._send = send
+        self._on_end = on_end
         self._job: Job | None = None
         self._cancelled = False
         self._pieces: list[str] = []
         self._reason: str | None = None
+        self._notice: JsonObject = {}
 
-    def start(self, params: Fields, served: Callable[[], ServedModel]) -> None:
+    def start(self, params: Fields, session: Session) -> None:
         try:
-            self._job = self._submit(params, replace(served(), defaults=Sampling(temperature=0)))
+            served = session.served()
+            request = _read_request(params, served, ignores_kv_size=False)  # TEMP
+            self._notice = truncation_notice(request)
+            self._job = served.submit(request, self._on_event)
         except BaseException:
             self._on_end()
             raise
-        if self._cancelled:  # while it waited for its turn
+        if self._cancelled:  # The cancel came while it waited for its turn.
             self.cancel()
 
     def cancel(self) -> None:
@@ -42,26 +58,15 @@ class Generation:
             self._job.cancel()
 
     def interrupt_if_running(self) -> None:
-        """One that is still queued is meant for the next model."""
+        """Cancel the generation if it has started. One that is still queued is meant for the next model."""
         if self._job:
             self.cancel()
-
-    def _submit(self, params: Fields, served: ServedModel) -> "Job":
-        refuse_lacking(params)
-        prompt = served.prompter.text(params.required_string("prompt"), _read_images(params, served))
-        cap = params.integer("max_tokens", 1) or 256
-        if context := params.integer("max_kv_size", 2):
-            if len(prompt.tokens) >= context:
-                raise ContextOverflow(len(prompt.tokens), context - 1, "prompt")
-            cap = min(cap, context - len(prompt.tokens))
-        request = single(params, read_request(params, served, [prompt]))
-        return served.submit(replace(request, max_tokens=cap), self._on_event)
 
     def _on_event(self, event: Event) -> None:
         match event:
             case Text(text=text, token=token):
                 self._pieces.append(text)
-                self._send({"id": self._name, "event": "token", "data": {"token": text, "token_id": token}})
+                self._send({"id": self._call_id, "event": "token", "data": {"token": text, "token_id": token}})
             case Finish(reason=reason):
                 self._reason = reason
             case Usage():
@@ -70,9 +75,10 @@ class Generation:
                 self._conclude(usage, interrupted=True)
             case Failure(error):
                 self._on_end()
-                self._send({"id": self._name, "error": {"message": str(error)}})
+                self._send({"id": self._call_id, "error": {"message": str(error)}})
 
     def _conclude(self, usage: Usage, *, interrupted: bool) -> None:
+        _, peak_bytes = machine.resident_bytes()
         data = {
             "text": "".join(self._pieces),
             "interrupted": interrupted,
@@ -82,15 +88,41 @@ class Generation:
             "prompt_tps": usage.prefill_tps,
             "generation_tokens": usage.completion_tokens,
             "generation_tps": usage.decode_tps,
-            "peak_memory": machine.resident_bytes()[1] / 1e9,
+            "peak_memory": peak_bytes / 1e9,
+            **self._notice,
         }
         self._on_end()
-        self._send({"id": self._name, "event": "result", "data": data})
+        self._send({"id": self._call_id, "event": "result", "data": data})
+
+
+def _read_request(params: Fields, served: ServedModel, *, ignores_kv_size: bool) -> GenerateRequest:
+    refuse_unsupported("bridge", params)
+    request = single(params, read_request(params, served, defaults=_DEFAULT_SAMPLING))
+    if request.sampling.repetition_penalty == 1 and "repetition_context_size" not in params:
+        # The window is idle without a penalty, and some engines refuse one.
+        request = replace(request, sampling=replace(request.sampling, repetition_context_size=0))
+    cap = _read_cap(params)
+    kv_size = params.integer("max_kv_size", 2)
+    images = _read_images(params, served)
+    prompt = served.prompter.text(params.required_string("prompt"), images)  # TEMP
+    # A prompt that is longer than max_kv_size is read whole, and then nothing is left for that size to cap.
+    room = kv_size - len(prompt.tokens) if kv_size and not ignores_kv_size else 0
+    if room > 0:
+        cap = room if cap is None else min(cap, room)
+    return replace(request, prompts=(prompt,), max_tokens=cap)
+
+
+def _read_cap(params: Fields) -> int | None:
+    cap = params.integer("max_tokens", -1)
+    if cap is None:
+        return _DEFAULT_MAX_TOKENS
+    return None if cap == -1 else cap
 
 
 def _read_images(params: Fields, served: ServedModel) -> list[Image]:
-    value, reader = params.get("image") or [], ImageReader(served)
-    listed = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, str) for each in listed):
-        params.invalid("image", "a list of paths, data URLs or base64")
-    return [reader.read_local(each, f"image[{index}]") for index, each in enumerate(listed)]
+    value = params.get("image") or []
+    sources = value if isinstance(value, list) else [value]
+    if len(sources) > MAX_IMAGES or not all(isinstance(source, str) for source in sources):
+        params.invalid("image", f"a list of up to {MAX_IMAGES} paths, data URLs or strings of base64")
+    reader = ImageReader(served)
+    return [reader.read_local(source, f"image[{index}]") for index, source in enumerate(sources)]

@@ -1,4 +1,4 @@
-"""JSON lines over stdin and stdout, for the bridge."""
+"""Carries the bridge's JSON lines over stdin and stdout."""
 
 import os
 import queue
@@ -6,26 +6,37 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
-from warmlm.httpcore.json_body import dump_json
+from warmlm.httpcore.json_body import parse_json
 from warmlm.httpcore.limits import Limits
+from warmlm.jsonl import LineError, LineReader, Message, encode_line
 
 MAX_LINE_BYTES = Limits.body_bytes
+_READ_BYTES = 2**16
 
 
-def read_lines() -> Iterator[bytes | None]:
-    """None stands for a line that is too long. It reads the descriptor, so that exiting never waits for its lock."""
-    line, skipping = bytearray(), False
-    while data := os.read(0, 2**16):
-        *ends, rest = data.split(b"\n")
-        for end in ends:
-            yield None if skipping or len(line) + len(end) > MAX_LINE_BYTES else bytes(line + end)
-            line, skipping = bytearray(), False
-        line += rest
-        if len(line) > MAX_LINE_BYTES:
-            line, skipping = bytearray(), True
-    yield None if skipping else bytes(line)
+def read_messages() -> Iterator[Message | LineError]:
+    """Yield each message on stdin, or the error of a line that holds none."""
+    reader = LineReader(MAX_LINE_BYTES, partial(parse_json, max_depth=Limits.json_depth))
+    # This reads the descriptor and not `sys.stdin`, so that exiting never waits for that object's lock.
+    for data in iter(partial(os.read, 0, _READ_BYTES), b""):
+        reader.feed(data)
+        yield from _drain(reader)
+    reader.feed_eof()
+    yield from _drain(reader)
+
+
+def _drain(reader: LineReader) -> Iterator[Message | LineError]:
+    while True:
+        try:
+            message = reader.next_message()
+        except LineError as error:
+            yield error
+            continue
+        if message is None:
+            return
+        yield message
 
 
 class LineWriter:
@@ -36,20 +47,22 @@ class LineWriter:
         self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._on_broken = on_broken
-        self._queue: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._write, name="warmlm-stdout", daemon=True)
         self._thread.start()
 
-    def send(self, message: dict[str, Any]) -> None:
+    def send(self, message: Message) -> None:
         self._queue.put(message)
 
     def close(self, seconds: float) -> None:
+        """Wait up to `seconds` for what has been sent to be written."""
         self._queue.put(None)
         self._thread.join(seconds)
 
     def _write(self) -> None:
         with suppress(OSError), self._output:
-            while (message := self._queue.get()) is not None:
-                self._output.write(dump_json(message) + b"\n")
+            for message in iter(self._queue.get, None):
+                assert message is not None
+                self._output.write(encode_line(message))
                 self._output.flush()
         self._on_broken()

@@ -1,12 +1,12 @@
-"""GET /metrics: JSON, or Prometheus's text for a client that asks for it."""
+"""Answers GET /metrics with JSON, or with Prometheus's text for a client that asks for it."""
 
 import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
 
 from warmlm import machine
+from warmlm.chat.messages import JsonObject
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
@@ -16,17 +16,17 @@ _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 # Prometheus's name and help, and the place of the figure in the JSON.
 _SERIES = (
     ("prompt_tokens_total", "Tokens of prompts, cached or not.", "tokens", "prompt"),
-    ("cached_tokens_total", "Tokens of prompts that came from the cache.", "tokens", "cached"),
+    ("cached_tokens_total", "Tokens of prompts that came from the prefix cache.", "tokens", "cached"),
     ("generated_tokens_total", "Tokens of replies.", "tokens", "generated"),
     ("embedded_tokens_total", "Tokens of texts that were embedded.", "tokens", "embedded"),
     ("drafted_tokens_total", "Tokens that a drafter proposed.", "draft", "drafted"),
-    ("accepted_tokens_total", "Drafted tokens that were right.", "draft", "accepted"),
-    ("encoded_images_total", "Images that went through the encoder.", "cache", "images_encoded"),
+    ("accepted_tokens_total", "Drafted tokens that were accepted.", "draft", "accepted"),
+    ("encoded_images_total", "Images that went through the vision encoder.", "cache", "images_encoded"),
     ("waiting_requests", "Requests that wait for a place.", "queue", "waiting"),
     ("running_replies", "Replies being generated.", "queue", "running"),
-    ("paused_replies", "Replies that wait for memory.", "queue", "paused"),
-    ("cache_memory_bytes", "KV at rest in memory.", "cache", "memory_bytes"),
-    ("cache_disk_bytes", "KV on disk.", "cache", "disk_bytes"),
+    ("paused_replies", "Replies that were preempted, and wait for memory.", "queue", "paused"),
+    ("cache_memory_bytes", "The prefix cache in memory.", "cache", "memory_bytes"),
+    ("cache_disk_bytes", "The prefix cache on disk.", "cache", "disk_bytes"),
     ("resident_memory_bytes", "Memory of the process.", "memory", "resident_bytes"),
     ("reserved_memory_bytes", "Memory set aside for running replies.", "memory", "reserved_bytes"),
     ("memory_limit_bytes", "The memory limit.", "memory", "limit_bytes"),
@@ -34,21 +34,23 @@ _SERIES = (
 
 
 class MetricsRoute:
-    def __init__(self, host: Catalog, memory_limit: int) -> None:
-        self._catalog, self._memory_limit, self._started = host, memory_limit, time.monotonic()
+    def __init__(self, catalog: Catalog, memory_limit: int) -> None:
+        self._catalog = catalog
+        self._memory_limit = memory_limit
+        self._started = time.monotonic()
 
     async def __call__(self, request: Request) -> Response:
         served = self._catalog.main
         totals = self._catalog.metrics.read()
         figures = self._figures(totals, Counter(self._catalog.stats()))
-        accepted = [kind.partition(";")[0].strip() for kind in request.header_list("accept")]
-        if "application/json" not in accepted and {"text/plain", "application/openmetrics-text"} & set(accepted):
+        if _wants_prometheus(request):
             text = "".join(f"{line}\n" for line in _prometheus(figures, totals))
             return Response(200, text.encode(), {"Content-Type": _PROMETHEUS, "Vary": "Accept"})
         return json_response({"mode": served and served.mode, **figures}, headers={"Vary": "Accept"})
 
-    def _figures(self, totals: Totals, now: Counter[str]) -> dict[str, Any]:
-        tokens, (resident, peak) = totals.tokens, machine.resident_bytes()
+    def _figures(self, totals: Totals, now: Counter[str]) -> JsonObject:
+        tokens = totals.tokens
+        resident, peak = machine.resident_bytes()
         return {
             "request_count": totals.outcomes.total(),
             "total_tokens": tokens["completion_tokens"],
@@ -66,9 +68,10 @@ class MetricsRoute:
             "cache": {
                 "hit_rate": _ratio(tokens["cached_tokens"], tokens["prompt_tokens"]),
                 "images_encoded": now["images_encoded"],
-                **{
-                    f"{name}_bytes": now[f"cache_{name}"] for name in ("memory", "memory_budget", "disk", "disk_budget")
-                },
+                "memory_bytes": now["cache_memory"],
+                "memory_budget_bytes": now["cache_memory_budget"],
+                "disk_bytes": now["cache_disk"],
+                "disk_budget_bytes": now["cache_disk_budget"],
             },
             "memory": {
                 "resident_bytes": resident,
@@ -85,7 +88,12 @@ class MetricsRoute:
         }
 
 
-def _recent(ended: Ended) -> dict[str, Any]:
+def _wants_prometheus(request: Request) -> bool:
+    accepted = {kind.partition(";")[0].strip() for kind in request.header_list("accept")}
+    return "application/json" not in accepted and bool(accepted & {"text/plain", "application/openmetrics-text"})
+
+
+def _recent(ended: Ended) -> JsonObject:
     usage = ended.usage
     return {
         "timestamp": round(ended.timestamp, 3),
@@ -102,7 +110,7 @@ def _ratio(part: float, whole: float) -> float:
     return round(part / whole, 3) if whole else 0.0
 
 
-def _prometheus(figures: dict[str, Any], totals: Totals) -> Iterator[str]:
+def _prometheus(figures: JsonObject, totals: Totals) -> Iterator[str]:
     def family(name: str, kind: str, about: str) -> list[str]:
         return [f"# HELP warmlm_{name} {about}", f"# TYPE warmlm_{name} {kind}"]
 
@@ -119,4 +127,5 @@ def _prometheus(figures: dict[str, Any], totals: Totals) -> Iterator[str]:
         yield from family(name, "histogram", about)
         for bound, count in zip((*BUCKETS, "+Inf"), accumulate(histogram.counts), strict=True):
             yield f'warmlm_{name}_bucket{{le="{bound}"}} {count}'
-        yield from (f"warmlm_{name}_sum {histogram.total}", f"warmlm_{name}_count {sum(histogram.counts)}")
+        yield f"warmlm_{name}_sum {histogram.total}"
+        yield f"warmlm_{name}_count {sum(histogram.counts)}"

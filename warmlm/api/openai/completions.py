@@ -1,110 +1,145 @@
-"""POST /v1/completions."""
+"""Answers POST /v1/completions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
+from warmlm.api.lazy_json import LazyList
 from warmlm.api.openai.exchange import OpenAIExchange
+from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
-from warmlm.api.parse.options import MAX_TOP_LOGPROBS, read_request, refuse_lacking
+from warmlm.api.parse.options import (
+    MAX_TOP_LOGPROBS,
+    read_request,
+    read_token_cap,
+    read_truncate,
+    suggesting_truncation,
+)
+from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.prompt import Prompt
 from warmlm.inference.events import Event, Finish, Logprob, PromptScores, Text
 from warmlm.inference.served import ServedModel
 
 MAX_CHOICES = 2048  # prompts times n
-_LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+GivenPrompt = str | list[int]
 
 
 class CompletionExchange(OpenAIExchange):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     default_cap: int | None = None
 
     def __init__(self, fields: Fields, served: ServedModel) -> None:
         super().__init__(fields, served)
-        refuse_lacking(fields)
-        request = read_request(fields, served, [])
-        for name in ("tools", "response_format"):
-            if fields.get(name) not in (None, [], {"type": "text"}):
-                fields.refuse(name, "needs messages; send it to /v1/chat/completions")
+        refuse_unsupported("completions", fields)
+        if fields.get("suffix"):  # TEMP
+            fields.refuse("suffix", "is not supported")  # TEMP
+        request = read_request(fields, served)
         if (fields.integer("best_of", 1) or 1) > request.n:
             fields.refuse("best_of", "above n is not supported; ask for n choices with logprobs, and pick one")
         given = _read_prompts(fields, served.token_count, MAX_CHOICES // request.n)
-        echo, top = (
-            fields.flag("echo"),
-            fields.integer("logprobs", 0, MAX_TOP_LOGPROBS) if fields.get("logprobs") is not False else None,
-        )
-        caps = [cap for name in ("max_completion_tokens", "max_tokens") if (cap := fields.integer(name, 0)) is not None]
+        echo = fields.flag("echo")
+        top_logprobs = None if fields.get("logprobs") is False else fields.integer("logprobs", 0, MAX_TOP_LOGPROBS)
+        cap = read_token_cap(fields, self.default_cap)
+        truncate = read_truncate(fields, served)
+        with suggesting_truncation(truncate):
+            prompts = tuple(self.prompt_for(prompt, served, truncate) for prompt in given)
         self.request = replace(
             request,
-            prompts=tuple(self.prompt_for(each, served) for each in given),
-            max_tokens=caps[0] if caps else self.default_cap,
-            top_logprobs=top,
-            score_prompt=echo and top is not None,
+            prompts=prompts,
+            max_tokens=cap,
+            top_logprobs=top_logprobs,
+            score_prompt=echo and top_logprobs is not None,
         )
-        self._echoes = (
-            [each if isinstance(each, str) else self._vocabulary.decode(each) for each in given] if echo else []
-        )
-        self._offsets = [0] * len(self.choices)
+        self._echoes = [self._text_of(*pair) if echo else "" for pair in zip(given, prompts, strict=True)]
+        self._offsets = [0] * self.request.choices  # in characters, of each choice's next token
 
-    def prompt_for(self, given: str | list[int], served: ServedModel) -> Prompt:
-        return served.prompter.text(given)
+    def prompt_for(self, given: GivenPrompt, served: ServedModel, truncate: bool) -> Prompt:
+        """Turn one of the request's prompts into tokens."""
+        return served.prompter.text(given)  # TEMP
 
     def opening(self) -> Iterator[bytes]:
-        for choice in self.choices if self._echoes and not self.request.score_prompt else ():
-            yield self.chunk([self.silence(choice) | {"text": self._echo(choice)}])
+        if self.request.score_prompt:  # The prompt is then echoed with its scores.
+            return
+        for choice in range(self.request.choices):
+            if self._echo(choice):
+                yield self.chunk([self.empty_delta(choice) | {"text": self._echo(choice)}])
 
-    def silence(self, choice: int) -> dict[str, Any]:
+    def empty_delta(self, choice: int) -> dict[str, Json]:
         return {"index": choice, "text": "", "logprobs": None, "finish_reason": None}
 
-    def delta(self, event: Event) -> dict[str, Any] | None:
+    def delta(self, event: Event) -> JsonObject | None:
         match event:
-            case PromptScores(choice, logprobs):
-                first = self.request.prompts[choice // self.request.n].tokens[0]
-                return self.silence(choice) | {
-                    "text": self._echo(choice),
-                    "logprobs": self._logprobs(choice, [first, *logprobs]),
-                }
-            case Text(choice, text, logprobs):
-                return self.silence(choice) | {"text": text, "logprobs": self._logprobs(choice, list(logprobs))}
+            case PromptScores(choice):
+                text = self._echo(choice)
+            case Text(choice):
+                text = event.text
             case Finish(choice, reason):
-                return self.silence(choice) | {"finish_reason": reason}
-        return None
+                return self.empty_delta(choice) | {"finish_reason": reason}
+            case _:
+                return None
+        return self.empty_delta(choice) | {"text": text, "logprobs": self._logprobs(choice, [event])}
 
-    def collect(self, choice: int, events: list[Event]) -> dict[str, Any]:
-        deltas = [delta for event in events if (delta := self.delta(event))]
-        scored = [delta["logprobs"] for delta in deltas if delta["logprobs"]]
-        logprobs = {name: [value for each in scored for value in each[name]] for name in _LOGPROB_LISTS}
-        echo = self._echo(choice) if self._echoes and not self.request.score_prompt else ""
-        return deltas[-1] | {
-            "text": echo + "".join(delta["text"] for delta in deltas),
-            "logprobs": None if self.request.top_logprobs is None else logprobs,
+    def whole_choice(self, choice: int, events: list[Event]) -> JsonObject:
+        text = "".join(event.text for event in events if isinstance(event, Text))
+        return {
+            "index": choice,
+            "text": self._echo(choice) + text,
+            "logprobs": self._logprobs(choice, events),
+            "finish_reason": next(event.reason for event in events if isinstance(event, Finish)),
         }
+
+    def _text_of(self, given: GivenPrompt, prompt: Prompt) -> str:
+        if False:  # TEMP
+            return self._vocabulary.decode(prompt.tokens)
+        return given if isinstance(given, str) else self._vocabulary.decode(given)
 
     def _echo(self, choice: int) -> str:
         return self._echoes[choice // self.request.n]
 
-    def _logprobs(self, choice: int, entries: list[int | Logprob]) -> dict[str, Any] | None:
-        """A bare id is a prompt's first token, which has no probability."""
+    def _logprobs(self, choice: int, events: Sequence[Event]) -> JsonObject | None:
+        """Spell the log-probabilities of a choice's next events as the four lists that this route has."""
         if self.request.top_logprobs is None:
             return None
-        label, rows = self._vocabulary.label_of, []
-        for entry in entries:
-            token = entry if isinstance(entry, int) else entry.token
-            value = None if isinstance(entry, int) else entry.value
-            top = (
-                None if isinstance(entry, int) else {label(each): score for each, score in (*entry.top, (token, value))}
-            )
-            rows.append((label(token), value, top, self._offsets[choice]))
-            # Each character is counted at its first byte.
-            self._offsets[choice] += sum(byte >> 6 != 2 for byte in self._vocabulary.bytes_of(token))
-        return {name: [row[index] for row in rows] for index, name in enumerate(_LOGPROB_LISTS)}
+        tokens: list[int] = []
+        scores: list[Logprob | None] = []
+        for event in events:
+            if isinstance(event, PromptScores):  # A prompt's first token has no probability.
+                tokens.append(self.request.prompts[choice // self.request.n].tokens[0])
+                scores.append(None)
+            if isinstance(event, PromptScores | Text):
+                tokens += [logprob.token for logprob in event.logprobs]
+                scores += event.logprobs
+        return {
+            "tokens": [self._vocabulary.label_of(token) for token in tokens],
+            "token_logprobs": [score.value if score else None for score in scores],
+            "top_logprobs": LazyList(scores, self._alternatives),
+            "text_offset": [self._advance_offset(choice, token) for token in tokens],
+        }
+
+    def _alternatives(self, score: Logprob | None) -> JsonObject | None:
+        if score is None:
+            return None
+        pairs = (*score.top, (score.token, score.value))
+        return {self._vocabulary.label_of(token): value for token, value in pairs}
+
+    def _advance_offset(self, choice: int, token: int) -> int:
+        """Return the offset at which a choice's next token starts, and move past it."""
+        offset = self._offsets[choice]
+        # Each character is counted at its first byte. In UTF-8, the other bytes start with the bits 10.
+        self._offsets[choice] += sum(byte >> 6 != 0b10 for byte in self._vocabulary.bytes_of(token))
+        return offset
 
 
-def _read_prompts(fields: Fields, token_count: int, limit: int) -> list[str | list[int]]:
+def _read_prompts(fields: Fields, token_count: int, limit: int) -> list[GivenPrompt]:
     value = fields.get("prompt")
-    prompts = value if isinstance(value, list) and value and not isinstance(value[0], int) else [value]
-    if not all(isinstance(each, str) or (isinstance(each, list) and each) for each in prompts):
+    is_batch = isinstance(value, list) and value and not isinstance(value[0], int)
+    prompts = value if is_batch else [value]
+    if not all(isinstance(prompt, str) or (isinstance(prompt, list) and prompt) for prompt in prompts):
         fields.invalid("prompt", "a string, a list of token ids, or a list of either")
     if len(prompts) > limit:
         fields.refuse("prompt", f"has {len(prompts)} prompts, and prompts times n may be {MAX_CHOICES} at most")
-    return [each if isinstance(each, str) else fields.token_ids("prompt", each, token_count) for each in prompts]
+    return [
+        prompt if isinstance(prompt, str) else fields.token_ids("prompt", prompt, token_count) for prompt in prompts
+    ]

@@ -1,64 +1,98 @@
-"""POST /v1/embeddings."""
+"""Answers POST /v1/embeddings."""
 
 import base64
-from typing import Any
+from typing import TYPE_CHECKING
 
+from warmlm.api.exchange import final_usage
+from warmlm.api.lazy_json import LazyList
+from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
+from warmlm.chat.messages import JsonObject
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import ContextOverflow, RequestError
-from warmlm.httpcore.json_body import dump_json
-from warmlm.inference.events import Embedding, Event, Usage
-from warmlm.inference.request import EmbedRequest, Request
+from warmlm.inference.events import Embedding, Event
+from warmlm.inference.request import EmbedRequest
 from warmlm.inference.served import ServedModel
 
+if TYPE_CHECKING:
+    from warmlm.models.embedding import Recipe
+
 MAX_INPUTS = 2048
-_NO_IDS = (
-    "must be text: token ids from a client are another tokenizer's. "
+_FOREIGN_IDS = (
+    "has token ids that this model's tokenizer would not give; send the text. "
     "With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
 )
 
 
 class EmbeddingExchange:
+    """One request for embeddings, and its reply."""
+
     def __init__(self, fields: Fields, served: ServedModel) -> None:
-        if not (recipe := served.embedding):
+        recipe = served.embedding
+        if not recipe:
             raise RequestError(f"{served.name} does not make embeddings; start warmlm with --embedding-model", "model")
-        self._name, self._packs = (
-            recipe.name,
-            fields.one_of("encoding_format", ("float", "base64"), "float") == "base64",
-        )
-        dimensions, prompts = fields.integer("dimensions", 1, recipe.size), []
-        for name, text in _read_inputs(fields).items():
-            try:
-                prompts.append(Prompt(recipe.tokens_of(text, name)))
-            except ContextOverflow as error:
-                message = f"{name} is too long: {error.tokens} tokens > {error.maximum} maximum; split it"
-                raise RequestError(message, name, code=error.code) from None
-        self.request: Request = EmbedRequest(tuple(prompts), dimensions)
+        refuse_unsupported("embeddings", fields)
+        self._name = recipe.name
+        self._as_base64 = fields.one_of("encoding_format", ("float", "base64"), "float") == "base64"
+        dimensions = fields.integer("dimensions", 1, recipe.size)
+        inputs = _read_inputs(fields)
+        prompts = tuple(_prompt_for(inputs, name, recipe) for name in inputs.values)
+        self.request = EmbedRequest(prompts, dimensions)
 
-    def whole(self, events: list[Event]) -> bytes:
-        """Encoded a vector at a time: all at once would hold the GIL, and stall a stream, for up to a second."""
-        vectors, usage = {each.choice: each.vector for each in events if isinstance(each, Embedding)}, events[-1]
-        assert isinstance(usage, Usage)
-        data = b",".join(
-            dump_json({"object": "embedding", "index": index, "embedding": self._spelled(vectors[index])})
-            for index in sorted(vectors)
-        )
-        counts = dump_json(dict.fromkeys(("prompt_tokens", "total_tokens"), usage.prompt_tokens))
-        return b'{"object":"list","data":[%s],"model":%s,"usage":%s}' % (data, dump_json(self._name), counts)
+    def whole(self, events: list[Event]) -> JsonObject:
+        embeddings = [event for event in events if isinstance(event, Embedding)]
+        embeddings.sort(key=lambda embedding: embedding.choice)
+        tokens = final_usage(events).prompt_tokens
+        return {
+            "object": "list",
+            "data": LazyList(embeddings, self._entry),
+            "model": self._name,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
 
-    def _spelled(self, vector: Any) -> Any:
-        return base64.b64encode(vector.astype("<f4").tobytes()).decode() if self._packs else vector.tolist()
+    def _entry(self, embedding: Embedding) -> JsonObject:
+        vector = embedding.vector
+        spelled = base64.b64encode(vector.astype("<f4").tobytes()).decode() if self._as_base64 else vector.tolist()
+        return {"object": "embedding", "index": embedding.choice, "embedding": spelled}
 
 
-def _read_inputs(fields: Fields) -> dict[str, str]:
-    """By the name that an error gives each."""
-    if isinstance(value := fields.get("input"), str):
-        return {"input": value}
-    if not isinstance(value, list) or not value:
-        fields.invalid("input", "a string or a list of strings")
-    if type(value[0]) in (int, list):
-        fields.refuse("input", _NO_IDS)
-    if len(value) > MAX_INPUTS:
-        fields.refuse("input", f"may have {MAX_INPUTS} members at most, got {len(value)}")
-    members = Fields({f"input[{index}]": each for index, each in enumerate(value)})
-    return {name: members.required_string(name) for name in members.values}
+def _read_inputs(fields: Fields) -> Fields:
+    """Return the inputs as the fields of an object, each under the name that an error gives it."""
+    value = fields.get("input")
+    if not isinstance(value, str) and not (isinstance(value, list) and value):
+        fields.invalid("input", "a string, a list of strings, or token ids in place of each string")
+    if isinstance(value, str) or type(value[0]) is int:
+        return Fields({"input": value})
+    return fields.members("input", MAX_INPUTS)
+
+
+def _prompt_for(inputs: Fields, name: str, recipe: "Recipe") -> Prompt:
+    try:
+        if isinstance(inputs.get(name), list):
+            return Prompt(_read_ids(inputs, name, recipe))
+        return Prompt(recipe.tokens_of(inputs.required_string(name), name))
+    except ContextOverflow as error:
+        message = f"{name} is too long: {error.tokens} tokens > {error.maximum} maximum; split it"
+        raise RequestError(message, name, code=error.code) from None
+
+
+def _read_ids(inputs: Fields, name: str, recipe: "Recipe") -> list[int]:
+    """Read an input that is token ids, and make sure that they are this tokenizer's.
+
+    Some clients send the ids of OpenAI's tokenizer to every server, and those would give a meaningless vector.
+    """
+    vocabulary = recipe.vocabulary
+    ids: list[int] = inputs.get(name)
+    if not ids or not all(type(token) is int for token in ids):
+        inputs.invalid(name, "a string or a list of token ids")
+    if min(ids) < 0 or max(ids) >= len(vocabulary):
+        inputs.refuse(name, _FOREIGN_IDS)
+    special = vocabulary.encode("", add_special=True)
+    if ids[:1] == special[:1] or ids[-1:] == special[-1:]:  # The client has added the model's own special tokens.
+        if len(ids) > recipe.maximum:
+            raise ContextOverflow(len(ids), recipe.maximum, name)
+        return ids
+    text = vocabulary.decode(ids)
+    if vocabulary.encode(text) != ids:
+        inputs.refuse(name, _FOREIGN_IDS)
+    return recipe.tokens_of(text, name)

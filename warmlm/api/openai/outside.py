@@ -1,32 +1,35 @@
-"""POST /v1/completions in front of an outside engine, as that protocol's own clients expect it."""
+"""Answers POST /v1/completions in front of an outside engine, as that protocol's own clients expect it."""
 
 import time
-from typing import Any
 
-from warmlm.api.openai.completions import CompletionExchange
+from warmlm.api.exchange import final_usage
+from warmlm.api.openai.completions import CompletionExchange, GivenPrompt
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import Conversation, Message
+from warmlm.chat.messages import Conversation, Json, Message
 from warmlm.chat.prompt import Prompt
-from warmlm.inference.events import Event, Usage
+from warmlm.inference.events import Event
 from warmlm.inference.served import ServedModel
 
 
-class SocketCompletionExchange(CompletionExchange):
+class OutsideCompletionExchange(CompletionExchange):
+    """Puts a string prompt through the chat template, and adds that protocol's fields to the reply."""
+
     default_cap = 50
 
     def __init__(self, fields: Fields, served: ServedModel) -> None:
         self._started = time.perf_counter()
-        self._system = [Message("system", text)] if (text := fields.string("system")) else []
+        system = fields.string("system")
+        self._system = (Message("system", system),) if system else ()
         super().__init__(fields, served)
 
-    def prompt_for(self, given: str | list[int], served: ServedModel) -> Prompt:
+    def prompt_for(self, given: GivenPrompt, served: ServedModel, truncate: bool) -> Prompt:
         if not isinstance(given, str):
-            return super().prompt_for(given, served)
-        return served.prompter.chat(Conversation((*self._system, Message("user", given))))
+            return super().prompt_for(given, served, truncate)
+        return served.prompter.chat(Conversation((*self._system, Message("user", given)), truncate=truncate))
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
-        reply, usage = super().whole(events), events[-1]
-        assert isinstance(usage, Usage)
+    def whole(self, events: list[Event]) -> dict[str, Json]:
+        reply = super().whole(events)
+        usage = final_usage(events)
         return reply | {
             "text": reply["choices"][0]["text"],
             "output_tokens": list(usage.output),
@@ -36,7 +39,3 @@ class SocketCompletionExchange(CompletionExchange):
             "decode_tps": usage.decode_tps,
             "elapsed_s": round(time.perf_counter() - self._started, 3),
         }
-
-
-def completion_exchange(fields: Fields, served: ServedModel) -> CompletionExchange:
-    return (SocketCompletionExchange if served.mode == "socket" else CompletionExchange)(fields, served)

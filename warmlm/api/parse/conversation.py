@@ -1,106 +1,73 @@
-"""Tools, output formats and reasoning: what the three chat dialects ask for alike, in different spellings."""
+"""Reads the output format and the reasoning options, and turns a conversation into a request for the model."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from warmlm.api.parse.fields import Fields, shown
-from warmlm.api.parse.options import read_request, refuse_lacking
-from warmlm.chat.messages import Conversation, Tool
-from warmlm.errors import RequestError
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.options import read_request, single, suggesting_truncation
+from warmlm.chat.messages import Conversation, Json, JsonObject, Message, join_parts
+from warmlm.chat.schema import blaming
+from warmlm.errors import ContextOverflow
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.served import ServedModel
 
-MAX_TOOLS = 1024
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
-_ARGUMENTS_A_DELTA = 64  # characters
+__all__ = ["chat_request", "count_tokens", "read_schema", "read_variables", "single", "with_verbosity"]  # TEMP
+
+# Local models have no control for verbosity, so they are asked in words.
+_VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give thorough, detailed answers."}
 
 
-def read_tool(fields: Fields, schema_name: str) -> Tool:
-    if not _TOOL_NAME.fullmatch(name := fields.required_string("name")):
-        fields.invalid("name", "1 to 256 letters, digits and the signs _ . : / -")
-    schema = fields.object(schema_name).values or {"type": "object", "properties": {}}
-    return Tool(name, fields.string("description") or "", schema, fields.flag("strict"))
-
-
-def with_tools(
-    conversation: Conversation, tools: Sequence[Tool], mode: str, names: Sequence[str] | None, *, parallel: bool
-) -> Conversation:
-    """`mode` is auto, none or required. `names` are the tools that the choice narrows it to."""
-    by_name = {tool.name: tool for tool in tools}
-    if len(by_name) < len(tools):
-        raise RequestError("tools has two of the same name", "tools")
-    if unknown := [name for name in names or () if name not in by_name]:
-        raise RequestError(f"tool_choice names {shown(unknown[0])}, which is not in tools", "tool_choice")
-    chosen = tuple(tools if names is None else (by_name[name] for name in dict.fromkeys(names)))
-    if mode == "required":
-        if not chosen:
-            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
-        # All the tools stay in the prompt, so that forcing one does not cost the cache.
-        return replace(conversation, tools=tuple(tools), must_call=chosen, parallel_calls=parallel)
-    return replace(conversation, tools=chosen if mode == "auto" else (), parallel_calls=parallel)
-
-
-def read_openai_tool_choice(fields: Fields) -> tuple[str, list[str] | None, bool]:
-    """The mode, the names, and whether one named function is forced. Chat nests what Responses has flat."""
-    if not isinstance(fields.get("tool_choice"), dict):
-        return fields.one_of("tool_choice", ("auto", "none", "required"), "auto"), None, False
-
-    def name_in(choice: Fields) -> str:
-        return (choice.object("function") if "function" in choice else choice).required_string("name")
-
-    choice = fields.object("tool_choice")
-    if choice.one_of("type", ("function", "custom", "allowed_tools"), "function") != "allowed_tools":
-        return "required", [name_in(choice)], True
-    allowed = choice.object("allowed_tools") if "allowed_tools" in choice else choice
-    return (
-        allowed.one_of("mode", ("auto", "required"), "auto"),
-        [name_in(each) for each in allowed.objects("tools", MAX_TOOLS)],
-        False,
-    )
-
-
-def read_schema(form: Fields) -> Mapping[str, Any] | None:
-    """From an output format. The schema is enforced whether or not it says `strict`."""
-    kind = form.one_of("type", ("text", "json_object", "json_schema"), "text")
-    holder = form.object("json_schema") if "json_schema" in form else form
+def read_schema(output_format: Fields) -> JsonObject | None:
+    """Read the JSON schema of an output format. It is enforced whether or not the format says `strict`."""
+    kind = output_format.one_of("type", ("text", "json_object", "json_schema"), "text")
     if kind == "text":
         return None
+    holder = output_format.object("json_schema") if "json_schema" in output_format else output_format
     if kind == "json_object" and "schema" not in holder:
         return {"type": "object"}
-    return {} if holder.get("schema") is True else holder.object("schema", required=True).values
+    if holder.get("schema") is True:
+        return {}
+    return holder.object("schema", required=True).values
 
 
-def read_variables(fields: Fields, effort: str | None, thinking: bool | None = None) -> dict[str, Any]:
+def read_variables(fields: Fields, effort: str | None, thinking: bool | None = None) -> JsonObject:
+    """Return the chat template's variables, given the dialect's own effort and switch for thinking."""
     if "enable_thinking" in fields:
         thinking = fields.flag("enable_thinking")
-    if thinking is None and effort is not None:
-        thinking = effort != "none"
-    variables = {"reasoning_effort": effort, "enable_thinking": thinking}
-    stated = {name: value for name, value in variables.items() if value is not None}
-    return stated | dict(fields.object("chat_template_kwargs").values)
+    variables: dict[str, Json] = {}
+    if effort is not None:
+        variables["reasoning_effort"] = effort
+        variables["enable_thinking"] = effort != "none"
+    if thinking is not None:
+        variables["enable_thinking"] = thinking
+    return variables | dict(fields.object("chat_template_kwargs").values)
+
+
+def with_verbosity(messages: Sequence[Message], holder: Fields) -> tuple[Message, ...]:
+    """Add what the `verbosity` in `holder` asks for to the system prompt."""
+    instruction = _VERBOSITY[holder.one_of("verbosity", _VERBOSITY, "medium")]
+    if not instruction:
+        return tuple(messages)
+    first = messages[0]
+    if first.role in ("system", "developer"):
+        return (replace(first, content=join_parts([first.content, instruction])), *messages[1:])
+    return (Message("system", instruction), *messages)
 
 
 def chat_request(
     fields: Fields, served: ServedModel, conversation: Conversation, schema_param: str, stop_name: str = "stop"
 ) -> GenerateRequest:
-    refuse_lacking(fields)
-    request = read_request(fields, served, [], stop_name)  # first, since the checks are quick and the rest is not
-    prompt = served.prompter.chat(conversation)
-    return replace(request, prompts=(prompt,), constraint=served.grammars.compile(conversation, prompt, schema_param))
+    """Render a conversation and compile its grammar. `schema_param` names the output format in errors."""
+    request = read_request(fields, served, stop_name)  # first, since these checks are quick and the rest is not
+    with suggesting_truncation(conversation.truncate), blaming(f"the schema in {schema_param}", schema_param):
+        prompt = served.prompter.chat(conversation)
+    constraint = served.grammars.compile(conversation, prompt, schema_param)
+    return replace(request, prompts=(prompt,), constraint=constraint)
 
 
-def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:
-    if request.n > 1:
-        fields.refuse("n", "must be 1 here, since a reply in this dialect has one choice")
-    return request
-
-
-def arguments_text(arguments: Mapping[str, Any]) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
-
-
-def in_deltas(text: str) -> Iterator[str]:
-    return (text[start : start + _ARGUMENTS_A_DELTA] for start in range(0, len(text), _ARGUMENTS_A_DELTA))
+def count_tokens(served: ServedModel, conversation: Conversation) -> int:
+    """Count a conversation's tokens, even if they don't fit: agents ask in order to find that out."""
+    try:
+        return len(served.prompter.chat(conversation).tokens)
+    except ContextOverflow as overflow:
+        return overflow.tokens

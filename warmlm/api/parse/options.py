@@ -1,110 +1,135 @@
-"""The generation options that all dialects share."""
+"""Reads the generation options that all dialects share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from warmlm.api.parse.fields import Fields, shown
-from warmlm.chat.prompt import Prompt
-from warmlm.errors import RequestError
+from warmlm.chat.messages import Json
+from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.request import GenerateRequest, Sampling, Unmasking
 from warmlm.inference.served import ServedModel
 
 MAX_N = 128
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
-MAX_MESSAGES = MAX_PARTS = 20_000
+MAX_MESSAGES = 20_000
+MAX_PARTS = 20_000
 
-# Options of other servers that change the answer and that we lack, with the values that change nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
-    "audio": (),
-    "modalities": (["text"],),
-    "web_search_options": (),
-    "suffix": ("",),
-    "functions": ([],),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "typical_p": (1,),
-    "tfs_z": (1,),
-    "top_a": (0,),
-    "mirostat": (0,),
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "use_beam_search": (False,),
-    "grammar": ("",),
-    "json_schema": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "structured_outputs": (),
-    "chat_template": (),
-}
+_MAX_WINDOW = 2**31
+_RANDOM_SEED = -1  # as llama.cpp has it
 
 
 def read_request(
-    fields: Fields, served: ServedModel, prompts: list[Prompt], stop_name: str = "stop"
+    fields: Fields, served: ServedModel, stop_name: str = "stop", *, defaults: Sampling | None = None
 ) -> GenerateRequest:
+    """Read the options into a request that has no prompt yet. `defaults` replace the model's own."""
     if not served.generates:
-        raise RequestError(
-            f"{served.name} makes embeddings, and can't write; start warmlm with a chat model too", "model"
-        )
+        raise RequestError(f"{served.name} makes embeddings, and can't write; ask a chat model", "model")
     return GenerateRequest(
-        tuple(prompts),
-        _read_sampling(fields, served),
-        n=fields.integer("n", 1, MAX_N) or 1,
+        (),
+        _read_sampling(fields, served, defaults or served.defaults),
+        n=fields.integer(fields.first_of("n", "n_cmpl"), 1, MAX_N) or 1,
         stop=_read_stops(fields, stop_name),
         ignore_eos=fields.flag("ignore_eos"),
         unmasking=_read_unmasking(fields, served),
     )
 
 
-def refuse_lacking(fields: Fields) -> None:
-    for name, neutral in _LACKING.items():
-        if name in fields and fields.get(name) not in neutral:
-            fields.refuse(name, "would change the answer, and warmlm does not support it; leave it out")
+def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:
+    """Refuse a request for several choices, where the reply has room for one."""
+    if request.n > 1:
+        fields.refuse("n", "must be 1 here, since a reply in this dialect has one choice")
+    return request
 
 
-def _read_sampling(fields: Fields, served: ServedModel) -> Sampling:
+def read_token_cap(fields: Fields, default: int | None = None) -> int | None:
+    """Read the most tokens of a reply, in OpenAI's or llama.cpp's spelling. None, written as -1, is no cap."""
+    name = fields.first_of("max_completion_tokens", "max_tokens", "n_predict")
+    cap = fields.integer(name, -2 if name == "n_predict" else -1)  # llama.cpp's -2 is "until the context is full".
+    if cap is None:
+        return default
+    return None if cap < 0 else cap
+
+
+def read_truncate(fields: Fields, served: ServedModel) -> bool:
+    """Tell whether a prompt that is too long may be cut. The request decides, and otherwise `--truncate` does."""
+    if "truncate" in fields:
+        return fields.flag("truncate")
+    if "truncation" in fields:
+        return fields.one_of("truncation", ("auto", "disabled")) == "auto"
+    return fields.get("truncate_prompt_tokens") == -1 or getattr(served, "truncate", False)  # TEMP
+
+
+@contextmanager
+def suggesting_truncation(truncate: bool) -> Iterator[None]:
+    """Add the remedy to the message of a `ContextOverflow`, unless cutting has been tried."""
+    try:
+        yield
+    except ContextOverflow as overflow:
+        if not truncate:
+            overflow.args = (f'{overflow}; to have it cut, send "truncate": true or start warmlm with --truncate',)
+        raise
+
+
+def _read_sampling(fields: Fields, served: ServedModel, defaults: Sampling) -> Sampling:
     top_k = fields.integer("top_k", -1)
-    stated: dict[str, Any] = {
+    stated: dict[str, Json] = {
         "temperature": fields.number("temperature", 0, 100),
         "top_p": fields.number("top_p", 0, 1),
-        "top_k": top_k and max(0, top_k),
+        "top_k": 0 if top_k == -1 else top_k,
         "min_p": fields.number("min_p", 0, 1),
         "seed": fields.integer("seed"),
         "presence_penalty": fields.number("presence_penalty", -2, 2),
         "frequency_penalty": fields.number("frequency_penalty", -2, 2),
-        # The second is llama.cpp's name for it.
-        "repetition_penalty": fields.number("repetition_penalty", 0.01, 100)
-        or fields.number("repeat_penalty", 0.01, 100),
-        "repetition_context_size": fields.integer("repetition_context_size", 0, 2**31),
         "logit_bias": _read_bias(fields, served.token_count),
+        **_read_repetition(fields),
     }
-    return replace(served.defaults, **{name: value for name, value in stated.items() if value is not None})
+    sampling = replace(defaults, **{name: value for name, value in stated.items() if value is not None})
+    return replace(sampling, seed=None) if sampling.seed == _RANDOM_SEED else sampling
+
+
+def _read_repetition(fields: Fields) -> dict[str, Json]:
+    """Read the repetition penalty and its window, in mlx-lm's names or llama.cpp's."""
+    penalty = fields.number(fields.first_of("repetition_penalty", "repeat_penalty"), 0, 100)
+    if penalty == 0:  # mlx-lm's way to turn it off
+        penalty = 1.0
+    elif penalty is not None and penalty < 0.01:
+        fields.invalid(fields.first_of("repetition_penalty", "repeat_penalty"), "0, or a number from 0.01 to 100")
+    window = fields.integer("repetition_context_size", 0, _MAX_WINDOW)
+    last_n = fields.integer("repeat_last_n", -1, _MAX_WINDOW)
+    if window is None and last_n is not None:
+        # In llama.cpp, -1 is the whole context and 0 is no penalty.
+        window = max(last_n, 0)
+        if last_n == 0:
+            penalty = 1.0
+    return {"repetition_penalty": penalty, "repetition_context_size": window}
 
 
 def _read_unmasking(fields: Fields, served: ServedModel) -> Unmasking:
     if "diffusion" not in served.capabilities:
-        for name in filter(fields.__contains__, ("steps", "block_length")):
-            fields.refuse(
-                name, f"would change the answer of a masked-diffusion model, and {served.name} is not one; leave it out"
-            )
+        for name in ("steps", "block_length"):
+            if name in fields:
+                reason = f"would change the answer of a masked-diffusion model, and {served.name} is not one"
+                fields.refuse(name, f"{reason}; leave it out")
         return Unmasking()
     if fields.get("cfg_scale"):
         fields.refuse("cfg_scale", "would change the answer, and warmlm does not support it; leave it out")
     return Unmasking(
-        fields.integer("steps", 1),
-        fields.integer("block_length", 1) or Unmasking.block_length,
-        fields.number("threshold", 0, 1),
-        fields.flag("block_cache"),
-        fields.one_of("remasking", ("low_confidence", "random"), "low_confidence") == "random",
+        steps=fields.integer("steps", 1),
+        block_length=fields.integer("block_length", 1) or Unmasking.block_length,
+        threshold=fields.number("threshold", 0, 1),
+        block_cache=fields.flag("block_cache"),
+        random=fields.one_of("remasking", ("low_confidence", "random"), "low_confidence") == "random",
     )
 
 
 def _read_bias(fields: Fields, token_count: int) -> dict[int, float]:
     bias = {}
     for key, value in fields.object("logit_bias").values.items():
-        if not (key.isascii() and key.isdigit() and len(key) < 10 and int(key) < token_count):
+        is_token = key.isascii() and key.isdigit() and len(key) < 10 and int(key) < token_count
+        if not is_token:
             fields.refuse("logit_bias", f"must have token ids from 0 to {token_count - 1} as keys, got {shown(key)}")
         if type(value) not in (int, float) or not -100 <= value <= 100:
             fields.refuse("logit_bias", f"must have numbers from -100 to 100 as values, got {shown(value)}")
@@ -113,8 +138,10 @@ def _read_bias(fields: Fields, token_count: int) -> dict[int, float]:
 
 
 def _read_stops(fields: Fields, name: str) -> tuple[str, ...]:
+    if name not in fields:
+        return ()
     value = fields.get(name)
-    stops = [] if value is None else value if isinstance(value, list) else [value]
+    stops = value if isinstance(value, list) else [value]
     if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
         fields.invalid(name, f"a string or up to {MAX_STOPS} strings, of up to {MAX_STOP_LENGTH} characters each")
     return tuple(stops)

@@ -1,0 +1,57 @@
+"""Answers GET /v1/models and /v1/models/ID in Anthropic's shape."""
+
+from datetime import UTC, datetime
+
+from warmlm.api.model_list import ModelCard, ModelList
+from warmlm.chat.messages import JsonObject
+from warmlm.httpcore.json_body import json_response
+from warmlm.httpcore.messages import Request, Response
+
+
+async def list_models(models: ModelList, request: Request) -> Response:
+    """List every model on one page."""
+    data = [_model(card) for card in models.cards()]
+    ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+    return json_response({"object": "list", "data": data, "has_more": False, **ends})
+
+
+async def retrieve_model(models: ModelList, request: Request) -> Response:
+    return json_response(_model(models.named_by(request)))
+
+
+def _model(card: ModelCard) -> JsonObject:
+    return {
+        "id": card.name,
+        "type": "model",
+        "display_name": card.name,
+        "created_at": datetime.fromtimestamp(card.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": card.context,
+        "max_tokens": card.context,
+        "max_model_len": card.context,
+        "capabilities": _capabilities(card) if card.capabilities else None,
+    }
+
+
+def _capabilities(card: ModelCard) -> JsonObject:
+    """Say which features a request to this model may use."""
+    chats = _support("chat" in card.capabilities)
+    never = _support(False)
+    return {
+        **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "pdf_input"), never),
+        "image_input": _support("vision" in card.capabilities),
+        "structured_outputs": _support("structured_output" in card.capabilities),
+        "server_tools": {**never, "code_execution": never, "web_search": never},
+        "context_management": {
+            **chats,
+            "clear_thinking_20251015": chats,
+            "clear_tool_uses_20250919": chats,
+            "compact_20260112": never,
+        },
+        "effort": {**chats, **dict.fromkeys(("low", "medium", "high", "xhigh", "max"), chats)},
+        "thinking": {**chats, "types": dict.fromkeys(("adaptive", "between_tools", "disabled", "enabled"), chats)},
+    }
+
+
+def _support(supported: bool) -> JsonObject:
+    return {"supported": supported}

@@ -1,0 +1,25 @@
+"""Answers GET /v1/models and /v1/models/ID in OpenAI's shape."""
+
+from warmlm.api.model_list import ModelCard, ModelList
+from warmlm.chat.messages import JsonObject
+from warmlm.httpcore.json_body import json_response
+from warmlm.httpcore.messages import Request, Response
+
+
+async def list_models(models: ModelList, request: Request) -> Response:
+    return json_response({"object": "list", "data": [_model(card) for card in models.cards()]})
+
+
+async def retrieve_model(models: ModelList, request: Request) -> Response:
+    return json_response(_model(models.named_by(request)))
+
+
+def _model(card: ModelCard) -> JsonObject:
+    known = {"max_model_len": card.context, "capabilities": list(card.capabilities), "dimensions": card.dimensions}
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": card.created,
+        "owned_by": "warmlm",
+        **{name: value for name, value in known.items() if value},
+    }

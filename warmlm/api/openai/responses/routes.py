@@ -1,0 +1,54 @@
+"""Lists the routes of the Responses API."""
+
+from functools import partial
+
+from warmlm.api.dialect import Route
+from warmlm.api.openai.responses.exchange import ResponseExchange, count_input_tokens
+from warmlm.api.openai.responses.store import ResponseStore, page_of_items
+from warmlm.api.service import Service
+from warmlm.httpcore.json_body import json_response
+from warmlm.httpcore.messages import HttpError, Request, Response
+
+
+def responses_routes(service: Service) -> list[Route]:
+    store = ResponseStore()
+    memory = {"store": store, "calls": service.calls}
+    return [
+        Route("POST", "/responses", service.generating(partial(ResponseExchange, **memory))),
+        Route("POST", "/responses/input_tokens", service.plain(partial(count_input_tokens, **memory))),
+        Route("POST", "/responses/compact", _refuse_compaction),
+        Route("GET", "/responses", _refuse_upgrade),
+        Route("GET", "/responses/*", partial(_retrieve, service, store)),
+        Route("DELETE", "/responses/*", partial(_delete, store)),
+    ]
+
+
+async def _retrieve(service: Service, store: ResponseStore, request: Request) -> Response:
+    """Answer GET /responses/ID and GET /responses/ID/input_items."""
+    name = _name_in(request)
+    stored = store.get(name.removesuffix("/input_items"), "response_id", status=404)
+    if name.endswith("/input_items"):
+        return await service.json_reply(lambda: page_of_items(stored.items, request.query))
+    return await service.json_reply(lambda: stored.response)
+
+
+async def _delete(store: ResponseStore, request: Request) -> Response:
+    name = _name_in(request)
+    store.get(name, "response_id", status=404)
+    store.remove(name)
+    return json_response({"id": name, "object": "response.deleted", "deleted": True})
+
+
+def _name_in(request: Request) -> str:
+    return request.path.partition("/responses/")[2].rstrip("/")
+
+
+async def _refuse_compaction(request: Request) -> Response:
+    raise HttpError(404, "compaction is a feature of OpenAI's own service; shorten the history in the client")
+
+
+async def _refuse_upgrade(request: Request) -> Response:
+    """Refuse a WebSocket. Codex tries one first, and falls back to HTTP on this status only."""
+    if "websocket" in request.header_list("upgrade"):
+        raise HttpError(426, "WebSockets are not served; POST the request", {"Upgrade": "HTTP/1.1"})
+    raise HttpError(405, f"{request.path} takes POST, not {request.method}", {"Allow": "POST, OPTIONS"})
