@@ -1,5 +1,6 @@
 // Checks attention and the row kernels against scalar arithmetic.
 #include "attention.h"
+#include "row_ops.h"
 #include "selftest.h"
 
 namespace {
@@ -9,17 +10,18 @@ void check_attention(int size, Float type) {
   auto q = numbers(count * size), k = numbers(keys * size), v = numbers(keys * size);
   const auto stored_keys = stored(k, type), stored_values = stored(v, type);
   std::vector<float> out(count * size), alone(size);
-  Head head = {
-      {stored_keys.data(), stored_values.data(), size_t(size), size_t(size), size, size, type}, {}};
+  const size_t stride = size * (type == Float::f32 ? 4 : 2);
+  Head head = {{{stored_keys.data(), stride, size}, {stored_values.data(), stride, size}, type},
+               {}};
   for (int i = 0; i < count; ++i) {
     head.queries.push_back(
         {&q[i * size], &out[i * size], 5 * i, 3 + 21 * i, nullptr, nullptr, i % 2 ? 1 : -INFINITY});
   }
-  attention(tier, {&head, 1}, 0.1f);
+  attention(tier, {&head, 1}, {0.1f});
   for (const Query& query : head.queries) {
     Head single = {head.kv, {query}};
     single.queries[0].output = alone.data();
-    attention(tier, {&single, 1}, 0.1f);
+    attention(tier, {&single, 1}, {0.1f});
     std::vector<double> sums(size);
     double total = std::exp(query.sink);
     for (int key = query.first; key < query.end; ++key) {
@@ -43,9 +45,10 @@ void check_rowwise(int size) {
   tier.rms_norm(x.data(), w.data(), 0.5f, y.data(), size);
   for (int i = 0; i < size; ++i)
     expect("norm", y[i], x[i] * w[i] / std::sqrt(squares / size + 0.5), 1e-5);
-  tier.activate(Activation::silu, x.data(), w.data(), y.data(), size);
+  const Operand operands[] = {{x.data(), false}, {w.data(), false}};
+  elementwise_function(tier, "SwiGLU")(operands, y.data(), size);
   for (int i = 0; i < size; ++i) expect("swiglu", y[i], x[i] * w[i] / (1 + std::exp(-x[i])), 1e-5);
-  tier.activate(Activation::gelu, x.data(), nullptr, y.data(), size);
+  elementwise_function(tier, "GELU")(operands, y.data(), size);
   for (int i = 0; i < size; ++i)
     expect("gelu", y[i], x[i] * std::erfc(-x[i] / std::sqrt(2)) / 2, 1e-5);
   double mean = 0;
@@ -55,7 +58,11 @@ void check_rowwise(int size) {
     expect("layer norm", y[i],
            (x[i] - mean) * w[i] / std::sqrt(squares / size - mean * mean + 0.5) + x[i], 1e-5);
   }
-  tier.combine(Arithmetic::add, x.data(), w.data(), y.data(), size);
+  elementwise_function(tier, "Tanh")(operands, y.data(), size);
+  for (int i = 0; i < size; ++i) expect("tanh", y[i], std::tanh(x[i]), 1e-5);
+  elementwise_function(tier, "Less")(operands, y.data(), size);
+  for (int i = 0; i < size; ++i) expect("less", y[i], x[i] < w[i], 0);
+  elementwise_function(tier, "Add")(operands, y.data(), size);
   for (int i = 0; i < size; ++i) expect("add", y[i], x[i] + w[i], 0);
   tier.rotate({size, size, false, w.data()}, 30001, x.data(), y.data(), 1);
   for (int i = 0; i < size / 2; ++i) {
@@ -65,11 +72,42 @@ void check_rowwise(int size) {
   }
 }
 
+void check_delta_rule(int size, int columns) {
+  const int rows = 3;
+  const int vectors = (columns + tier.lanes - 1) / tier.lanes;
+  auto queries = numbers(rows * size), keys = numbers(rows * size);
+  auto values = numbers(rows * columns);
+  float decay = 0.9f, strength = 0.2f;
+  std::vector<float> state(size * vectors * tier.lanes), out(rows * columns);
+  tier.attend_linearly({state.data(),
+                        vectors,
+                        {queries.data(), size_t(size), size},
+                        {keys.data(), size_t(size), size},
+                        {values.data(), size_t(columns), columns},
+                        {&decay, 0, 1},
+                        {&strength, 0, 1},
+                        {out.data(), size_t(columns), columns},
+                        rows});
+  for (int column = 0; column < columns; ++column) {
+    std::vector<double> memory(size);
+    for (int row = 0; row < rows; ++row) {
+      double error = values[row * columns + column], expected = 0;
+      for (int i = 0; i < size; ++i) error -= decay * memory[i] * keys[row * size + i];
+      for (int i = 0; i < size; ++i) {
+        memory[i] = decay * memory[i] + keys[row * size + i] * strength * error;
+        expected += memory[i] * queries[row * size + i];
+      }
+      expect("delta rule", out[row * columns + column], expected, 1e-4);
+    }
+  }
+}
+
 }  // namespace
 
 void check_row_kernels() {
   for (Float type : {Float::f32, Float::f16, Float::bf16}) {
-    for (int size : {16, 64, 80}) check_attention(size, type);
+    for (int size : {6, 16, 64, 72}) check_attention(size, type);
   }
   for (int size : {2, 38, 64, 130}) check_rowwise(size);
+  for (int columns : {3, kMaxStateVectors * tier.lanes}) check_delta_rule(7, columns);
 }

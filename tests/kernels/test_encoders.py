@@ -4,7 +4,9 @@ from mlx import nn
 from support.engines import TIERS, backend
 
 from warmlm.kernels import hooks
-from warmlm.kernels.encoders import encoder_overrides, repack_encoder
+from warmlm.kernels.encoders import repack_encoder
+from warmlm.kernels.ops import overrides_for
+from warmlm.kernels.plan.nodes import in_order, read_graph
 
 LAYERS = {
     "norm": lambda: nn.LayerNorm(37),
@@ -24,12 +26,8 @@ def test_an_encoders_layer_gives_what_mlxs_does(tier, name):
     with hooks.uncompiled():
         expected = layer(x)
     repack_encoder(layer, backend(tier).tier, lambda: layer(x))
-    assert type(layer).__module__.startswith("warmlm") == (name != "overlapping")
-    assert mx.allclose(layer(x), expected, atol=1e-4, rtol=1e-5)
-
-
-@pytest.mark.parametrize("tier", TIERS)
-def test_heads_of_any_size_reach_the_attention_kernel(tier):
-    q, k, v = (mx.random.normal((1, 2, 9, 72)) for _ in range(3))
-    ours = encoder_overrides(backend(tier).tier)[hooks.ATTENTION](q, k, v, scale=0.1)
-    assert mx.allclose(ours, mx.fast.scaled_dot_product_attention(q, k, v, scale=0.1), atol=1e-5)
+    with hooks.building(mx.Device(mx.cpu), overrides_for(backend(tier).tier)):
+        output = layer(x)
+    is_ours = any(node.name.endswith("Kernel") or "GELU" in node.name for node in in_order(read_graph([output])))
+    assert is_ours == (name != "overlapping")
+    assert mx.allclose(output, expected, atol=1e-4, rtol=1e-5)

@@ -1,11 +1,9 @@
 """Each kernel against MLX's own op, over odd shapes, in each tier that this CPU runs."""
 
-import threading
-
 import mlx.core as mx
 import pytest
 from mlx import nn
-from support.engines import TIERS, backend, needs_kernels
+from support.engines import TIERS, backend
 
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import native
@@ -24,15 +22,15 @@ def close(ours, theirs, tolerance=1e-5):
     assert mx.max(mx.abs(ours - theirs)).item() <= tolerance * max(1, mx.max(mx.abs(theirs)).item())
 
 
-@pytest.mark.parametrize("size", [16, 64, 80, 128, 256])
+@pytest.mark.parametrize("size", [6, 16, 64, 72, 256])
 @pytest.mark.parametrize(
     ("heads", "shared", "queries", "keys"), [(4, 4, 1, 1), (9, 3, 1, 131), (8, 1, 5, 70), (2, 2, 67, 67)]
 )
 @pytest.mark.parametrize("mask", ["none", "causal", "boolean", "additive"])
 def test_attention(tier, size, heads, shared, queries, keys, mask):
-    dtype = {16: mx.float32, 80: mx.bfloat16}.get(size, mx.float16)
+    dtype = {16: mx.float32, 72: mx.bfloat16}.get(size, mx.float16)
     q = mx.random.normal((2, queries, heads, size)).swapaxes(1, 2)
-    k, v = (mx.random.normal((2, shared, keys + 9, each)).astype(dtype)[:, :, :keys] for each in (size, 48))
+    k, v = (mx.random.normal((2, shared, keys + 9, each)).astype(dtype)[:, :, :keys] for each in (size, 90))
     allowed = (mx.random.uniform(shape=(queries, keys)) > 0.5) | (mx.arange(keys) == keys // 2)
     masks = {"none": None, "causal": "causal", "boolean": allowed, "additive": mx.random.normal((2, heads, 1, keys))}
     options = {"scale": size**-0.5, "mask": masks[mask], "sinks": mx.random.normal((heads,)) if heads == 8 else None}
@@ -45,10 +43,12 @@ def test_norms_and_activations(tier, size):
     ours, x, other = overrides_for(tier), 30 * mx.random.normal((3, 5, size)), mx.random.normal((3, 5, size))
     for weight in (None, other[0, 0]):
         close(ours["rms_norm"](x.swapaxes(0, 1), weight, 1e-5), mx.fast.rms_norm(x.swapaxes(0, 1), weight, 1e-5))
+        for bias in (None, other[1, 1]):
+            close(ours["layer_norm"](x, weight, bias, 1e-5), mx.fast.layer_norm(x, weight, bias, 1e-5))
     with hooks.uncompiled():
         close(ours["swiglu"](x, other), nn.silu(x) * other)
-        close(ours["silu"](x), nn.silu(x))
-        close(ours["gelu_approx"](x), nn.gelu_approx(x))
+        for name in ("silu", "gelu", "gelu_approx", "gelu_fast_approx"):
+            close(ours[name](x), getattr(nn, name)(x))
 
 
 @pytest.mark.parametrize("traditional", [False, True])
@@ -70,24 +70,8 @@ def test_rope(tier, traditional, size, dims, offset):
 
 
 def test_what_a_kernel_lacks_falls_through_to_mlx(tier):
-    x = mx.random.normal((1, 2, 3, 10))
+    x = mx.random.normal((1, 2, 3, 10)).astype(mx.float16)
     expected = mx.fast.scaled_dot_product_attention(x, x, x, scale=1)
     with hooks.overriding(overrides_for(tier)):
         assert mx.array_equal(mx.fast.scaled_dot_product_attention(x, x, x, scale=1), expected)
-        assert mx.fast.rms_norm(x.astype(mx.float16), None, 1e-5).dtype == mx.float16
-
-
-@needs_kernels
-def test_hooks_leave_other_threads_and_later_calls_alone():
-    seen = []
-
-    def look():
-        seen.append(round(mx.fast.rms_norm(mx.ones((1,)), None, 0).item()))
-
-    with hooks.overriding({"rms_norm": lambda *_: mx.array(7)}):
-        look()
-        thread = threading.Thread(target=look)
-        thread.start()
-        thread.join()
-    look()
-    assert seen == [7, 1, 1]
+        assert mx.fast.rms_norm(x, None, 1e-5).dtype == mx.float16

@@ -1,6 +1,6 @@
-"""Our kernels under the signatures of MLX's functions. Each gives None for what its kernel lacks."""
+"""Our kernels under the signatures of MLX's functions. Each returns None for what its kernel lacks."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -11,39 +11,57 @@ from warmlm.kernels.hooks import ATTENTION, Overrides
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
+# MLX's name for each activation, and its name in src/tier/elementwise.h.
+_ACTIVATIONS = {
+    "gelu": "GELU",
+    "gelu_approx": "GELUTanh",
+    "gelu_fast_approx": "GELUSigmoid",
+    "silu": "SiLU",
+    "swiglu": "SwiGLU",
+}
+
 
 def overrides_for(tier: Any) -> Overrides:
     ops = _Ops(tier)
-    return {name: getattr(ops, name) for name in (ATTENTION, "rms_norm", "rope", "silu", "gelu_approx", "swiglu")}
-
-
-def takes_heads(*sizes: int) -> bool:
-    return all(size and size % native().HEAD_MULTIPLE == 0 for size in sizes)
+    activations = {name: partial(ops.activate, function) for name, function in _ACTIVATIONS.items()}
+    return {
+        ATTENTION: ops.attend,
+        "layer_norm": ops.layer_norm,
+        "rms_norm": ops.rms_norm,
+        "rope": ops.rope,
+    } | activations
 
 
 def _fits(x: mx.array) -> bool:
     return x.dtype == mx.float32 and x.ndim > 0 and x.size > 0
 
 
+def _as_float32(x: mx.array | None) -> mx.array | None:
+    return None if x is None else x.astype(mx.float32)
+
+
 class _Ops:
     def __init__(self, tier: Any) -> None:
-        self._tier, self._native = tier, native()
+        self._tier = tier
 
-    def rms_norm(self, x: mx.array, weight: mx.array | None, eps: float, **_: Any) -> Any:
+    def rms_norm(self, x: mx.array, weight: mx.array | None, eps: float, **_: object) -> object:
         if not _fits(x) or (weight is not None and weight.shape != x.shape[-1:]):
             return None
-        return self._tier.rms_norm(x, None if weight is None else weight.astype(mx.float32), eps)
+        return self._tier.rms_norm(x, _as_float32(weight), eps)
 
-    def silu(self, x: mx.array) -> Any:
-        return self._tier.activate(self._native.Activation.silu, x, None) if _fits(x) else None
-
-    def gelu_approx(self, x: mx.array) -> Any:
-        return self._tier.activate(self._native.Activation.gelu_tanh, x, None) if _fits(x) else None
-
-    def swiglu(self, gate: mx.array, x: mx.array) -> Any:
-        if not (_fits(gate) and _fits(x) and gate.shape == x.shape):
+    def layer_norm(
+        self, x: mx.array, weight: mx.array | None, bias: mx.array | None, eps: float, **_: object
+    ) -> object:
+        if not _fits(x) or any(each is not None and each.shape != x.shape[-1:] for each in (weight, bias)):
             return None
-        return self._tier.activate(self._native.Activation.silu, gate, x)
+        scale = mx.ones(x.shape[-1:]) if weight is None else weight.astype(mx.float32)
+        return self._tier.layer_norm(x, scale, _as_float32(bias), eps)
+
+    def activate(self, function: str, x: mx.array, *factors: mx.array) -> object:
+        operands = [x, *factors]
+        if not all(_fits(each) and each.shape == x.shape for each in operands):
+            return None
+        return self._tier.elementwise(function, operands)
 
     def rope(
         self,
@@ -55,9 +73,9 @@ class _Ops:
         scale: float,
         offset: int | mx.array,
         freqs: mx.array | None = None,
-        **_: Any,
-    ) -> Any:
-        if not _fits(a) or a.ndim != 4 or dims % 2 or not 0 < dims <= min(a.shape[3], self._native.MAX_ROTATION_DIMS):
+        **_: object,
+    ) -> object:
+        if not _fits(a) or a.ndim != 4 or dims % 2 or not 0 < dims <= min(a.shape[3], native().MAX_ROTATION_DIMS):
             return None
         batch, heads, length, size = a.shape
         if (freqs is None) == (base is None) or (freqs is not None and freqs.shape != (dims // 2,)):
@@ -72,7 +90,7 @@ class _Ops:
         turned = self._tier.rope(rows, positions, frequencies, size, traditional, scale)
         return turned.reshape(batch, length, heads, size).swapaxes(1, 2)
 
-    def scaled_dot_product_attention(
+    def attend(
         self,
         q: mx.array,
         k: mx.array,
@@ -81,13 +99,11 @@ class _Ops:
         scale: float,
         mask: str | mx.array | None = None,
         sinks: mx.array | None = None,
-        **_: Any,
-    ) -> Any:
-        if not (_fits(q) and q.ndim == k.ndim == v.ndim == 4 and k.size and k.dtype in FLOATS and k.dtype == v.dtype):
+        **_: object,
+    ) -> object:
+        if not (_fits(q) and q.ndim == k.ndim == v.ndim == 4 and v.size and k.dtype in FLOATS and k.dtype == v.dtype):
             return None
         if (q.shape[0], q.shape[3], k.shape[:3]) != (k.shape[0], k.shape[3], v.shape[:3]) or q.shape[1] % k.shape[1]:
-            return None
-        if not takes_heads(k.shape[3], v.shape[3]):
             return None
         causal = isinstance(mask, str)
         full = mx.broadcast_to(mask, (*q.shape[:3], k.shape[2])) if isinstance(mask, mx.array) else None

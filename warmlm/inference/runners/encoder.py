@@ -2,29 +2,34 @@
 
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import mlx.core as mx
+from mlx import nn
 
-from warmlm.inference.kv.state import arrays_in
+from warmlm.inference.kv.arrays import arrays_in
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import Backend
-from warmlm.kernels.encoders import encoder_overrides, repack_encoder
+from warmlm.kernels.encoders import repack_encoder
+from warmlm.kernels.ops import overrides_for
 
 _T = TypeVar("_T")
 Sliced = Generator[None, None, _T]  # each `next` does a little of the work
 
 
 class Slicer:
-    def __init__(self, model: Any, backend: Backend, rehearse: Callable[[], object]) -> None:
-        """Reads `model`'s weights. `rehearse` builds a pass like those to come."""
-        self._device, self._overrides = backend.device, encoder_overrides(backend.tier) if backend.tier else {}
-        packed = repack_encoder(model, backend.tier, lambda: self._build(rehearse)) if backend.tier else 0
+    """Computes an encoder's passes in slices, each of which ends at an attention layer."""
+
+    def __init__(self, model: nn.Module, backend: Backend, rehearse: Callable[[], object]) -> None:
+        """Read the weights of `model`. `rehearse` builds a pass like those to come."""
+        self._device = backend.device
+        self._overrides = overrides_for(backend.tier) if backend.tier else {}
+        packed_bytes = repack_encoder(model, backend.tier, lambda: self._build(rehearse)) if backend.tier else 0
         mx.eval(model.parameters())
-        self.weight_bytes = packed + sum(array.nbytes for array in arrays_in(model.parameters()))
+        self.weight_bytes = packed_bytes + sum(array.nbytes for array in arrays_in(model.parameters()))
 
     def run(self, build: Callable[[], _T]) -> Sliced[_T]:
-        """Computes the arrays that `build` gives."""
+        """Compute the arrays that `build` returns."""
         result, milestones = self._build(build)
         while milestones:
             mx.eval(milestones.popleft())
@@ -33,10 +38,11 @@ class Slicer:
         return result
 
     def _build(self, build: Callable[[], _T]) -> tuple[_T, deque[mx.array]]:
+        """Return what `build` does, and the queries of each attention layer."""
         milestones: deque[mx.array] = deque()
         inner = self._overrides.get(hooks.ATTENTION)
 
-        def attention(queries: mx.array, *others: Any, **options: Any) -> Any:
+        def attention(queries: mx.array, *others: object, **options: object) -> object:
             milestones.append(queries)
             return inner(queries, *others, **options) if inner else None
 

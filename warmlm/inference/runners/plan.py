@@ -1,83 +1,140 @@
 """Runs a model by replaying a plan: its pass over one token, recorded once from mlx-lm's own definition."""
 
-import logging
+from contextlib import AbstractContextManager
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from warmlm.errors import one_line
-from warmlm.inference.kv.attention import LayerShape
-from warmlm.inference.kv.host import HostKVLayer
+from warmlm.inference.kv.arrays import Array
+from warmlm.inference.kv.host import HostKVLayer, HostRecurrentLayer
+from warmlm.inference.kv.layer import StoredArray
 from warmlm.inference.kv.state import SequenceCache, caches_with
-from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.batching import StandIn
-from warmlm.inference.runners.graph import Runner
-from warmlm.kernels.backend import Backend, native
-from warmlm.kernels.ops import takes_heads
+from warmlm.inference.runners.base import LocalRunner, RunnerKind, Span
+from warmlm.inference.runners.graph import GraphRunner
+from warmlm.kernels import hooks
+from warmlm.kernels.backend import native
+from warmlm.kernels.plan import trace
+from warmlm.kernels.plan.nodes import PlanRefused
+from warmlm.kernels.plan.record import record_plan
 
-log = logging.getLogger(__name__)
+# What a model raises when it asks a stand-in for something that the stand-in lacks, such as its position as an int.
+_MISUSE = (AttributeError, LookupError, TypeError, ValueError)
 
 
-class PlanRunner(Runner):
-    """A model with an operation that plans lack (`plan` is then None) runs as `Runner` would run it."""
+class PlanRunner(LocalRunner):
+    kind: RunnerKind = "plan"
 
-    def __init__(self, model: Any, backend: Backend, *, shares: bool = True) -> None:
-        super().__init__(model, backend, shares=shares)
-        self.plan = None
-        if backend.tier and self.shares_passes:
-            try:
-                self.plan = self._record()
-            except Exception as error:
-                log.debug("no plan for this model: %s", one_line(error))
+    plan = True
+
+    def __new__(cls, graph, backend=None, **options):  # type: ignore[no-untyped-def]
+        """Serve the callers that still pass a model and a back end, as `choose_runner` does."""
+        if backend is None:
+            return super().__new__(cls)
+        fallback = GraphRunner(graph, backend, **options)
+        fallback.plan = False
+        try:
+            return cls(fallback) if options.get("shares", True) else fallback
+        except PlanRefused:
+            return fallback
+
+    def __init__(self, graph: GraphRunner, backend: object = None, **options: object) -> None:
+        """Record a plan of the model that `graph` has loaded, or raise `PlanRefused`."""
+        if backend is not None:
+            return
+        if graph.backend.tier is None:
+            raise PlanRefused("plans need our CPU kernels")
+        if not graph.layout.known:
+            raise PlanRefused("it has a kind of cache that warmlm does not know")
+        self._graph = graph
+        self.model = graph.model
+        self.layout = graph.layout
+        self.width = graph.width
+        self.max_rows = graph.max_rows
+        recorded = record_plan(graph.backend.tier, *self._trace())
+        if "ElementwiseScan" in recorded.arithmetic and not self._starts_from_zeros():
+            raise PlanRefused("it treats a sequence's first token differently")
+        self._plan = recorded.plan
+        self._recurrences = recorded.recurrences
+        self.arithmetic = recorded.arithmetic
+        self.weight_bytes = graph.weight_bytes + recorded.packed_bytes
 
     def new_state(self) -> SequenceCache:
-        return SequenceCache(self.model, self.layout, HostKVLayer) if self.plan else super().new_state()
+        recurrences = iter(self._recurrences)
+        return SequenceCache(
+            self.model,
+            self.layout,
+            HostKVLayer,
+            lambda shape: HostRecurrentLayer([next(recurrences) if slot else None for slot in shape.slots]),
+        )
 
-    def run(self, spans: list[Span]) -> list[Any]:
-        if not self.plan:
-            return super().run(spans)
+    def run(self, spans: list[Span]) -> list[Array]:
         ends = list(accumulate((span.wanted for span in spans), initial=0))
         logits = np.empty((ends[-1], self.width), np.float32)
         self.replay(spans, logits)
         return [logits[start:end] for start, end in pairwise(ends)]
 
-    def replay(self, spans: list[Span], logits: Any) -> None:
-        """`logits` is None on a machine that only helps another to get them."""
-        assert self.plan
-        arguments = []
+    def replay(self, spans: list[Span], logits: NDArray[np.float32] | None) -> None:
+        """Advance the spans and fill `logits`, which is None on a machine that only helps another to get them."""
         for span in spans:
             span.state.reserve(len(span.tokens))
-            layers = [(layer.keys, layer.values, layer.base) for layer in span.state.layers]
-            given = [(place - span.state.length, row) for place, row in span.embeddings.items()]
-            arguments.append((span.tokens, span.state.length, span.wanted, layers, given))
-        self.plan.run(arguments, logits)
+        self._plan.run([_native_span(span) for span in spans], logits)
         for span in spans:
+            for layer in _recurrent_layers(span):
+                layer.finish_pass(len(span.tokens))
             span.state.move_to(span.state.length + len(span.tokens))
 
-    def _record(self) -> Any:
-        tier, position = self.backend.tier, native().position()
-        layers = [_RecordedLayer(shape, position, tier, index) for index, shape in enumerate(self.layout.shapes)]
-        options = {"substitute": native().substitute} if getattr(self.model, "takes_embeddings", False) else {}
-        with self.building():
-            logits = self.model(native().token(), cache=caches_with(self.model, iter(layers)), **options)
-        return native().Plan(tier, [layer.stored for layer in layers if layer.stored is not None], logits)
+    def building(self) -> AbstractContextManager[None]:
+        return self._graph.building()
+
+    def _trace(self) -> tuple[mx.array, list[mx.array], list[mx.array]]:
+        """Call the model on stand-ins. Return its logits, its writes to the KV cache and its new recurrent states."""
+        layers = [trace.TracedAttention(index, shape.window) for index, shape in enumerate(self.layout.shapes)]
+        states = trace.traced_states([[slot and slot.shape for slot in shape.slots] for shape in self.layout.states])
+        options: dict[str, object] = {}
+        if getattr(self.model, "takes_embeddings", False):
+            options["substitute"] = trace.substitute
+        if getattr(self.model, "takes_positions", False):
+            options["positions"] = trace.sections()
+        caches = caches_with(self.model, iter(layers), iter(states))
+        try:
+            with self.building(), hooks.overriding(trace.OVERRIDES):
+                logits = self.model(trace.token(), cache=caches, **options)
+        except _MISUSE as error:
+            raise PlanRefused(f"it can't be traced ({one_line(error)})") from error
+        stores = [layer.stored for layer in layers if layer.stored is not None]
+        return logits, stores, [slot for state in states for slot in state.cache if slot is not None]
+
+    def _starts_from_zeros(self) -> bool:
+        """Say whether the model takes an empty state for zeros, as a plan does. Only one that scans may not."""
+        zeroed = self._graph.new_state()
+        for layer, shape in zip(zeroed.recurrent, self.layout.states, strict=True):
+            layer.import_state([slot and _zeros(slot.shape) for slot in shape.slots])
+        logits = [self._graph.run([Span(state, [1], 1)])[0] for state in (self._graph.new_state(), zeroed)]
+        return np.allclose(logits[0], logits[1], atol=1e-3)
 
 
-class _RecordedLayer(StandIn):
-    def __init__(self, shape: LayerShape, position: mx.array, tier: Any, index: int) -> None:
-        super().__init__(shape, position)
-        self._tier, self._index = tier, index
-        self.stored: mx.array | None = None
+def _zeros(shape: tuple[int, ...]) -> StoredArray:
+    return StoredArray("float32", shape, np.zeros(shape, np.float32).reshape(-1).view(np.uint8))
 
-    def _store(self, keys: mx.array, values: mx.array) -> None:
-        if not takes_heads(keys.shape[3], values.shape[3]):
-            raise ValueError(f"heads of size {keys.shape[3]}")
-        self.stored = self._tier.store(self._index, keys.astype(mx.float32), values.astype(mx.float32))
 
-    def _attend(self, queries: mx.array, scale: float, window: int | None, sinks: mx.array | None) -> Any:
-        shape = self._shape
-        if queries.shape[1] % shape.heads or queries.shape[3] != shape.key_size or queries.dtype != mx.float32:
-            raise ValueError("queries that don't match their keys")
-        return self._tier.attend_stored(self._index, self.stored, queries, sinks, shape.value_size, window or 0, scale)
+def _recurrent_layers(span: Span) -> list[HostRecurrentLayer]:
+    return cast("list[HostRecurrentLayer]", span.state.recurrent)
+
+
+def _native_span(span: Span) -> object:
+    """Return the `Span` of kernels/src/plan/span.h. It points into the arrays of `span`."""
+    start = span.state.length
+    attention = [(layer.keys, layer.values, layer.base) for layer in span.state.layers]
+    recurrent = [slot for layer in _recurrent_layers(span) for slot in layer.for_pass()]
+    converted = native().plan.span(span.tokens, start, span.wanted, attention, recurrent)
+    for position, embedding in span.embeddings.items():
+        converted.set_embedding(position - start, embedding)
+    if span.positions is not None:
+        converted.set_sections(span.positions)
+    if span.blocks:
+        converted.set_blocks([(block.start, block.stop) for block in span.blocks], span.blocks_in_full_layers)
+    return converted

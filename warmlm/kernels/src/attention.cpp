@@ -9,7 +9,7 @@ namespace warmlm {
 
 constexpr int kQueriesATask = 24;
 
-void attention(const Tier& tier, std::span<Head> heads, float scale) {
+void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
   size_t queries = 0, work = 0;
   for (const Head& head : heads) {
     queries += head.queries.size();
@@ -20,7 +20,8 @@ void attention(const Tier& tier, std::span<Head> heads, float scale) {
   std::vector<AttentionJob> jobs;
   for (Head& head : heads) {
     for (int first = 0, count = head.queries.size(); first < count; first += size) {
-      jobs.push_back({head.kv, &head.queries[first], std::min(size, count - first), scale, {}, 0});
+      jobs.push_back(
+          {head.kv, &head.queries[first], std::min(size, count - first), scoring, {}, 0});
     }
   }
   parallel_for(jobs.size(), work, [&](int index) {

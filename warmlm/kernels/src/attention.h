@@ -13,6 +13,6 @@ struct Head {
   std::vector<Query> queries;
 };
 
-void attention(const Tier& tier, std::span<Head> heads, float scale);
+void attention(const Tier& tier, std::span<Head> heads, Scoring scoring);
 
 }  // namespace warmlm

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "attention.h"
 #include "mlx/backend/cpu/encoder.h"
 
 namespace warmlm {
@@ -63,6 +64,10 @@ struct View {
         a % shape[0] * strides[0] + b % shape[1] * strides[1] + c % shape[2] * strides[2];
     return (const T*)(data + at * int64_t(item));
   }
+
+  HeadVectors head_vectors(int batch, int head) const {
+    return {row<void>(batch, head, 0), strides[2] * item, shape[3]};
+  }
 };
 
 template <class Task>
@@ -107,9 +112,7 @@ class Attention : public mx::UnaryPrimitive {
     for (int b = 0; b < q.shape[0]; ++b) {
       for (int h = 0; h < k.shape[1]; ++h) {
         Head& head = heads.emplace_back();
-        head.kv = {k.row<void>(b, h, 0), v.row<void>(b, h, 0), size_t(k.strides[2]),
-                   size_t(v.strides[2]), k.shape[3],           v.shape[3],
-                   options.type};
+        head.kv = {k.head_vectors(b, h), v.head_vectors(b, h), options.type};
         for (int t = 0; t < tokens; ++t) {
           for (int i = h * sharing; i < (h + 1) * sharing; ++i) {
             head.queries.push_back({q.row<float>(b, i, t),
@@ -122,7 +125,7 @@ class Attention : public mx::UnaryPrimitive {
         }
       }
     }
-    attention(*options.tier, heads, options.scale);
+    attention(*options.tier, heads, {options.scale});
   }
 
   Options options_;
@@ -130,15 +133,12 @@ class Attention : public mx::UnaryPrimitive {
 
 }  // namespace
 
-RowKernel::RowKernel(RowOp op, Role role)
-    : UnaryPrimitive(cpu_stream()), op(std::move(op)), role(role) {}
+RowKernel::RowKernel(RowOp op, Role role, std::string name)
+    : UnaryPrimitive(cpu_stream()), op(std::move(op)), role(role), name_(std::move(name)) {}
 
 void RowKernel::eval_gpu(const std::vector<mx::array>&, mx::array&) { no_gpu(); }
 
 void RowKernel::eval_cpu(const std::vector<mx::array>& inputs, mx::array& output) {
-  if (role != Role::one_row && role != Role::any_rows) {
-    throw std::invalid_argument("the model reads a value that is only known when the plan runs");
-  }
   const int width = output.shape(-1), rows = output.size() / std::max(width, 1);
   enqueue(stream(), inputs, output, [op = op, width, rows](std::vector<View>& views, float* out) {
     std::vector<Rows> in;
@@ -152,9 +152,9 @@ void RowKernel::eval_cpu(const std::vector<mx::array>& inputs, mx::array& output
 }
 
 mx::array apply(RowOp op, Role role, std::vector<mx::array> inputs, mx::Shape shape,
-                mx::Dtype dtype) {
-  return {std::move(shape), dtype, std::make_shared<RowKernel>(std::move(op), role),
-          std::move(inputs)};
+                std::string name) {
+  auto kernel = std::make_shared<RowKernel>(std::move(op), role, std::move(name));
+  return {std::move(shape), mx::float32, std::move(kernel), std::move(inputs)};
 }
 
 mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& keys,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "mlx/mlx.h"
 #include "mlx/primitives.h"
@@ -15,26 +16,26 @@ namespace mx = mlx::core;
 enum class Role {
   one_row,   // it must see a single row for each token
   any_rows,  // it also takes several rows, such as heads, laid end to end
-  // These three have no value outside a plan.
-  token,
-  position,
-  cache,
 };
 
 // Each input's last axis is a row. An input with a single row is given to every row of the output.
 class RowKernel : public mx::UnaryPrimitive {
  public:
-  RowKernel(RowOp op, Role role);
+  RowKernel(RowOp op, Role role, std::string name);
   void eval_cpu(const std::vector<mx::array>& inputs, mx::array& output) override;
   void eval_gpu(const std::vector<mx::array>&, mx::array&) override;
-  const char* name() const override { return "WarmlmRows"; }
+  const char* name() const override { return name_.c_str(); }
 
   const RowOp op;
   const Role role;
+
+ private:
+  std::string name_;
 };
 
+// Adds a node to the graph. A plan looks `name` up in its table of operations.
 mx::array apply(RowOp op, Role role, std::vector<mx::array> inputs, mx::Shape shape,
-                mx::Dtype dtype = mx::float32);
+                std::string name = "RowKernel");
 
 // Takes [batch, head, token, size] and gives [batch, token, head, size]. A mask has four axes.
 mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& keys,

@@ -5,9 +5,6 @@
 
 namespace warmlm {
 
-enum class Activation { silu, gelu_tanh, gelu_sigmoid, gelu };
-enum class Arithmetic { add, multiply, divide };
-
 struct Query {
   const float* query;
   float* output;
@@ -17,14 +14,26 @@ struct Query {
   float sink;               // a score that takes weight and has no value; -inf for none
 };
 
-struct KeysAndValues {
-  const void *keys, *values;
-  size_t key_stride, value_stride;  // in elements
-  int key_size, value_size;         // multiples of `kHeadMultiple`
-  Float type;
+// One head's keys or values: a vector for each position.
+struct HeadVectors {
+  const void* data;
+  size_t stride;  // in bytes
+  int size;
 };
 
-constexpr int kHeadMultiple = 16;
+struct KeysAndValues {
+  HeadVectors keys, values;
+  Float type;
+  // Latent attention keeps the end of each key apart. Its size is otherwise zero.
+  HeadVectors key_ends = {};
+};
+
+// A score is its dot product times `scale`. With a soft cap, it is then `cap * tanh(score)`.
+struct Scoring {
+  float scale;
+  float cap = 0;
+};
+
 constexpr int kScorePadding = 32;
 
 // Queries that share one head's keys and values.
@@ -32,7 +41,7 @@ struct AttentionJob {
   KeysAndValues kv;
   Query* queries;
   int count;
-  float scale;
+  Scoring scoring;
   float* scores;  // count * score_stride, with score_stride >= the last key + kScorePadding
   size_t score_stride;
 };
@@ -46,14 +55,62 @@ struct Rotation {
 
 constexpr int kMaxRotationDims = 1024;
 
+// An argument of an elementwise function: a run of numbers, or one number for the whole run.
+struct Operand {
+  const float* data;
+  bool repeats;
+};
+
+constexpr int kMaxOperands = 3;
+using ElementwiseFunction = void (*)(const Operand* operands, float* out, int size);
+
+struct NamedFunction {
+  const char* name;  // MLX's name for the primitive, where MLX has one
+  ElementwiseFunction function;
+};
+
+// Consecutive tokens through some channels of a causal depthwise convolution.
+struct ConvolutionJob {
+  float* history;        // [tap][channel]: the `taps - 1` inputs before these, oldest first
+  const float* weights;  // [tap][channel]
+  int taps;
+  int stride;  // between the taps of `history` and of `weights`; a multiple of the lane count
+  Rows input;
+  Rows output;  // with no data, only the history moves on
+  int rows;
+};
+
+constexpr int kMaxTaps = 8;
+
+// Consecutive tokens through some columns of one head of linear attention. Each token does
+//   state = decay * state
+//   value = strength * (value - key . state)     only under the delta rule
+//   state = state + key x value
+//   output = query . state
+struct LinearAttentionJob {
+  float* state;  // [key element][column], with `vectors` whole vectors of columns
+  int vectors;
+  Rows queries, keys, values;
+  Rows decays;     // one number, or one for each key element
+  Rows strengths;  // one number; with no data, this is Mamba 2's rule
+  Rows output;     // with no data, only the state moves on
+  int rows;
+};
+
+constexpr int kMaxStateVectors = 4;
+
 struct RowKernels {
+  int lanes;
+  const NamedFunction* elementwise;  // ends with a null name
   void (*attend)(const AttentionJob&);
+  void (*convolve)(const ConvolutionJob&);
+  void (*attend_linearly)(const LinearAttentionJob&);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, float* out,
                      int size);
   void (*rotate)(const Rotation&, float position, const float* x, float* out, int heads);
-  void (*activate)(Activation, const float* gate, const float* factor, float* out, int size);
-  void (*combine)(Arithmetic, const float* a, const float* b, float* out, int size);
+  void (*softmax)(const float* x, float* out, int size);
+  float (*sum)(const float* x, int size);
   void (*to_half)(const float* x, uint16_t* out, int size);
   void (*to_float)(Float, const void* x, float* out, int size);
 };

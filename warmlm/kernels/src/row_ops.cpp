@@ -1,28 +1,23 @@
 #include "row_ops.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "pool.h"
+#include <stdexcept>
+#include <string>
 
 namespace warmlm {
 namespace {
-
-using Inputs = const std::vector<Rows>&;
-
-template <class Body>
-void for_each_row(const Batch& batch, int width, const Body& body) {
-  const int run = std::max(1, 8192 / width);
-  parallel_for((batch.rows + run - 1) / run, size_t(batch.rows) * width / 8, [&](int task) {
-    for (int row = task * run; row < std::min(batch.rows, (task + 1) * run); ++row) body(row);
-  });
-}
 
 const float* optional(Inputs in, size_t index, int row) {
   return index < in.size() ? in[index][row] : nullptr;
 }
 
 }  // namespace
+
+ElementwiseFunction elementwise_function(const Tier& tier, std::string_view name) {
+  for (const NamedFunction* entry = tier.elementwise; entry->name; ++entry) {
+    if (entry->name == name) return entry->function;
+  }
+  throw std::invalid_argument("there is no elementwise function " + std::string(name));
+}
 
 RowOp rms_norm_op(const Tier& tier, int size, float eps) {
   return [=, &tier](Inputs in, Rows out, const Batch& batch) {
@@ -34,26 +29,24 @@ RowOp rms_norm_op(const Tier& tier, int size, float eps) {
   };
 }
 
-RowOp layer_norm_op(const Tier& tier, float eps) {
+RowOp layer_norm_op(const Tier& tier, int size, float eps) {
   return [=, &tier](Inputs in, Rows out, const Batch& batch) {
     for_each_row(batch, out.width, [&](int row) {
-      tier.layer_norm(in[0][row], in[1][row], optional(in, 2, row), eps, out[row], out.width);
+      for (int at = 0; at < out.width; at += size) {
+        tier.layer_norm(in[0][row] + at, in[1][row], optional(in, 2, row), eps, out[row] + at,
+                        size);
+      }
     });
   };
 }
 
-RowOp activation_op(const Tier& tier, Activation kind) {
-  return [=, &tier](Inputs in, Rows out, const Batch& batch) {
+RowOp function_op(ElementwiseFunction function) {
+  return [=](Inputs in, Rows out, const Batch& batch) {
     for_each_row(batch, out.width, [&](int row) {
-      tier.activate(kind, in[0][row], optional(in, 1, row), out[row], out.width);
+      Operand operands[kMaxOperands];
+      for (size_t i = 0; i < in.size(); ++i) operands[i] = {in[i][row], false};
+      function(operands, out[row], out.width);
     });
-  };
-}
-
-RowOp arithmetic_op(const Tier& tier, Arithmetic kind) {
-  return [=, &tier](Inputs in, Rows out, const Batch& batch) {
-    for_each_row(batch, out.width,
-                 [&](int row) { tier.combine(kind, in[0][row], in[1][row], out[row], out.width); });
   };
 }
 
@@ -65,72 +58,6 @@ RowOp rope_op(const Tier& tier, Rotation shape, float scale) {
       tier.rotate(rotation, in[1].integer(row) * scale, in[0][row], out[row],
                   out.width / rotation.head_size);
     });
-  };
-}
-
-RowOp join_op() {
-  return [](Inputs in, Rows out, const Batch& batch) {
-    for_each_row(batch, out.width, [&](int row) {
-      float* next = out[row];
-      for (const Rows& part : in) next = std::copy_n(part[row], part.width, next);
-    });
-  };
-}
-
-RowOp substitute_op() {
-  return [](Inputs in, Rows out, const Batch& batch) {
-    for_each_row(batch, out.width, [&](int row) {
-      const float* given = batch.tokens[row].given;
-      std::copy_n(given ? given : in[0][row], out.width, out[row]);
-    });
-  };
-}
-
-RowOp store_op(const Tier& tier, int layer) {
-  return [=, &tier](Inputs in, Rows, const Batch& batch) {
-    for_each_row(batch, in[0].width, [&](int row) {
-      const LayerCache& cache = batch.tokens[row].layers[layer];
-      for (int head = 0; head < cache.heads; ++head) {
-        const size_t slot = size_t(head) * cache.slots + batch.tokens[row].position - cache.base;
-        tier.to_half(in[0][row] + head * cache.key_size, cache.keys + slot * cache.key_size,
-                     cache.key_size);
-        tier.to_half(in[1][row] + head * cache.value_size, cache.values + slot * cache.value_size,
-                     cache.value_size);
-      }
-    });
-  };
-}
-
-RowOp attend_op(const Tier& tier, int layer, int window, float scale) {
-  return [=, &tier](Inputs in, Rows out, const Batch& batch) {
-    std::vector<Head> heads;
-    for (int first = 0, end = 0; first < batch.rows; first = end) {  // one sequence's rows
-      while (end < batch.rows && batch.tokens[end].layers == batch.tokens[first].layers) ++end;
-      const LayerCache& cache = batch.tokens[first].layers[layer];
-      const int sharing = in[1].width / cache.key_size / cache.heads;
-      for (int h = 0; h < cache.heads; ++h) {
-        const size_t slot = size_t(h) * cache.slots;
-        Head& head = heads.emplace_back();
-        head.kv = {cache.keys + slot * cache.key_size,
-                   cache.values + slot * cache.value_size,
-                   size_t(cache.key_size),
-                   size_t(cache.value_size),
-                   cache.key_size,
-                   cache.value_size,
-                   Float::f16};
-        head.queries.reserve((end - first) * sharing);
-        for (int row = first; row < end; ++row) {
-          const int keys = batch.tokens[row].position + 1 - cache.base;
-          for (int q = h * sharing; q < (h + 1) * sharing; ++q) {
-            head.queries.push_back({in[1][row] + q * cache.key_size,
-                                    out[row] + q * cache.value_size,
-                                    window ? std::max(0, keys - window) : 0, keys, nullptr, nullptr,
-                                    in.size() > 2 ? in[2][row][q] : -INFINITY});
-          }
-        }
-      }
-    }
-    attention(tier, heads, scale);
   };
 }
 

@@ -9,7 +9,7 @@
 
 namespace {
 
-constexpr int kQueryTile = 3;
+constexpr int kQueryTile = kLanes == 8 ? 3 : 6;  // AVX2 has 16 registers, and the others 32
 constexpr int kKeyTile = 4;
 constexpr int kValueVectors = 4;
 constexpr int kKeyBlock = 96;  // keys that stay in L1 while every tile of queries passes over them
@@ -28,33 +28,53 @@ inline Range keys_seen(const Query* queries, int count) {
 }
 
 template <class T>
-inline void prefetch_row(const T* row, int size) {
-  for (int i = 0; i < size; i += kCacheLine / sizeof(T)) __builtin_prefetch(row + i);
+inline const T* vector_at(const HeadVectors& vectors, int position) {
+  return (const T*)((const uint8_t*)vectors.data + position * vectors.stride);
+}
+
+template <class T>
+inline void prefetch(const T* start, int size) {
+  for (int i = 0; i < size; i += kCacheLine / sizeof(T)) __builtin_prefetch(start + i);
+}
+
+// Adds the products of a tile of queries, from element `start` on, with the keys from `key` on.
+template <class T, int Rows, int Size>
+[[gnu::always_inline]] inline void add_products(const float* const* queries, int start,
+                                                const HeadVectors& keys, int key, int end,
+                                                bool prefetches, F32 (&sums)[Rows][kKeyTile]) {
+  const int size = Size ? Size : keys.size;
+  const T* rows[kKeyTile];
+  WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
+    rows[k] = vector_at<T>(keys, least(key + k, end - 1));
+    if (prefetches) prefetch(vector_at<T>(keys, key + k + kKeysAhead), size);
+  }
+  auto add = [&](int d, int count) __attribute__((always_inline)) {
+    F32 query[Rows];
+    WARMLM_UNROLL for (int r = 0; r < Rows; ++r) query[r] = load(queries[r] + start + d, count);
+    WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
+      const F32 part = load(rows[k] + d, count);
+      WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][k] = fma(query[r], part, sums[r][k]);
+    }
+  };
+  for (int d = 0; d + kLanes <= size; d += kLanes) add(d, kLanes);
+  if constexpr (Size == 0) {
+    if (size % kLanes) add(size - size % kLanes, size % kLanes);
+  }
 }
 
 // Size is the head size, or 0 for any. At 64 the loop is so short that its upkeep shows.
 template <class T, int Rows, int Size>
 [[gnu::noinline]] void score_tile(const AttentionJob& job, int row, Range keys) {
-  const int size = Size ? Size : job.kv.key_size;
-  const size_t stride = job.kv.key_stride, score_stride = job.score_stride;
-  const T* const all_keys = (const T*)job.kv.keys;
+  const KeysAndValues kv = job.kv;
+  const size_t score_stride = job.score_stride;
   float* const scores = job.scores + row * score_stride;
   const float* queries[Rows];
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r) queries[r] = job.queries[row + r].query;
   for (int key = keys.first; key < keys.end; key += kKeyTile) {
-    const T* rows[kKeyTile];
-    WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
-      rows[k] = all_keys + least(key + k, keys.end - 1) * stride;
-      if (row == 0) prefetch_row(rows[k] + kKeysAhead * stride, size);
-    }
     F32 sums[Rows][kKeyTile] = {};
-    for (int d = 0; d < size; d += kLanes) {
-      F32 query[Rows];
-      WARMLM_UNROLL for (int r = 0; r < Rows; ++r) query[r] = load(queries[r] + d);
-      WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
-        F32 part = load(rows[k] + d);
-        WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][k] = fma(query[r], part, sums[r][k]);
-      }
+    add_products<T, Rows, Size>(queries, 0, kv.keys, key, keys.end, row == 0, sums);
+    if (Size == 0 && kv.key_ends.size) {
+      add_products<T, Rows, 0>(queries, kv.keys.size, kv.key_ends, key, keys.end, row == 0, sums);
     }
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
       store_sums(scores + r * score_stride + key, sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
@@ -63,8 +83,15 @@ template <class T, int Rows, int Size>
 }
 
 // Turns one query's scores into weights that sum to one, and zeroes the rest of `tile`.
-void softmax(const Query& query, float scale, float* scores, Range tile) {
+void weigh_scores(const Query& query, Scoring scoring, float* scores, Range tile) {
   const int first = query.first, end = query.end;
+  float scale = scoring.scale;
+  if (scoring.cap) {
+    for (int key = first; key < end; key += kLanes) {
+      store(scores + key, tanh(load(scores + key) * splat(scale)));
+    }
+    scale = scoring.cap;
+  }
   if (query.allowed || query.score_bias) {
     for (int key = first; key < end; ++key) {
       float score = scores[key] * scale + (query.score_bias ? query.score_bias[key] : 0);
@@ -91,28 +118,31 @@ void softmax(const Query& query, float scale, float* scores, Range tile) {
   for (int key = end; key < tile.end; ++key) scores[key] = 0;
 }
 
-template <class T, int Rows, int Vectors>
+// Adds weighted values to the outputs, from `column` on. The last vector may be `Partial`.
+template <class T, int Rows, int Vectors, bool Partial = false>
 [[gnu::noinline]] void weigh_tile(const AttentionJob& job, int row, Range keys, int column) {
-  const size_t stride = job.kv.value_stride, score_stride = job.score_stride;
+  const HeadVectors values = job.kv.values;
+  const int count = Partial ? values.size - column : kLanes;
+  const size_t score_stride = job.score_stride;
   const float* scores = job.scores + row * score_stride;
   F32 sums[Rows][Vectors];
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
     const float* output = job.queries[row + r].output + column;
-    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(output + v * kLanes);
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(output + v * kLanes, count);
   }
-  const T* values = (const T*)job.kv.values + keys.first * stride + column;
-  for (int key = keys.first; key < keys.end; ++key, values += stride) {
-    if (row == 0) prefetch_row(values + kKeyBlock * stride, Vectors * kLanes);
+  for (int key = keys.first; key < keys.end; ++key) {
+    const T* value = vector_at<T>(values, key) + column;
+    if (row == 0) prefetch(vector_at<T>(values, key + kKeyBlock) + column, Vectors * kLanes);
     F32 weights[Rows];
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) weights[r] = splat(scores[r * score_stride + key]);
     WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) {
-      F32 part = load(values + v * kLanes);
+      const F32 part = load(value + v * kLanes, count);
       WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(weights[r], part, sums[r][v]);
     }
   }
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
     float* output = job.queries[row + r].output + column;
-    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) store(output + v * kLanes, sums[r][v]);
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) store(output + v * kLanes, sums[r][v], count);
   }
 }
 
@@ -134,7 +164,7 @@ inline void for_each_block(const AttentionJob& job, Body body) {
 template <class T>
 void attend_over(const AttentionJob& job) {
   for (Query* query = job.queries; query < job.queries + job.count; ++query) {
-    __builtin_memset(query->output, 0, job.kv.value_size * sizeof(float));
+    __builtin_memset(query->output, 0, job.kv.values.size * sizeof(float));
     if (!query->allowed) continue;
     // A mask that spells out a window must give the same bits as the window itself.
     while (query->first < query->end && !query->allowed[query->first]) ++query->first;
@@ -142,19 +172,23 @@ void attend_over(const AttentionJob& job) {
   }
   for_each_block(job, [&](auto rows, int row, Range keys) {
     constexpr int kRows = decltype(rows)::value;
-    (job.kv.key_size == 64 ? score_tile<T, kRows, 64> : score_tile<T, kRows, 0>)(job, row, keys);
+    const bool short_keys = job.kv.keys.size == 64 && !job.kv.key_ends.size;
+    (short_keys ? score_tile<T, kRows, 64> : score_tile<T, kRows, 0>)(job, row, keys);
   });
   for (int row = 0; row < job.count; ++row) {
     const int tile = row - row % kQueryTile;
-    softmax(job.queries[row], job.scale, job.scores + row * job.score_stride,
-            keys_seen(job.queries + tile, least(kQueryTile, job.count - tile)));
+    weigh_scores(job.queries[row], job.scoring, job.scores + row * job.score_stride,
+                 keys_seen(job.queries + tile, least(kQueryTile, job.count - tile)));
   }
   for_each_block(job, [&](auto rows, int row, Range keys) {
-    for (int column = 0; column < job.kv.value_size; column += kValueVectors * kLanes) {
-      with_count<kValueVectors>((job.kv.value_size - column) / kLanes, [&](auto vectors) {
-        weigh_tile<T, decltype(rows)::value, decltype(vectors)::value>(job, row, keys, column);
+    constexpr int kRows = decltype(rows)::value;
+    const int whole = job.kv.values.size / kLanes * kLanes;
+    for (int column = 0; column < whole; column += kValueVectors * kLanes) {
+      with_count<kValueVectors>((whole - column) / kLanes, [&](auto vectors) {
+        weigh_tile<T, kRows, decltype(vectors)::value>(job, row, keys, column);
       });
     }
+    if (whole < job.kv.values.size) weigh_tile<T, kRows, 1, true>(job, row, keys, whole);
   });
 }
 

@@ -17,6 +17,12 @@ inline F32 exp(F32 x) {
   return (F32)((I32)(series * (F32)((twos + 127) << 23)) & ~(x < splat(-80)));
 }
 
+inline F32 tanh(F32 x) {
+  const F32 small = exp(abs(x) * splat(-2));
+  const F32 magnitude = (splat(1) - small) / (splat(1) + small);
+  return (F32)((I32)magnitude | ((I32)x ^ (I32)abs(x)));
+}
+
 struct Turn {
   F32 sine, cosine;
 };

@@ -1,16 +1,22 @@
 // The table of attention and row kernels. Compiled once for each vector layer.
 #include "attention.h"
+#include "elementwise.h"
+#include "recurrence.h"
 #include "rowwise.h"
 
 namespace warmlm {
 
 extern const RowKernels WARMLM_TABLE = {
+    .lanes = kLanes,
+    .elementwise = kElementwise,
     .attend = attend,
+    .convolve = convolve,
+    .attend_linearly = attend_linearly,
     .rms_norm = rms_norm,
     .layer_norm = layer_norm,
     .rotate = rotate,
-    .activate = activate,
-    .combine = combine,
+    .softmax = softmax,
+    .sum = sum,
     .to_half = to_half,
     .to_float = to_float,
 };

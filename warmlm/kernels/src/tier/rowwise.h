@@ -55,37 +55,20 @@ void rotate(const Rotation& rotation, float position, const float* x, float* out
   }
 }
 
-// With erfc as in Abramowitz and Stegun, 7.1.26, which is right to 1.5e-7.
-inline F32 gelu(F32 x) {
-  const F32 z = abs(x) * splat(0.707106781f), t = splat(1) / fma(z, splat(0.3275911f), splat(1));
-  F32 series = splat(1.061405429f);
-  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-  WARMLM_UNROLL for (float term : kTerms) series = fma(series, t, splat(term));
-  return fma(abs(x) * splat(-0.5f), series * t * exp(-z * z), max(splat(0), x));
+float sum(const float* x, int size) {
+  F32 total = splat(0);
+  for (int i = 0; i < size; i += kLanes) total += load(x + i, size - i);
+  return sum_of(total);
 }
 
-// The others are all x * sigmoid(y), since (1 + tanh(z)) / 2 is sigmoid(2z).
-inline F32 activation(Activation kind, F32 x) {
-  if (kind == Activation::gelu) return gelu(x);
-  F32 y = x;
-  if (kind == Activation::gelu_tanh) y = x * fma(x * x, splat(0.0713548163f), splat(1.59576912f));
-  if (kind == Activation::gelu_sigmoid) y = x * splat(1.702f);
-  return x / (splat(1) + exp(-y));
-}
-
-void activate(Activation kind, const float* gate, const float* factor, float* out, int size) {
+void softmax(const float* x, float* out, int size) {
+  float largest = x[0];
+  for (int i = 1; i < size; ++i) largest = x[i] > largest ? x[i] : largest;
   for (int i = 0; i < size; i += kLanes) {
-    F32 result = activation(kind, load(gate + i, size - i));
-    store(out + i, factor ? result * load(factor + i, size - i) : result, size - i);
+    store(out + i, exp(load(x + i, size - i) - splat(largest)), size - i);
   }
-}
-
-void combine(Arithmetic kind, const float* a, const float* b, float* out, int size) {
-  for (int i = 0; i < size; i += kLanes) {
-    F32 x = load(a + i, size - i), y = load(b + i, size - i);
-    F32 result = kind == Arithmetic::add ? x + y : kind == Arithmetic::multiply ? x * y : x / y;
-    store(out + i, result, size - i);
-  }
+  const F32 total = splat(sum(out, size));
+  for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i, size - i) / total, size - i);
 }
 
 // Saturates: one infinite key would turn every later token into NaN.

@@ -1,0 +1,47 @@
+"""Hooks into MLX reach the thread that asks for them, and no other."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+
+from warmlm.kernels import hooks
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def test_only_this_thread_runs_compiled_functions_as_plain_python():
+    calls = []
+
+    @mx.compile
+    def identity(x):
+        calls.append(x.shape)
+        return x
+
+    def count_calls():
+        calls.clear()
+        for _ in range(3):
+            identity(mx.array(0))
+        return len(calls)
+
+    with hooks.uncompiled():
+        assert count_calls() == 3
+        assert on_another_thread(count_calls) == 1  # it is traced once
+    assert count_calls() == 1
+
+
+def test_other_transforms_work_while_nothing_is_compiled():
+    with hooks.uncompiled():
+        assert mx.grad(lambda x: x * x)(mx.array(3.0)).item() == 6
+        assert mx.vmap(mx.sum)(mx.ones((2, 3))).tolist() == [3, 3]
+
+
+def test_an_override_leaves_other_threads_and_later_calls_alone():
+    def norm():
+        return round(mx.fast.rms_norm(mx.ones((1,)), None, 0).item())
+
+    with hooks.overriding({"rms_norm": lambda *_: mx.array(7)}):
+        assert (norm(), on_another_thread(norm)) == (7, 1)
+    assert norm() == 1

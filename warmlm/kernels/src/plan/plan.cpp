@@ -1,0 +1,95 @@
+#include "plan.h"
+
+#include <cstring>
+
+namespace warmlm {
+namespace {
+
+// Scoring a prompt may need a vocabulary's width for every row. That much is not kept.
+constexpr size_t kLateFloatsKept = 8 << 20;
+
+void write_inputs(const Span& span, int index, float* row) {
+  const int position = span.position + index;
+  row[kTokenId] = span.tokens[index];
+  row[kPosition] = position;
+  for (int section = 0; section < 3; ++section) {
+    row[kSections + section] =
+        span.sections.empty() ? position : span.sections[3 * index + section];
+  }
+}
+
+}  // namespace
+
+Plan::Plan(Schedule schedule)
+    : schedule_(std::move(schedule)), logits_buffer_(schedule_.steps.back().output) {
+  for (int index = 0; index < std::ssize(schedule_.buffers); ++index) {
+    const Buffer& buffer = schedule_.buffers[index];
+    if (index == logits_buffer_ || !buffer.constant.empty()) continue;
+    size_t& width = buffer.late ? late_width_ : early_width_;
+    width = std::max(width, buffer.place + buffer.stride);
+  }
+}
+
+std::vector<Rows> Plan::lay_out(size_t rows, size_t wanted, float* logits) {
+  float* const early = early_arena_.get<float>(rows * early_width_);
+  float* const late = late_arena_.get<float>(wanted * late_width_);
+  std::vector<Rows> buffers;
+  buffers.reserve(schedule_.buffers.size());
+  for (Buffer& buffer : schedule_.buffers) {
+    if (!buffer.constant.empty()) {
+      buffers.push_back({buffer.constant.data(), 0, buffer.width});
+      continue;
+    }
+    float* data = buffer.late ? late + buffer.place * wanted : early + buffer.place * rows;
+    buffers.push_back({data, size_t(buffer.stride), buffer.width});
+  }
+  buffers[logits_buffer_] = {logits, size_t(logits_width()), logits_width()};
+  return buffers;
+}
+
+void Plan::run_steps(size_t first, size_t end, const std::vector<Rows>& buffers,
+                     const std::vector<Token>& tokens) const {
+  std::vector<Rows> inputs;
+  for (size_t index = first; index < end && !tokens.empty(); ++index) {
+    const Step& step = schedule_.steps[index];
+    inputs.clear();
+    for (const Columns& columns : step.inputs) {
+      const Rows& whole = buffers[columns.buffer];
+      inputs.push_back({whole.data + columns.offset, whole.stride, columns.width});
+    }
+    step.op(inputs, buffers[step.output], {int(tokens.size()), tokens.data()});
+  }
+}
+
+void Plan::run(const std::vector<Span>& spans, float* logits) {
+  std::vector<Token> tokens;
+  std::vector<int> wanted;
+  for (const Span& span : spans) {
+    const int count = span.tokens.size();
+    for (int index = 0; index < count; ++index) {
+      if (index >= count - span.wanted) wanted.push_back(tokens.size());
+      tokens.push_back({&span, span.position + index});
+    }
+  }
+  const std::vector<Rows> buffers = lay_out(tokens.size(), wanted.size(), logits);
+  for (size_t row = 0; row < tokens.size(); ++row) {
+    const Span& span = *tokens[row].span;
+    write_inputs(span, tokens[row].position - span.position, buffers[0][row]);
+  }
+  run_steps(0, schedule_.cache_steps, buffers, tokens);
+
+  for (size_t row = 0; row < wanted.size(); ++row) {
+    if (wanted[row] == int(row)) continue;
+    tokens[row] = tokens[wanted[row]];
+    for (int index : schedule_.carried) {
+      const Rows& buffer = buffers[index];
+      std::copy_n(buffer[wanted[row]], buffer.width, buffer[row]);
+    }
+  }
+  tokens.resize(wanted.size());
+  const size_t end = logits ? schedule_.steps.size() : schedule_.group_steps;
+  run_steps(schedule_.cache_steps, end, buffers, tokens);
+  if (wanted.size() * late_width_ > kLateFloatsKept) late_arena_ = {};
+}
+
+}  // namespace warmlm
