@@ -62,7 +62,7 @@ def test_leaving_a_stream_early_cancels_it(model, script):
     script.delay = 0.01
     for _ in model.stream_chat("Hi"):
         break
-    wait_until(lambda: not model._served().local.scheduler.running, 5)
+    wait_until(lambda: not model._served().stats()["running"], 5)
     assert len(script.passes) < 50
 
 
@@ -154,7 +154,7 @@ def test_a_request_timeout_gives_504_and_stops_the_work(tiny, script):
         script.delay = 0.02
         assert "--request-timeout" in client.chat(504, ignore_eos=True)["error"]["message"]
         assert "--request-timeout" in client.chunks(ignore_eos=True)[-1]["error"]["message"]
-        wait_until(lambda: not client.served.local.scheduler.running, 2)
+        wait_until(lambda: not client.served.stats()["running"], 2)
 
 
 PROMPT, LESSON = [1, 2, 3, 4], [70, 80, 90, 100]
@@ -192,7 +192,7 @@ def test_an_adapter_changes_the_output_as_in_mlx_lm_and_has_its_own_cache(tiny, 
     replies = []
     for folder in (None, adapter):
         driven = Driven(tiny(), kernels, quantize=bits, adapter=folder, cache_dir=tmp_path, cache_disk=10**8)
-        assert bool(driven.engine.runner.plan) == (kernels != "stock")
+        assert (driven.served.runner == "plan") == (kernels != "stock")
         replies.append(driven.run(PROMPT, 4))
         driven.close()
     base, adapted = replies

@@ -31,7 +31,7 @@ def bench(settings: Settings) -> Iterator[str]:
         served = host.loaded.result()
         if served.mode == "diffusion" or not served.generates:
             raise StartupError(f"bench measures models that write token by token, and {served.name} does not.")
-        threads, weights = settings.threads or machine.cpu_count(), served.local.engine.runner.weight_bytes
+        threads, weights = settings.threads or machine.cpu_count(), served.weight_bytes
         yield f"{served.name}: {weights / 1e6:.0f} MB of weights, kernels {served.kernels}, {threads} cores"
         room = served.prompter.maximum // 2
         trial = _run(served, _random_tokens(served, min(8, room)), 3)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def cpu_count(root: Path = Path("/")) -> int:
-    """Physical cores that we may run on, within any cgroup quota. A core's second thread slows our kernels."""
+    """Count the physical cores that we may use, within any cgroup quota. A second thread on one slows the kernels."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     count = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
@@ -33,20 +33,22 @@ def memory_bytes(root: Path = Path("/")) -> int:
 
 
 def resident_bytes() -> tuple[int, int]:
-    """This process's memory now, and at its peak. Without /proc, both are the peak."""
+    """Return this process's memory now, and at its peak."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     now = own_bytes() or peak
     return now, max(now, peak)
 
 
 def own_bytes() -> int | None:
-    """This process's memory now, where the system says."""
+    """Return this process's memory now, where the system says."""
+    if sys.platform == "darwin":
+        return _physical_footprint()
     pages = _read(Path("/proc/self/statm")).split()
     return int(pages[1]) * os.sysconf("SC_PAGE_SIZE") if pages else None
 
 
 def usable_bytes(root: Path = Path("/")) -> int:
-    """The default memory limit: nine tenths of the machine or its cgroup, or what other programs leave."""
+    """Return the default memory limit: nine tenths of the machine or its cgroup, or what other programs leave."""
     fields = _read(root / "proc/meminfo").split()
     free = int(fields[fields.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in fields else math.inf
     return int(min(0.9 * memory_bytes(root), free + (own_bytes() or 0)))
@@ -58,7 +60,7 @@ def return_freed_memory() -> None:
 
 
 def user_path(text: str) -> Path:
-    """As a shell reads it: `~` is the home folder, and a `~name` that is nobody's stays as it is."""
+    """Read a path as a shell does: `~` is the home folder, and a `~name` that is nobody's stays as it is."""
     with suppress(RuntimeError, ValueError):
         return Path(text).expanduser()
     return Path(text)
@@ -69,8 +71,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "warmlm"
 
 
+def _physical_footprint() -> int | None:
+    """Ask macOS for the figure that Activity Monitor shows, which includes Metal's buffers."""
+    rusage_info_v0 = (ctypes.c_uint64 * 12)()
+    failed = ctypes.CDLL(None).proc_pid_rusage(os.getpid(), 0, ctypes.byref(rusage_info_v0))
+    return None if failed else int(rusage_info_v0[9])  # ri_phys_footprint
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """Our cgroup's folder and each above it, since any of them may set the limit."""
+    """Yield our cgroup's folder and each above it, since any of them may set the limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -14,7 +14,7 @@ from warmlm.errors import RequestError
 from warmlm.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
-    from warmlm.api.openai import OpenAIExchange
+    from warmlm.api.openai.exchange import OpenAIExchange
     from warmlm.inference.served import ServedModel
 
 _PathLike = str | os.PathLike[str]
@@ -152,7 +152,7 @@ class Model:
         return self.stream_complete(prompt, **options).reply()
 
     def stream_chat(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Stream:
-        from warmlm.api.openai_chat import ChatExchange
+        from warmlm.api.openai.chat import ChatExchange
 
         listed = (
             [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(each) for each in messages]
@@ -160,7 +160,7 @@ class Model:
         return self._stream(ChatExchange, {**options, "messages": listed})
 
     def stream_complete(self, prompt: str | Sequence[int], **options: Any) -> Stream:
-        from warmlm.api.openai_completions import CompletionExchange
+        from warmlm.api.openai.completions import CompletionExchange
 
         return self._stream(
             CompletionExchange, {**options, "prompt": [prompt if isinstance(prompt, str) else list(prompt)]}
@@ -177,7 +177,7 @@ class Model:
     def close(self) -> None:
         """Ends open requests, flushes the cache, and returns the threads and the memory."""
         from warmlm.inference.catalog import Catalog
-        from warmlm.inference.residence import release_memory
+        from warmlm.inference.device import release_memory
 
         self._opened.close()
         self._catalog = Catalog(self._settings)  # one that never starts, in place of the one that holds the tokenizer
@@ -195,8 +195,8 @@ class Model:
         return served
 
     def _stream(self, dialect: "type[OpenAIExchange]", body: dict[str, Any]) -> Stream:
-        from warmlm.api.agent import single
-        from warmlm.api.fields import Fields
+        from warmlm.api.parse.conversation import single
+        from warmlm.api.parse.fields import Fields
 
         fields, served = (
             Fields({name: list(each) if isinstance(each, tuple) else each for name, each in body.items()}),

@@ -12,6 +12,15 @@ from warmlm.errors import StartupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
+@dataclass(frozen=True)
+class ModelChoice:
+    """One of the models that the command line or the configuration file names."""
+
+    model: str
+    alias: str | None = None
+    options: Mapping[str, object] = field(default_factory=dict)  # fields of `Settings`, for this model alone
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     host: str = "127.0.0.1"
@@ -23,11 +32,20 @@ class Settings:
 
     request_timeout: float | None = None
     shutdown_grace: float = 8
+    log_level: str = "info"
+
+    models: tuple[ModelChoice, ...] = ()  # where `model` alone does not say it all
+    models_dir: Path | None = None
+    library: bool = False
+    allow_pull: bool = False
 
     model: str = DEFAULT_MODEL
+    alias: str | None = None
     embedding_model: str | None = None  # the same as `model` if it is served alone
+    rerank_model: str | None = None  # likewise
     text_only: bool = False
-    adapter: Path | None = None
+    adapter: Path | None = None  # for every request
+    adapters: tuple[tuple[str, Path], ...] = ()  # each for the requests that name it
     idle_unload: float | None = None
     sock: Path | None = None
     model_config: Mapping[str, Any] = field(default_factory=dict)
@@ -37,6 +55,8 @@ class Settings:
     chat_template: Path | None = None
     quantize: int | None = None
     max_seq_len: int | None = None
+    truncate: bool = False
+    system: str | None = None
     trust_remote_code: bool = False
 
     device: str = "auto"
@@ -48,6 +68,8 @@ class Settings:
 
     temperature: float | None = None
     top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
 
     cache_memory: int | None = None
@@ -58,21 +80,40 @@ class Settings:
     draft: str = "lookup"
     block_size: int | None = None
 
+    ignore_max_kv_size: bool = False
+
+    @property
+    def serves_several(self) -> bool:
+        """Whether a request's `model` picks one of several."""
+        return len(self.models) > 1 or self.models_dir is not None or self.library or self.allow_pull
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """The sampling values that were chosen. A seed of -1 asks for a new one each time, as no seed does."""
+        values = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+        values["seed"] = None if self.seed == -1 else self.seed
+        return {name: value for name, value in values.items() if value is not None}
+
     @property
     def cache_root(self) -> Path:
         return self.cache_dir or machine.cache_folder()
 
     @property
     def model_name(self) -> str:
-        return public_name(self.model)
+        return self.alias or public_name(self.model)
 
     @property
     def draft_model(self) -> str | None:
         return None if self.draft in ("lookup", "none") else self.draft
 
     def refuse(self, subject: str, *names: str) -> None:
-        """Raises if one of these fields is set."""
-        spelled = {"draft_model": "--draft", "model_config": "model_config", "text_only": "vlm: false"}
+        """Raise `StartupError` if one of these fields is set."""
+        spelled = {
+            "draft_model": "--draft",
+            "adapters": "--adapter",
+            "model_config": "model_config",
+            "text_only": "vlm: false",
+        }
         for name in names:
             if getattr(self, name):
                 flag = spelled.get(name, f"--{name.replace('_', '-')}")
@@ -80,6 +121,6 @@ class Settings:
 
 
 def public_name(model: str) -> str:
-    """What clients see. A folder's path stays private."""
+    """Return the name that clients see. A local model's path stays private."""
     path = machine.user_path(model)
-    return path.absolute().name if os.path.isdir(path) else model
+    return path.absolute().name if os.path.exists(path) else model

@@ -7,8 +7,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.servers import CHAT, in_process, joined, user, wait_until
 
 from warmlm.api import service
-from warmlm.inference.engines.decode import scheduler
-from warmlm.inference.engines.decode.engine import Engine
+from warmlm.inference import job_queue
 
 
 def content(reply):
@@ -172,12 +171,12 @@ def test_a_client_that_leaves_stops_the_work_and_others_are_answered_meanwhile(c
     with open_request(client, stream=stream, ignore_eos=True):
         wait_until(lambda: len(script.passes) > 2)
         assert client.get("/v1/models")["data"][0]["id"] == client.served.name
-    wait_until(lambda: not client.served.engine.scheduler.running, 5)
+    wait_until(lambda: not client.served.stats()["running"], 5)
     assert len(script.passes) < 100
 
 
 def test_a_full_queue_gives_503_with_retry_after(client, monkeypatch):
-    monkeypatch.setattr(scheduler, "QUEUE_LIMIT", 0)
+    monkeypatch.setattr(job_queue, "QUEUE_LIMIT", 0)
     response = client.send("POST", CHAT, {"messages": [user("Hi")], "stream": True})
     assert (response.status, response.headers["Retry-After"]) == (503, "1")
 
@@ -190,11 +189,11 @@ def test_a_fault_fails_one_request_streamed_or_not(client, script):
     assert client.chat(max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
-def test_health_from_loading_to_a_dead_loop(tiny, monkeypatch):
+def test_health_from_loading_to_a_dead_loop(tiny, script):
     with in_process(tiny(), start=False) as own:
         assert (own.send("GET", "/health").status, own.get("/health")) == (503, {"status": "loading"})
         name = own.get("/v1/models")["data"][0]["id"]
-        own.host.start()
+        own.catalog.start()
         own.chat(max_tokens=1)
         health = own.get("/health")
         assert health == {
@@ -203,8 +202,9 @@ def test_health_from_loading_to_a_dead_loop(tiny, monkeypatch):
             "model_loaded": True,
             "mode": "lookup",
             "kernels": health["kernels"],
+            "runner": "graph" if health["kernels"] == "stock" else "plan",
         }
-        monkeypatch.setattr(Engine, "_admit", lambda engine: (_ for _ in ()).throw(SystemExit))
+        script.faults.append(SystemExit())
         own.chat(503)
         wait_until(lambda: own.send("GET", "/health").status == 503)
 

@@ -3,7 +3,7 @@ import json
 from prometheus_client.parser import text_string_to_metric_families
 from support.servers import in_process, user, wait_until
 
-from warmlm.inference import generator
+from warmlm.inference import loop
 
 SCRAPER = "application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3,*/*;q=0.2"
 
@@ -35,7 +35,7 @@ def test_metrics_are_served_while_the_model_loads(tiny):
 
 def test_a_stuck_step_turns_health_to_503_until_it_ends(tiny, script, monkeypatch):
     with in_process(tiny()) as client:
-        monkeypatch.setattr(generator, "STUCK_SECONDS", 0.3)
+        monkeypatch.setattr(loop, "STUCK_SECONDS", 0.3)
         script.delay = 1.5
         with client.opened(max_tokens=1) as chunks:
             wait_until(lambda: client.send("GET", "/health").status == 503, 5)

@@ -9,7 +9,10 @@ import pytest
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.prompt import Prompt
 from warmlm.inference.events import Failure, Text, Usage
-from warmlm.inference.loading import load
+from warmlm.inference.listing import named_entries
+from warmlm.inference.loaders.choose import choose_loader
+from warmlm.inference.manager import ModelManager
+from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.kernels.backend import KernelsUnavailable, choose_backend, native
 from warmlm.settings import Settings
@@ -58,7 +61,9 @@ class Reply:
 
 
 class Driven:
-    def __init__(self, folder, kernels=BACKENDS[0], **settings):
+    """A model under a manager whose thread never starts. Pass `manager` to share one between models."""
+
+    def __init__(self, folder, kernels=BACKENDS[0], *, manager=None, evictable=False, **settings):
         settings = {
             "cache_disk": 0,
             "draft": "none",
@@ -66,9 +71,30 @@ class Driven:
             "cache_dir": Path(os.environ["WARMLM_CACHE_DIR"]),
             **settings,
         }
-        self.served = load(Settings(model=str(folder), **settings), folder, backend(kernels))
-        self.engine = self.served.local.engine
-        self.cache = self.engine.store.cache
+        (entry,) = named_entries(Settings(model=str(folder), **{"device": "cpu", **settings}))
+        with mock.patch.dict(os.environ, WARMLM_KERNELS=kernels):
+            loader = choose_loader(entry.settings, entry.checkpoint, entry.kind)
+        loader.prepare()
+        loader.prepare_meanwhile()
+        self.manager = manager or ModelManager()
+        added = self.manager.add(
+            loader.settings, loader.build_engine, loader.backend.device, Metrics(), evictable=evictable
+        )
+        self.manager.loop.run_calls()
+        self.instance = added.result()
+        loaded = self.instance.request_load()
+        while not loaded.done():
+            self.manager.turn()
+        loaded.result()
+        self.served = loader.describe(self.instance)
+
+    @property
+    def engine(self):
+        return self.instance.engine
+
+    @property
+    def cache(self):
+        return self.engine.store.cache
 
     def prompt(self, *turns, system=None):
         messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(turns)]
@@ -92,8 +118,9 @@ class Driven:
         return self.finish(self.submit(*arguments, **options))
 
     def close(self):
-        self.served.engine.stop()
-        self.served.engine.run()
+        removed = self.manager.remove(self.instance)
+        self.manager.loop.run_calls()
+        removed.result()
 
 
 def assert_same(a, b, exact):

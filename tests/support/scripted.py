@@ -1,11 +1,11 @@
 """Makes any model say what a test wants, slowly or with a fault. All else in the engine is the real thing."""
 
 import time
+from unittest import mock
 
 import numpy as np
 
-from warmlm.inference.runners.plan import PlanRunner
-from warmlm.inference.sampling.sampler import Sampler
+from warmlm.inference.engines.decode.executor import Executor
 
 
 class Script:
@@ -14,25 +14,16 @@ class Script:
         self.delay = 0
         self.faults = []  # raised by the next passes
         self.passes = []  # for each, the lengths of its spans
-        draw, forward = Sampler.draw, PlanRunner.run
+        run_batch = Executor.run
 
-        def scripted_draw(sampler, logits, unsettled, *label):
-            position = sampler._position + len(unsettled)
-            if position < len(self.tokens):
-                favour = np.zeros(logits.size, np.float32)
-                favour[self.tokens[position]] = 1000
-                logits = logits + sampler._xp.array(favour)
-            return draw(sampler, logits, unsettled, *label)
+        def run_scripted(executor, batch):
+            runner = executor.runner
+            prompt_lengths = {sequence.state: len(sequence.prompt.tokens) for sequence in batch.sequences}
+            forward = runner.run
+            with mock.patch.object(runner, "run", lambda spans: self._pass(forward, runner.xp, spans, prompt_lengths)):
+                return run_batch(executor, batch)
 
-        def watched_forward(runner, spans):
-            time.sleep(self.delay)
-            if self.faults:
-                raise self.faults.pop()
-            self.passes.append([len(span.tokens) for span in spans])
-            return forward(runner, spans)
-
-        monkeypatch.setattr(Sampler, "draw", scripted_draw)
-        monkeypatch.setattr(PlanRunner, "run", watched_forward)
+        monkeypatch.setattr(Executor, "run", run_scripted)
 
     def say(self, served, *pieces, end="<|im_end|>"):
         """Each piece is tokenised apart."""
@@ -41,3 +32,25 @@ class Script:
     @property
     def computed(self):
         return sum(map(sum, self.passes))
+
+    def _pass(self, forward, xp, spans, prompt_lengths):
+        time.sleep(self.delay)
+        if self.faults:
+            raise self.faults.pop()
+        self.passes.append([len(span.tokens) for span in spans])
+        outputs = forward(spans)
+        if not self.tokens:
+            return outputs
+        return [
+            logits + xp.array(self._favour(logits.shape, span.state.length - prompt_lengths[span.state]))
+            for span, logits in zip(spans, outputs, strict=True)
+        ]
+
+    def _favour(self, shape, last_place):
+        """Return what to add to logits whose last row predicts this place in the reply."""
+        favour = np.zeros(shape, np.float32)
+        for row in range(shape[0]):
+            place = last_place - (shape[0] - 1 - row)
+            if 0 <= place < len(self.tokens):
+                favour[row, self.tokens[place]] = 1000
+        return favour

@@ -10,11 +10,9 @@ import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
-
-import anthropic
-import openai
 
 from warmlm.inference.catalog import Catalog
 from warmlm.server import in_background, listening
@@ -39,8 +37,18 @@ def wait_until(condition, seconds=60):
 class Client:
     def __init__(self, url):
         self.url, self.address = url, (urlsplit(url).hostname, urlsplit(url).port)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=url, api_key="key", max_retries=0)
+
+    @cached_property
+    def openai(self):
+        import openai  # the SDKs take seconds to import and to set up, and most tests don't use them
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key="key", max_retries=0)
 
     def send(self, method, path, body=None, headers=None):
         link = http.client.HTTPConnection(*self.address, timeout=120)
@@ -94,17 +102,18 @@ def joined(chunks, field="content"):
 @contextmanager
 def in_process(model, start=True, **options):
     settings = Settings(model=str(model), **{"port": 0, "cache_disk": 0, **options})
-    host = Catalog(settings)
+    catalog = Catalog(settings)
     try:
-        with in_background(listening(settings, host)) as url:
+        with in_background(listening(settings, catalog)) as url:
             client = Client(url)
-            client.host = host
+            client.catalog = catalog
             if start:
-                host.start()
-                client.served = host.loaded.result()
+                catalog.start()
+                catalog.ready.result()
+                client.served = catalog.main
             yield client
     finally:
-        host.stop()
+        catalog.stop()
 
 
 def warmlm(*arguments, **environment):

@@ -13,7 +13,7 @@ _OPEN_FILES = 4096  # room for every connection that the listener allows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("positional", nargs="?", metavar="MODEL", help=f"a Hub id or a folder ({DEFAULT_MODEL})")
+    parser.add_argument("positional", nargs="*", metavar="MODEL", help=f"Hub ids, folders or files ({DEFAULT_MODEL})")
     add_flags(parser)
 
 

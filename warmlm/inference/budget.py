@@ -1,65 +1,146 @@
-"""Keeps the process within --memory-limit: what the weights may take, and what they leave for KV."""
+"""The one memory budget of the process: weights, KV in use and prefix caches, for all its models."""
+
+from collections.abc import Callable
+from typing import Protocol
 
 from warmlm import machine
-from warmlm.errors import StartupError
-from warmlm.inference.job import Sequence
-from warmlm.inference.kv.footprint import Footprint
+from warmlm.errors import RequestError
 
-_LEAST_CONTEXT = 256  # tokens; with room for fewer, a model is of no use
 _UNMEASURED_BYTES = 512 * 2**20  # for Python and the tokenizer, where the system does not say
-_HEADROOM = 256  # tokens reserved ahead of a reply
-_ONE_STEP = 66  # the most tokens that passes in flight can add
 
 
-def room_beside(weight_bytes: int, limit: int, *, loaded: bool) -> int:
-    """What is left for KV, in use and at rest."""
-    margin = 128 * 2**20 + limit // 16  # for activations, request bodies and the disk's queue
-    if (own := machine.own_bytes()) is None:
-        return limit - margin - weight_bytes - _UNMEASURED_BYTES
-    return limit - margin - (max(own, weight_bytes) if loaded else own + weight_bytes)  # `own` lacks a GPU's memory
-
-
-def refuse_if_too_large(name: str, weight_bytes: int, limit: int, bits: int | None) -> None:
-    if (room := room_beside(weight_bytes, limit, loaded=False)) <= 0:
-        smaller = "pick a smaller model" if bits and bits <= 4 else "use --quantize 4"
-        raise StartupError(
-            f"{name} has {_size(weight_bytes)} of weights, and a memory limit of {_size(limit)} has room for "
-            f"{_size(max(0, room + weight_bytes))}; {smaller}, share it with --workers, or raise --memory-limit."
-        )
-
-
-def context_within(name: str, footprint: Footprint, pool: int, context: int) -> int:
-    fitting = footprint.tokens_within(pool, context)
-    if fitting < min(context, _LEAST_CONTEXT):
-        raise StartupError(f"{name} leaves no memory for a conversation; use --quantize 4, or raise --memory-limit.")
-    return fitting
-
-
-class Reservations:
-    """A sequence reserves its prompt and a little more, and tops that up as it grows. Its cap costs nothing."""
-
-    def __init__(self, footprint: Footprint, pool: int, running: list[Sequence]) -> None:
-        self._footprint, self.pool, self._running = footprint, pool, running
+class Cache(Protocol):
+    """Memory that is given up whenever something else needs it."""
 
     @property
-    def nbytes(self) -> int:
-        return sum(self._footprint.of(each.reserved) for each in list(self._running) if each.reserved)
+    def nbytes(self) -> int: ...
 
-    def reserve(self, sequence: Sequence) -> bool:
-        """Covers its next step. One that is alone always fits, since the context was cut to the pool."""
-        final, before = len(sequence.prompt.tokens) + sequence.limit, sequence.reserved
-        if before >= min(final, len(sequence.tokens) + _ONE_STEP):
-            return True
-        sequence.reserved = min(final, len(sequence.tokens) + _HEADROOM)
-        if self.nbytes > max(self.pool, self._footprint.of(sequence.reserved)):
-            sequence.reserved = before
-        return sequence.reserved > before
-
-    def top_up(self) -> Sequence | None:
-        """Gives the sequence that must make way, if not all can go on: the youngest, so that the oldest ends."""
-        holders = sorted((each for each in self._running if each.reserved), key=lambda each: each.number)
-        return None if all(map(self.reserve, holders)) else holders[-1]
+    def fit(self, nbytes: int) -> None:
+        """Evict down to this size, and stay within it."""
 
 
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.1f} GB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MB"
+class MemoryBudget:
+    """Each model has an account. What the process holds beside them is measured at every load and unload.
+
+    `unload_idle` unloads one idle model other than the given account's, and returns False if there is none.
+    """
+
+    def __init__(self, unload_idle: Callable[["MemoryAccount"], bool] = lambda account: False) -> None:
+        self.unload_idle = unload_idle
+        self.accounts: list[MemoryAccount] = []  # the most recently used first
+        self.overhead = 0  # Python, the libraries and the tokenizers
+        self._bare_overhead = 0
+
+    def open_account(self, usable: int, *, evictable: bool = False) -> "MemoryAccount":
+        """Open an account for a model that wants the whole process kept within `usable` bytes."""
+        account = MemoryAccount(self, usable, evictable)
+        self.accounts.append(account)
+        return account
+
+    def measure(self) -> None:
+        resident = machine.own_bytes() or _UNMEASURED_BYTES
+        if not any(account.weights for account in self.accounts):
+            self.overhead = resident
+            self._bare_overhead = resident
+        else:
+            # Weights on a GPU, or in a mapped file that is not read yet, are missing from the resident size.
+            counted = sum(account.weights + account.reserved + account.cached for account in self.accounts)
+            self.overhead = max(self._bare_overhead, resident - counted)
+
+    def fit_caches(self) -> None:
+        """Give the prefix caches what weights and running sequences leave. The model used last is served first."""
+        taken = 0
+        for account in self.accounts:
+            if account.cache:
+                account.cache.fit(max(0, account.free - taken))
+                taken += account.cached
+
+
+class MemoryAccount:
+    """One model's part of the budget. It belongs to the inference thread."""
+
+    def __init__(self, budget: MemoryBudget, usable: int, evictable: bool) -> None:
+        self.budget = budget
+        self.usable = usable
+        self.evictable = evictable  # whether its model may be unloaded to make room for another
+        self.weights = 0
+        self.scratch = 0  # set aside for as long as the model is loaded
+        self.reserved = 0  # for the KV of running sequences
+        self.starved = False  # whether its latest reservation failed
+        self.cache: Cache | None = None
+        self._planned_beside: int | None = None
+
+    @property
+    def cached(self) -> int:
+        return self.cache.nbytes if self.cache else 0
+
+    @property
+    def free(self) -> int:
+        """The bytes that nothing but prefix caches are using."""
+        held = sum(account.weights + account.scratch + account.reserved for account in self.budget.accounts)
+        return self.usable - self.budget.overhead - held
+
+    @property
+    def pool(self) -> int:
+        """The bytes that this model's KV could have now, in use and cached."""
+        return self.free + self.reserved
+
+    @property
+    def greatest_pool(self) -> int:
+        """The same, once the other models are idle and those that may be unloaded are gone."""
+        others = self._others()
+        running = sum(other.reserved for other in others)
+        evictable = sum(other.weights + other.scratch for other in others if other.evictable)
+        return self.pool + running + evictable
+
+    @property
+    def _worth_waiting(self) -> bool:
+        """Whether memory will free up: a sequence is running, or a model that is not stuck too may be unloaded."""
+        unloadable = any(other.evictable and other.weights and not other.starved for other in self._others())
+        return unloadable or any(account.reserved for account in self.budget.accounts)
+
+    def plan_context(self) -> int:
+        """Return the pool that the model's context is sized by. A sequence that runs alone is promised that much."""
+        self._planned_beside = sum(other.weights for other in self._others() if not other.evictable)
+        return self.greatest_pool
+
+    def reserve(self, nbytes: int, *, alone: bool = False) -> bool:
+        """Try to have `nbytes` in all for running sequences, unloading idle models if that helps."""
+        while self.reserved < nbytes > self.pool and self.budget.unload_idle(self):
+            pass
+        fits = nbytes <= max(self.pool, self.reserved) or (alone and self._keeps_promise())
+        self.starved = not fits
+        if fits:
+            self.reserved = nbytes
+        return fits
+
+    def refuse_if_hopeless(self) -> None:
+        """After a reservation has failed, raise unless memory will free up."""
+        if not self._worth_waiting:
+            message = "the other models leave too little memory for this request; raise --memory-limit"
+            raise RequestError(message, status=503)
+
+    def mark_used(self) -> None:
+        accounts = self.budget.accounts
+        accounts.insert(0, accounts.pop(accounts.index(self)))
+
+    def clear(self) -> None:
+        """Note that the model is unloaded."""
+        self.weights = 0
+        self.scratch = 0
+        self.reserved = 0
+        self.cache = None
+
+    def close(self) -> None:
+        self.budget.accounts.remove(self)
+
+    def _keeps_promise(self) -> bool:
+        """Tell whether the other models take no more than was planned, so that a shortfall is only measuring error."""
+        taken = sum(other.weights + other.reserved for other in self._others())
+        return taken <= (self._planned_beside or 0)
+
+    def _others(self) -> list["MemoryAccount"]:
+        return [account for account in self.budget.accounts if account is not self]
+
+
+from warmlm.models.fit import refuse_if_too_large as refuse_if_too_large, room_beside as room_beside  # noqa: E402, I001

@@ -1,6 +1,6 @@
 """What comes back from the inference thread. Every dialect turns these events into its own reply."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Logprob:
     token: int
     value: float
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens at this position, with their log-probabilities
+    top: Sequence[tuple[int, float]]  # the likeliest tokens at this position, with their log-probabilities
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,12 @@ class Embedding:
     vector: "NDArray[np.float32]"
 
 
+@dataclass(frozen=True)
+class Score:
+    choice: int  # the index of the document
+    value: float
+
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -85,7 +91,7 @@ class Failure:
 
 
 # A request's last event is its `Usage` or a `Failure`.
-Event = Text | Reasoning | Call | PromptScores | Embedding | Finish | Usage | Failure
+Event = Text | Reasoning | Call | PromptScores | Embedding | Score | Finish | Usage | Failure
 
 # A sink is called on the inference thread, so it must not block.
 Sink = Callable[[Event], None]

@@ -45,7 +45,8 @@ class Totals:
 
 class Metrics:
     def __init__(self) -> None:
-        self._lock, self._totals = threading.Lock(), Totals()
+        self._lock = threading.Lock()
+        self._totals = Totals()
         self.generated = 0  # tokens, as they come
 
     def record(self, outcome: str, usage: Usage, seconds: float, *, embeds: bool) -> None:

@@ -1,8 +1,8 @@
 """What can be asked of a model. Every dialect builds one of these requests."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from warmlm.chat.prompt import Prompt
 from warmlm.errors import RequestError
@@ -23,6 +23,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     repetition_context_size: int = 0  # the latest tokens that the repetition penalty counts; 0 is all
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    def updated(self, values: Mapping[str, Any]) -> "Sampling":
+        """Return a copy with these fields changed."""
+        return replace(self, **values)
 
 
 @dataclass(frozen=True)
@@ -98,10 +102,23 @@ class EmbedRequest:
 
     prompts: tuple[Prompt, ...]
     dimensions: int | None = None  # to cut the vectors to
+    noun: ClassVar[str] = "embeddings"
 
     @property
     def choices(self) -> int:
         return len(self.prompts)
 
 
-Request = GenerateRequest | EmbedRequest
+@dataclass(frozen=True)
+class ScoreRequest:
+    """Each prompt holds a query and one document, and gets one `Score`."""
+
+    prompts: tuple[Prompt, ...]
+    noun: ClassVar[str] = "scores"
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts)
+
+
+Request = GenerateRequest | EmbedRequest | ScoreRequest

@@ -1,81 +1,104 @@
-"""A model, as the dialects see it."""
+"""A model as the dialects see it: how to make its prompts, what it can do, and where its requests go."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from warmlm.chat.prompt import Prompter
+from warmlm.chat.prompt import Prompt, Prompter
+from warmlm.errors import RequestError
 from warmlm.inference.events import Sink
-from warmlm.inference.request import Request, Sampling
+from warmlm.inference.problem import Problem
+from warmlm.inference.request import GenerateRequest, Request, Sampling
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
-    from warmlm.inference.generator import Generator, Problem
+    from warmlm.inference.instance import ModelInstance
     from warmlm.inference.job import Job
-    from warmlm.inference.residence import Residence
     from warmlm.inference.sampling.grammar import Grammars
-    from warmlm.models.embedding import Recipe
+    from warmlm.models.embedding import EmbeddingRecipe
+    from warmlm.models.rerank import RerankRecipe
     from warmlm.models.vision.processor import Processor
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A loaded model, as the dialects see it."""
+    """Any thread may use it. It stays valid while its weights are unloaded, and a request brings them back."""
 
     name: str
-    engine: "Generator"
+    instance: "ModelInstance[Any]"
+    capabilities: tuple[str, ...]  # as /v1/models lists them
     prompter: Prompter
     grammars: "Grammars"
-    defaults: Sampling
     token_count: int  # ids below this are valid
-    kernels: str | None
-    mode: str
-    why_no_images: str = "this model reads only text"
+    truncate: bool  # whether input that is too long is cut, where a request does not say
+
+    defaults: Sampling  # for the values that a request leaves out
+    # For a request that sets none of temperature, top-p, top-k and min-p, when no flag or file does either.
+    house_sampling: Sampling | None = None
+
+    # Labels for /health.
+    kernels: str | None = None
+    runner: str | None = "graph"
+    mode: str = "baseline"
+
+    serves: type[Request] = GenerateRequest
+    refuse: Callable[[GenerateRequest], None] | None = None  # raises for what the engine can't honour
+    outside: bool = False  # whether another process generates
     images: "Processor | None" = None
-    embedding: "Recipe | None" = None
-    generates: bool = True  # not an embedding model that is served alone
+    why_no_images: str = "this model reads only text"
+    embedding: "EmbeddingRecipe | None" = None
+    reranking: "RerankRecipe | None" = None
 
     @property
-    def local(self) -> "Residence":
-        """The engine, for a caller that knows it to be ours."""
-        return cast("Residence", self.engine)
-
-    @property
-    def runner(self) -> str | None:
-        """The forward path, as /health gives it: "plan", "graph" or "remote". None with an outside engine."""
-        runner = getattr(getattr(self.engine, "_engine", None), "runner", None)
-        if self.mode == "socket":
-            return None
-        return "remote" if self.local._settings.workers else "plan" if getattr(runner, "plan", None) else "graph"
-
-    @property
-    def capabilities(self) -> tuple[str, ...]:
-        """As /v1/models lists them."""
-        if not self.generates:
-            return ("embeddings",)
-        able = {
-            "structured_output": self.mode not in ("diffusion", "socket"),
-            "vision": self.images is not None,
-            "diffusion": self.mode == "diffusion",
-        }
-        return ("chat", "completions", "tools", *filter(able.get, able))
+    def generates(self) -> bool:
+        return self.serves is GenerateRequest
 
     @property
     def loaded(self) -> bool:
-        return self.engine.loaded
+        return self.instance.engine is not None
 
     @property
-    def problem(self) -> "Problem | None":
-        return self.engine.problem
+    def problem(self) -> Problem | None:
+        return self.instance.problem
 
     @property
     def weight_bytes(self) -> int:
-        return self.local.engine.runner.weight_bytes
+        """The size of its weights in memory, which is 0 while it is unloaded."""
+        return self.instance.memory.weights
+
+    @property
+    def expires_in(self) -> float:
+        """The seconds for which it stays loaded if no request comes. They may be infinite."""
+        return self.instance.expires_in
 
     def stats(self) -> dict[str, int]:
-        return self.engine.figures()
+        return self.instance.stats()
 
-    def submit(self, request: Request, sink: Sink) -> "Job":
-        return self.engine.submit(request, sink)
+    def submit(self, request: Request, sink: Sink) -> "Job[Any]":
+        """Queue a request. Its events go to `sink`, on the inference thread."""
+        if not isinstance(request, self.serves):
+            raise RequestError("no model that can do this is served here", "model")
+        if not all(prompt.tokens for prompt in request.prompts):
+            raise RequestError("the prompt has no tokens, so the model has nothing to go on from")
+        if self.refuse and isinstance(request, GenerateRequest):
+            self.refuse(request)
+        return self.instance.submit(request, sink)
+
+    def prefill_when_idle(self, prompt: Prompt) -> None:
+        """Have a prompt that is likely to come computed and cached, while no client is waiting."""
+        if self.loaded and not self.problem:
+            request = GenerateRequest((replace(prompt, grammar=None),), Sampling(temperature=0), max_tokens=0)
+            self.instance.submit(request, lambda event: None, background=True)
+
+    def load(self) -> Future[None]:
+        """Have the weights loaded now. The future fails with a `StartupError` if they can't be."""
+        return self.instance.request_load()
+
+    def keep_alive(self, seconds: float) -> None:
+        """Unload the model once it has been idle this long: at once for 0, and never for infinity."""
+        self.instance.set_keep_alive(seconds)
 
     def configure_disk(self, settings: Settings) -> int:
-        return self.local.configure_disk(settings)
+        """Switch to the disk cache of these settings, and return how many conversations it holds."""
+        return self.instance.use_disk(settings)

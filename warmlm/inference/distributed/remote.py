@@ -90,11 +90,11 @@ class RemoteStore(KVStore):
         state.move_to(hit.length)
         return state
 
-    def keep(self, tokens: list[int], state: SequenceCache, *, snapshot: bool = False) -> None:
+    def keep(self, tokens: list[int], state: SequenceCache, *, snapshot: bool = False, wait: bool = True) -> None:
         super().keep(tokens, state, snapshot=snapshot)
         _remote(state).tell("keep", snapshot=snapshot)
 
-    def release(self, tokens: list[int], state: SequenceCache) -> None:
+    def release(self, tokens: list[int], state: SequenceCache, *, wait: bool = True) -> None:
         super().keep(tokens, state, snapshot=True)
         _remote(state).tell("release")
 

@@ -1,23 +1,23 @@
-"""Runs the engine over a group, and forms the group again when it is lost."""
+"""The engine of a model that several machines share. It forms their group again when that is lost."""
 
 import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 
 from warmlm.errors import StartupError
+from warmlm.inference.budget import MemoryBudget
 from warmlm.inference.distributed.group import Group, GroupLost
 from warmlm.inference.distributed.link import Message
 from warmlm.inference.distributed.remote import RemoteRunner, RemoteStore
-from warmlm.inference.engines.decode.cost_model import Pacing
-from warmlm.inference.engines.decode.engine import Engine
-from warmlm.inference.engines.decode.parts import Resident, lookup_drafter
-from warmlm.inference.engines.decode.scheduler import Scheduler
-from warmlm.inference.generator import Problem, Stepper
+from warmlm.inference.engines.base import Engine, EngineContext
+from warmlm.inference.engines.decode.engine import DecodeEngine
+from warmlm.inference.engines.decode.parts import DecodeParts, lookup_drafter
 from warmlm.inference.kv.footprint import Footprint
-from warmlm.settings import Settings
+from warmlm.inference.problem import Problem
+from warmlm.inference.request import GenerateRequest
+from warmlm.models.checkpoint import Checkpoint
 
 log = logging.getLogger("warmlm")
 
@@ -25,62 +25,75 @@ _RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 30.0  # for a group that answers but can't load, since each try costs every machine
 
 
-class Root(Stepper):
+class TensorParallelEngine(Engine):
+    """Runs a decode engine whose runner and prefix cache stand in for those in the ranks."""
+
     def __init__(
         self,
-        settings: Settings,
-        folder: Path,
-        scheduler: Scheduler,
-        wake: Callable[[], None],
-        make_engine: Callable[[Resident, int], Engine],  # the number is the memory for KV
+        checkpoint: Checkpoint,
+        context: EngineContext[GenerateRequest],
+        build_engine: Callable[[DecodeParts, EngineContext[GenerateRequest]], DecodeEngine],
     ) -> None:
-        self._settings, self._scheduler, self._wake, self._make_engine = settings, scheduler, wake, make_engine
-        self._new_group, self._closing = partial(Group, settings, folder, wake), threading.Event()
+        self._checkpoint = checkpoint
+        self._context = context
+        self._build_engine = build_engine
+        self._closing = threading.Event()
         self._problem: Problem | None = None  # while there is no engine
         self._formed: list[Message] | None = None  # from the thread that forms the group again
         self._group = self._new_group()
         try:
-            self._engine: Engine | None = self._engine_for(self._group.form())
+            self._engine: DecodeEngine | None = self._engine_for(self._group.form())
         except BaseException as error:
             self._group.close()
             raise StartupError(f"{error}.") if isinstance(error, GroupLost) else error from None
 
     @property
+    def busy(self) -> bool:
+        return self._engine is not None and self._engine.busy
+
+    @property
     def problem(self) -> Problem | None:
         return self._problem or self._group.problem
 
-    def figures(self) -> dict[str, int]:
+    def stats(self) -> dict[str, int]:
         engine = self._engine
-        return engine.figures() if engine else {}
+        return engine.stats() if engine else {}
 
     def step(self) -> bool:
         if self._formed:
-            shares, self._formed = self._formed, None
-            self._engine, self._problem = self._engine_for(shares), None
-        if self._engine and (problem := self._group.problem):
+            self._engine = self._engine_for(self._formed)
+            self._formed = None
+            self._problem = None
+        problem = self._group.problem
+        if self._engine and problem:
             log.error("%s; forming the group again", problem.reason)
-            self._problem, self._engine = problem, None
-            for sequence in self._scheduler.running:
+            for sequence in self._engine.scheduler.sequences:
                 sequence.job.fail(GroupLost(problem))
-            self._scheduler.running.clear()
+            self._problem = problem
+            self._engine = None
             threading.Thread(target=self._form_again, name="warmlm-group", daemon=True).start()
         if self._problem:
-            self._scheduler.fail_waiting(GroupLost(self._problem))
-        return bool(self._engine and self._engine.step())
+            self._context.queue.fail_all(GroupLost(self._problem))
+        return self._engine is not None and self._engine.step()
 
     def close(self) -> None:
         self._closing.set()
         self._group.close()
-        self._scheduler.running.clear()
+        for sequence in self._engine.scheduler.sequences if self._engine else ():
+            sequence.job.abandon()
+
+    def _new_group(self) -> Group:
+        return Group(self._context.settings, self._checkpoint.path, self._context.wake)
 
     def _form_again(self) -> None:
         wait = _RETRY_SECONDS
         while not self._closing.wait(wait):
-            group = self._group = self._new_group()
+            group = self._new_group()
+            self._group = group
             with suppress(OSError):  # such as no descriptors, or no memory, for a process
                 try:
                     self._formed = group.form()
-                    self._wake()
+                    self._context.wake()
                     return
                 except GroupLost as lost:
                     if lost.problem != self._problem and not self._closing.is_set():
@@ -89,22 +102,22 @@ class Root(Stepper):
             group.close()
             wait = min(2 * wait, _LONGEST_RETRY_SECONDS) if group.reached_all else _RETRY_SECONDS
 
-    def _engine_for(self, shares: list[Message]) -> Engine:
-        """Memory is counted as the machine with least of it would count."""
-        footprints = [Footprint(*share["footprint"]) for share in shares]
-        for member, share, footprint in zip(self._group.members, shares, footprints, strict=True):
+    def _engine_for(self, shards: list[Message]) -> DecodeEngine:
+        """Build the engine. It counts memory as the rank with room for the fewest tokens would."""
+        footprints = [Footprint(*shard["footprint"]) for shard in shards]
+        for member, shard, footprint in zip(self._group.members, shards, footprints, strict=True):
             log.info(
                 "%s holds %.0f MB of weights, and %.1f kB of KV a token (kernels %s)",
                 member.worker or "this machine",
-                share["weight_bytes"] / 1e6,
+                shard["weight_bytes"] / 1e6,
                 footprint.per_token / 1e3,
-                share["kernels"],
+                shard["kernels"],
             )
-        pools = [max(1, share["pool"]) for share in shares]
-        footprint, pool = min(
-            zip(footprints, pools, strict=True), key=lambda pair: pair[0].tokens_within(pair[1], 2**24)
-        )
-        runner = RemoteRunner(self._group, shares)
-        store = RemoteStore(self._group, runner, min(share["cache_tokens"] for share in shares), pool)
-        drafter = lookup_drafter(self._settings, runner.layout)
-        return self._make_engine(Resident(runner, store, Pacing(shares[0]["seconds"]), drafter, footprint, 0), pool)
+        pools = [max(1, shard["pool"]) for shard in shards]
+        tightest = min(range(len(shards)), key=lambda rank: footprints[rank].tokens_within(pools[rank], 2**24))
+        runner = RemoteRunner(self._group, shards)
+        store = RemoteStore(self._group, runner, min(shard["cache_tokens"] for shard in shards), pools[tightest])
+        drafter = lookup_drafter(self._context.settings, runner.layout)
+        on_gpu = all(shard["kernels"] in ("metal", "cuda") for shard in shards)
+        parts = DecodeParts(runner, store, drafter, footprints[tightest], shards[0]["seconds"], on_gpu)
+        return self._build_engine(parts, replace(self._context, memory=MemoryBudget().open_account(pools[tightest])))

@@ -1,1 +1,1 @@
-"""Each kind of model has an engine, which turns queued requests into events, one short step at a time."""
+"""An engine serves one loaded model's jobs. `base.Engine` is all that the model manager knows of it."""

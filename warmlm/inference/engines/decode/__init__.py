@@ -1,1 +1,1 @@
-"""Autoregressive decoding, with continuous batching, chunked prefill and speculative decoding."""
+"""Autoregressive decoding, with continuous batching, chunked prefill, prefix caching and speculative decoding."""

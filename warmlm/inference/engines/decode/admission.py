@@ -1,98 +1,66 @@
-"""Takes a choice from the queue to a sequence that can run, with all that the cache has for it."""
+"""Makes a sequence of each choice that the scheduler admits."""
 
-from bisect import insort
-from collections.abc import Callable
+from dataclasses import replace
 
-from warmlm.cache.prefix_cache import Hit
-from warmlm.cache.respell import find_edits
+from warmlm.cache.respell import Edit, apply_edits, find_edits, move_positions
+from warmlm.chat.prompt import Prompt
 from warmlm.chat.vocabulary import Vocabulary
-from warmlm.inference.budget import Reservations
-from warmlm.inference.engines.decode.scheduler import Scheduler
-from warmlm.inference.job import Job, Sequence, respelled
+from warmlm.inference.engines.decode.sequence import Sequence, SequenceKV
+from warmlm.inference.job import Job
 from warmlm.inference.kv.store import KVStore
-from warmlm.inference.runners.graph import Runner
+from warmlm.inference.request import GenerateRequest
+from warmlm.inference.runners.base import Runner
 from warmlm.inference.sampling.sampler import Sampler
 from warmlm.inference.sampling.stop import StopDetector
 
-_WORTH_WAITING = 16  # tokens that another request is about to compute
 
+class SequenceFactory:
+    def __init__(self, runner: Runner, store: KVStore, vocabulary: Vocabulary, context_length: int) -> None:
+        self._runner = runner
+        self._store = store
+        self._vocabulary = vocabulary
+        self._context_length = context_length
 
-class Admission:
-    def __init__(
-        self,
-        runner: Runner,
-        store: KVStore,
-        scheduler: Scheduler,
-        reservations: Reservations,
-        vocabulary: Vocabulary,
-        context: int,
-        wake: Callable[[], None],
-    ) -> None:
-        self._runner, self._store, self._scheduler = runner, store, scheduler
-        self._reservations = reservations
-        self._vocabulary, self._context, self._wake = vocabulary, context, wake
+    def __call__(self, job: Job[GenerateRequest], choice: int) -> Sequence:
+        request = job.request
+        prompt_index, sibling = divmod(choice, request.n)
+        if sibling == 0:
+            job.prompts[prompt_index] = self._spelled_as_cached(job.prompts[prompt_index])
+        prompt = job.prompts[prompt_index]
 
-    def sequence_for(self, job: Job, choice: int) -> Sequence:
-        request, (index, sibling) = job.request, divmod(choice, job.request.n)
-        prompt = job.prompts[index]
-        if prompt.replies and not sibling:
-            edits = find_edits(prompt.key, prompt.replies, self._store.cache.roots, self._vocabulary.text_bytes_of)
-            if edits and len((edited := respelled(prompt, edits)).tokens) < self._context:
-                prompt = job.prompts[index] = edited
-        room = self._context - len(prompt.tokens)
+        constraint = request.constraint.copy() if request.constraint else None
+        sampler = Sampler(self._runner.xp, request.sampling, sibling, prompt.tokens, self._runner.width, constraint)
         closing = prompt.reply_format.end_of_thinking if request.thinking_budget else ""
         return Sequence(
-            job,
-            choice,
-            prompt,
-            list(prompt.tokens),
-            request.reply_limit(room),
-            Sampler(
-                self._runner.xp,
-                request.sampling,
-                sibling,
-                prompt.tokens,
-                self._runner.width,
-                request.constraint and request.constraint.copy(),
-            ),
-            StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink),
-            list(prompt.checkpoints) if self._runner.layout.needs_snapshots else [],
-            self._vocabulary.encode_continuation(closing) if closing else [],
+            job=job,
+            choice=choice,
+            prompt=prompt,
+            tokens=list(prompt.tokens),
+            limit=request.reply_limit(self._context_length - len(prompt.tokens)),
+            sampler=sampler,
+            detector=StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink),
+            end_of_thinking=self._vocabulary.encode_continuation(closing) if closing else [],
+            kv=SequenceKV(list(prompt.checkpoints) if self._runner.layout.needs_snapshots else []),
         )
 
-    def start(self, sequence: Sequence) -> bool:
-        """Gives the sequence its state. False while it waits for the disk, or for a request with the same prefix."""
-        while not sequence.state:
-            if sequence.scoring:
-                sequence.hit, sequence.prompt_scores = Hit(), []
-            elif not sequence.hit:
-                if self._waits_for_leader(sequence):
-                    return False
-                sequence.hit = self._store.find(sequence.key, self._wake)
-            self.fit_cache()  # after the look-up, whose hit keeps its rows
-            if not sequence.hit.ready:
-                return False
-            hit, sequence.hit = sequence.hit, None
-            sequence.state = self._store.resume(sequence.key, hit)
-        sequence.kept, sequence.reserved = hit.length, max(sequence.reserved, sequence.state.longest)
-        sequence.job.note_start(sequence, hit)
-        return True
+    def _spelled_as_cached(self, prompt: Prompt) -> Prompt:
+        """Spell past replies with the tokens that the model wrote, where the tokenizer splits their text otherwise."""
+        if not prompt.replies:
+            return prompt
+        edits = find_edits(prompt.key, prompt.replies, self._store.cache.roots, self._vocabulary.text_bytes_of)
+        if not edits:
+            return prompt
+        respelled = _respelled(prompt, edits)
+        return respelled if len(respelled.tokens) < self._context_length else prompt
 
-    def fit_cache(self) -> None:
-        """The cache has the memory that running sequences leave."""
-        self._store.fit(max(0, self._reservations.pool - self._reservations.nbytes))
 
-    def _waits_for_leader(self, sequence: Sequence) -> bool:
-        leader, shared = self._scheduler.leader_of(sequence)
-        cache, layout = self._store.cache, self._runner.layout
-        if not (leader and layout.known and cache.can_hold(shared)):
-            return False
-        gain = shared - cache.resumable(sequence.key[:shared])
-        if gain < (1 if leader.job is sequence.job else _WORTH_WAITING):
-            return False
-        if leader.state and leader.computed >= shared:
-            self._store.keep(leader.key, leader.state)
-            return False
-        if layout.needs_snapshots and shared not in leader.checkpoints:
-            insort(leader.checkpoints, shared)
-        return True
+def _respelled(prompt: Prompt, edits: tuple[Edit, ...]) -> Prompt:
+    images = (replace(placed, start=move_positions([placed.start], edits)[0]) for placed in prompt.images)
+    return replace(
+        prompt,
+        tokens=apply_edits(prompt.tokens, edits),
+        message_ends=tuple(move_positions(prompt.message_ends, edits)),
+        checkpoints=tuple(move_positions(prompt.checkpoints, edits)),
+        replies=(),
+        images=tuple(images),
+    )

@@ -1,106 +1,199 @@
-"""Shares out time. What passes cost is learnt as they run, and sizes prefill chunks and drafts."""
+"""Learns what forward passes cost as they run, and sizes prefill chunks and drafts by that."""
 
 import math
-import time
+from collections import deque
 from collections.abc import Callable, Sequence
 
 _CHUNK_SECONDS = 1.0  # the longest that a cancel or a new request waits behind a prefill
+_BACKGROUND_CHUNK_SECONDS = 0.25
 _CHUNK_STEPS = 6  # the pause that a prefill may cause a stream, in that stream's usual steps
+_LEAST_CPU_CHUNK = 2
+_LEAST_GPU_CHUNK = 256  # fewer rows don't fill a GPU
+_TELLING_ROWS = 16
 _MAX_DRAFTED = 64  # tokens in one pass
 _WORTHWHILE = 1.04  # a draft's expected gain must beat the estimate's noise
-_PREFILL_MARGIN = 0.95
-_STALE_STEPS = 200
-_KNOTS = 9  # the cost curve has one at each power of two
-_PRIOR_ROW_COST = 0.1  # of a one-row step, for each further row
 
 
-class Pacing:
-    def __init__(self, step_seconds: float) -> None:
-        """`step_seconds` is a first guess at a one-token pass."""
-        self._token_seconds = step_seconds
-        # Logarithms: of a one-row step's time, and of how much longer 2 ** index rows take.
-        self._base = math.log(step_seconds)
-        self._prior = [math.log(1 + _PRIOR_ROW_COST * (2**index - 1)) for index in range(_KNOTS)]
-        self._curve = list(self._prior)
-        self._steps = 0
-        self._tried = [0] * _KNOTS  # the step at which each was last measured
+class CostModel:
+    """`step_seconds` is a first guess at a pass over one token, and `max_rows` the most that a chunk may have."""
+
+    def __init__(self, step_seconds: float, max_rows: int, *, on_gpu: bool = False) -> None:
+        self._max_rows = max_rows
+        self._on_gpu = on_gpu
+        self._prefill = _PrefillLine(step_seconds)
+        self._decode = _DecodeCurve(step_seconds)
+        self._verifying = _Surcharge()
+        self._least_row_seconds = step_seconds
+
+    def observe_prefill(self, rows: int, seconds: float) -> None:
+        seconds = max(seconds, 1e-6)
+        self._prefill.observe(rows, seconds)
+        self._observe_row_cost(seconds / rows, telling=rows >= _TELLING_ROWS)
+
+    def observe_decode(self, rows: int, seconds: float, *, drafted: bool = False) -> None:
+        seconds = max(seconds, 1e-6)
+        if not drafted:
+            self._verifying.fade()
+        elif self._verifying.observe(seconds, expected=self.step_seconds(rows)):
+            return
+        self._observe_row_cost(seconds / rows, telling=False)
+        self._decode.observe(rows, seconds)
 
     def step_seconds(self, rows: int) -> float:
-        """No pass beats prefill's rate, which tells us what large ones cost before we have tried any."""
-        return max(self._on_curve(rows), _PREFILL_MARGIN * rows * self._token_seconds)
+        # No pass beats prefill's rate, which tells what large ones cost before any has been tried.
+        return max(self._decode.seconds(rows), 0.95 * rows * self._least_row_seconds)
 
-    def _on_curve(self, rows: int) -> float:
-        index, part = _between_knots(rows)
-        return math.exp(self._base + self._curve[index] * (1 - part) + self._curve[index + 1] * part)
-
-    def observe_step(self, rows: int, seconds: float) -> None:
-        self._steps += 1
-        self.observe_chunk(rows, seconds, full=False)
-        # Bounded, since a step that lost its core says little. The first steps are trusted more.
-        error = math.log(max(seconds, 1e-6) / self._on_curve(rows))
-        error = max(-1.0, min(0.4, error))
-        # A larger step's error is mostly the curve's, but the base must follow a growing context without one-row steps.
-        self._base += error * (max(0.2, 1 / self._steps) if rows == 1 else 0.04)
-        index, part = _between_knots(rows)
-        for knot in range(1, _KNOTS):
-            share = (1 - part) * (knot == index) + part * (knot == index + 1)
-            # A size that looked slow once would never be tried again, if its cost did not drift back.
-            self._tried[knot] = self._steps if share else self._tried[knot]
-            stale = self._steps - self._tried[knot] > _STALE_STEPS
-            drift = 0.002 * min(0, self._prior[knot] - self._curve[knot]) * stale
-            self._curve[knot] = max(self._curve[knot - 1], self._curve[knot] + 0.4 * share * error + drift)
-
-    def chunk_tokens(self, decoding: int) -> int:
-        seconds = min(_CHUNK_SECONDS, _CHUNK_STEPS * self.step_seconds(decoding)) if decoding else _CHUNK_SECONDS
-        return max(2, int(seconds / self._token_seconds))
-
-    def observe_chunk(self, rows: int, seconds: float, *, full: bool) -> None:
-        """A chunk that was short for lack of tokens is mostly overhead, and can only be good news."""
-        each = max(seconds, 1e-6) / rows
-        if each < self._token_seconds:
-            self._token_seconds = each
-        elif full:
-            self._token_seconds = math.sqrt(self._token_seconds * each)
+    def chunk_tokens(self, decoding: int, *, background: bool = False) -> int:
+        """Return how many prompt tokens the next pass should take, beside this many decoding sequences."""
+        if decoding:
+            seconds = min(_CHUNK_SECONDS, _CHUNK_STEPS * self.step_seconds(decoding))
+        elif background:
+            seconds = _BACKGROUND_CHUNK_SECONDS
+        elif self._on_gpu:
+            return self._max_rows
+        else:
+            seconds = _CHUNK_SECONDS
+        least = _LEAST_GPU_CHUNK if self._on_gpu else _LEAST_CPU_CHUNK
+        return min(self._max_rows, max(least, self._prefill.rows_within(seconds)))
 
     def draft_lengths(self, chances: Sequence[Sequence[float]], drafting: Callable[[int], float]) -> list[int]:
-        """The lengths that give the most tokens a second.
+        """Return the draft lengths that give the most tokens a second.
 
         `chances[s][i]` is the chance that sequence s accepts more than i drafted tokens, and
         `drafting(n)` is the time that it takes to draft n tokens for each.
         """
-        lengths = [0] * len(chances)
-        best, expected = list(lengths), float(len(chances))
+        sequences = len(chances)
+        lengths = [0] * sequences
         offers = sorted(((chance, index) for index, each in enumerate(chances) for chance in each), reverse=True)
-        best_rate = _WORTHWHILE * expected / self.step_seconds(len(chances)) if offers else 0
-        for count, (chance, index) in enumerate(offers[:_MAX_DRAFTED], 1):
+        if not offers:
+            return lengths
+        expected_tokens = float(sequences)
+        best_lengths = list(lengths)
+        best_rate = _WORTHWHILE * expected_tokens / self.step_seconds(sequences)
+        for drafted, (chance, index) in enumerate(offers[:_MAX_DRAFTED], 1):
             lengths[index] += 1
-            expected += chance
-            if (rate := expected / (self.step_seconds(len(chances) + count) + drafting(max(lengths)))) > best_rate:
-                best, best_rate = list(lengths), rate
-        return best
+            expected_tokens += chance
+            seconds = self.step_seconds(sequences + drafted) + self._verifying.seconds + drafting(max(lengths))
+            if expected_tokens / seconds > best_rate:
+                best_lengths = list(lengths)
+                best_rate = expected_tokens / seconds
+        return best_lengths
+
+    def _observe_row_cost(self, seconds: float, *, telling: bool) -> None:
+        """Follow the best rate of any pass. A short pass is mostly overhead, and so can only be good news."""
+        if seconds < self._least_row_seconds:
+            self._least_row_seconds = seconds
+        elif telling:
+            self._least_row_seconds = math.sqrt(self._least_row_seconds * seconds)
 
 
-class TimeShare:
-    """Gives side work, which comes in slices, as much time as the main work takes while there is both."""
+class _PrefillLine:
+    """A prefill pass's time as `fixed + per_row * rows`, fitted to the latest passes.
+
+    Latent attention has a large fixed term, since each pass of several tokens expands the whole KV cache.
+    Without that term, every slow pass would call for a smaller chunk, which would be no quicker.
+    """
+
+    _FORGETTING = 0.6  # the weight of a pass, against the one after it
+    _DOUBT = 0.01  # pulls the fixed term to 0 while the passes are too alike in size to show one
+    _USEFUL_SHARE = 3  # a chunk's rows take at least this many times the fixed term
+    _GROWTH = 1.5
+
+    def __init__(self, step_seconds: float) -> None:
+        self.fixed = 0.0
+        self.per_row = step_seconds
+        self._passes: deque[tuple[int, float]] = deque(maxlen=12)
+
+    def rows_within(self, seconds: float) -> int:
+        """Return the rows that fit in this time, or more if the fixed term would otherwise take too much of it."""
+        in_time = (seconds - self.fixed) / self.per_row
+        worthwhile = self._USEFUL_SHARE * self.fixed / self.per_row
+        # Chunks overrun their time only step by step, since noise can look like a fixed term.
+        largest = max((rows for rows, _ in self._passes), default=0)
+        return int(max(in_time, min(worthwhile, self._GROWTH * largest + 1)))
+
+    def observe(self, rows: int, seconds: float) -> None:
+        self._passes.append((rows, seconds))
+        # Least squares on the relative error, in which a pass is the point (1 / seconds, rows / seconds).
+        sum_aa = self._DOUBT / seconds**2
+        sum_ab = 0.0
+        sum_bb = 0.0
+        sum_a = 0.0
+        sum_b = 0.0
+        for age, (count, taken) in enumerate(reversed(self._passes)):
+            weight = self._FORGETTING**age
+            a = 1 / taken
+            b = count / taken
+            sum_aa += weight * a * a
+            sum_ab += weight * a * b
+            sum_bb += weight * b * b
+            sum_a += weight * a
+            sum_b += weight * b
+        fixed = (sum_a * sum_bb - sum_b * sum_ab) / (sum_aa * sum_bb - sum_ab**2)
+        self.fixed = min(max(0.0, fixed), 0.9 * min(taken for _, taken in self._passes))
+        self.per_row = (sum_b - self.fixed * sum_ab) / sum_bb
+
+
+class _DecodeCurve:
+    """A decoding pass's time by its rows: a base for one row, times a curve with a knot at each power of two.
+
+    Both are kept as logarithms.
+    """
+
+    _KNOTS = 9
+    _PRIOR_ROW_COST = 0.1  # of a one-row pass, for each further row
+    _STALE_STEPS = 200
+
+    def __init__(self, step_seconds: float) -> None:
+        self._base = math.log(step_seconds)
+        self._prior = [math.log(1 + self._PRIOR_ROW_COST * (2**knot - 1)) for knot in range(self._KNOTS)]
+        self._curve = list(self._prior)
+        self._steps = 0
+        self._measured_at = [0] * self._KNOTS
+
+    def seconds(self, rows: int) -> float:
+        knot, part = self._between_knots(rows)
+        return math.exp(self._base + self._curve[knot] * (1 - part) + self._curve[knot + 1] * part)
+
+    def observe(self, rows: int, seconds: float) -> None:
+        self._steps += 1
+        # The error is bounded, since a pass that lost its core says little.
+        error = max(-1.0, min(0.4, math.log(seconds / self.seconds(rows))))
+        # A larger pass's error is mostly the curve's, but the base must still follow a growing context.
+        self._base += error * (max(0.2, 1 / self._steps) if rows == 1 else 0.04)
+        below, part = self._between_knots(rows)
+        shares = {below: 1 - part, below + 1: part}
+        for knot in range(1, self._KNOTS):
+            change = 0.0
+            if shares.get(knot):
+                self._measured_at[knot] = self._steps
+                change = 0.4 * shares[knot] * error
+            elif self._steps - self._measured_at[knot] > self._STALE_STEPS:
+                # A size that looked slow once would never be tried again, if its cost did not drift back.
+                change = 0.002 * min(0, self._prior[knot] - self._curve[knot])
+            self._curve[knot] = max(self._curve[knot - 1], self._curve[knot] + change)
+
+    def _between_knots(self, rows: int) -> tuple[int, float]:
+        place = math.log2(rows)
+        knot = min(int(place), self._KNOTS - 2)
+        return knot, place - knot
+
+
+class _Surcharge:
+    """What verifying any draft costs beyond its rows. It is 0 but for models whose passes have a large fixed term."""
+
+    _FADING = 0.998  # at each pass without a draft, so that drafting is tried again in the end
 
     def __init__(self) -> None:
-        self._credit = 0.0  # seconds
+        self.seconds = 0.0
+        self._last_excess = 0.0
 
-    def run(self, main: Callable[[], bool], side: Callable[[], bool]) -> bool:
-        """Each says whether it had work, and so does this."""
-        started = time.perf_counter()
-        if not main():
-            self._credit = 0.0
-            return side()
-        self._credit += time.perf_counter() - started
-        while self._credit > 0:
-            started = time.perf_counter()
-            worked = side()
-            self._credit = self._credit - (time.perf_counter() - started) if worked else 0.0
-        return True
+    def observe(self, seconds: float, expected: float) -> bool:
+        """Return True if the pass took far longer than its rows explain. It takes two in a row to be believed."""
+        excess = seconds - expected if seconds > 2 * expected else 0.0
+        self.seconds = min(excess, self._last_excess)
+        self._last_excess = excess
+        return excess > 0
 
-
-def _between_knots(rows: int) -> tuple[int, float]:
-    place = math.log2(rows)
-    index = min(int(place), _KNOTS - 2)
-    return index, place - index
+    def fade(self) -> None:
+        self.seconds *= self._FADING

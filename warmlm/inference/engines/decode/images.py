@@ -1,66 +1,79 @@
-"""Encodes the images that running sequences have yet to read, and keeps the results by content."""
+"""Runs the vision encoder for the images that sequences have yet to prefill, and caches the embeddings."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
-from warmlm.chat.messages import Image
-from warmlm.inference.job import Sequence
+from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.runners.encoder import Sliced
 from warmlm.models.vision.model import Features, ImageHalf
 from warmlm.models.vision.processor import Inputs
 
-KEPT_BYTES = 64 * 2**20
+_CACHED_BYTES = 64 * 2**20
 
 
-class Sight:
+@dataclass
+class _Encoding:
+    """An image on its way through the encoder. It stays after a cancel, for the client's retry."""
+
+    digest: bytes
+    pixels: Future[Inputs]
+    slices: Sliced[Features] | None = None
+
+
+class ImageEncoding:
     """An image whose KV is cached never comes here. One that follows other text than before does, and is found."""
 
     def __init__(self, encoder: ImageHalf) -> None:
-        self._encoder, self._helper = encoder, ThreadPoolExecutor(1, "warmlm-pixels")
-        self._kept: OrderedDict[bytes, Features] = OrderedDict()
-        self._image: Image | None = None  # in progress; it stays after a cancel, for the retry
-        self._inputs: Future[Inputs] | None = None
-        self._work: Sliced[Features] | None = None
+        self._encoder = encoder
+        self._pixel_thread = ThreadPoolExecutor(1, "warmlm-pixels")
+        self._cached: OrderedDict[bytes, Features] = OrderedDict()
+        self._current: _Encoding | None = None
         self.encoded = 0
 
-    def first_waiting(self, sequences: Iterable[Sequence]) -> Sequence | None:
-        """Hands out the features that are ready. Gives the oldest sequence that lacks some."""
-        waiting = []
+    def hand_out(self, sequences: Iterable[Sequence]) -> bool:
+        """Give sequences the cached embeddings that they lack. Return True if any got some."""
+        helped = False
         for sequence in sequences:
-            for image in _lacking(sequence):
-                if image.digest in self._kept:
-                    self._kept.move_to_end(image.digest)
-                    sequence.features[image.digest] = self._kept[image.digest]
-            if any(_lacking(sequence)):
-                waiting.append(sequence)
-        return min(waiting, key=lambda sequence: sequence.number, default=None)
+            for placed in sequence.images_to_encode():
+                digest = placed.image.digest
+                if digest in self._cached:
+                    self._cached.move_to_end(digest)
+                    sequence.features[digest] = self._cached[digest]
+                    helped = True
+        return helped
+
+    def first_waiting(self, sequences: Iterable[Sequence]) -> Sequence | None:
+        waiting = [sequence for sequence in sequences if any(sequence.images_to_encode())]
+        return min(waiting, key=lambda sequence: sequence.arrival, default=None)
 
     def step(self, sequence: Sequence, wake: Callable[[], None]) -> bool:
-        """Works on its next image. False while that waits for its pixels."""
-        image = next(_lacking(sequence))
-        if not (self._inputs and self._image and self._image.digest == image.digest):
-            self._image, self._work = image, None
-            self._inputs = self._helper.submit(self._encoder.processor.inputs_for, image)
-            self._inputs.add_done_callback(lambda _: wake())
-        if not self._inputs.done():
+        """Encode a slice of the sequence's next image. Return False while its pixels are still being prepared."""
+        image = next(sequence.images_to_encode()).image
+        if not self._current or self._current.digest != image.digest:
+            pixels = self._pixel_thread.submit(self._encoder.processor.inputs_for, image)
+            pixels.add_done_callback(lambda _: wake())
+            self._current = _Encoding(image.digest, pixels)
+        encoding = self._current
+        if not encoding.pixels.done():
             return False
-        inputs, self._inputs = self._inputs, None  # so that a failure starts afresh
-        self._work = self._work or self._encoder.encode(inputs.result())
+        self._current = None  # so that a failure starts afresh
+        encoding.slices = encoding.slices or self._encoder.encode(encoding.pixels.result())
         try:
-            next(self._work)
-            self._inputs = inputs
+            next(encoding.slices)
         except StopIteration as end:
-            sequence.features[image.digest] = self._kept[image.digest] = end.value
-            self._image = self._work = None
-            self.encoded += 1
-            while sum(features.nbytes for features in self._kept.values()) > KEPT_BYTES:
-                self._kept.popitem(last=False)
+            sequence.features[image.digest] = end.value
+            self._remember(image.digest, end.value)
+        else:
+            self._current = encoding
         return True
 
     def close(self) -> None:
-        self._helper.shutdown(cancel_futures=True)
+        self._pixel_thread.shutdown(cancel_futures=True)
 
-
-def _lacking(sequence: Sequence) -> Iterator[Image]:
-    return (placed.image for placed in sequence.unseen())
+    def _remember(self, digest: bytes, features: Features) -> None:
+        self.encoded += 1
+        self._cached[digest] = features
+        while sum(each.nbytes for each in self._cached.values()) > _CACHED_BYTES:
+            self._cached.popitem(last=False)

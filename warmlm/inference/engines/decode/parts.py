@@ -1,33 +1,38 @@
-"""Loads all that takes memory: the weights, their cache and the drafter."""
+"""Loads what a decode engine is made of: the runner, the prefix cache, the drafter and the vision encoder."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import mlx.core as mx
+from mlx import nn
 
 from warmlm.cache.folder import DRAFTS
 from warmlm.cache.prefix_cache import PrefixCache
 from warmlm.errors import StartupError
-from warmlm.inference.engines.decode.cost_model import Pacing
+from warmlm.inference.engines.base import EngineContext
 from warmlm.inference.engines.decode.speculative.base import Drafter
-from warmlm.inference.engines.decode.speculative.dflash import DFlashDrafter, TappedModel
+from warmlm.inference.engines.decode.speculative.dflash import DFlashDrafter, TargetWithDFlash
 from warmlm.inference.engines.decode.speculative.draft_model import ModelDrafter
 from warmlm.inference.engines.decode.speculative.lookup import LookupDrafter
 from warmlm.inference.kv.footprint import Footprint
-from warmlm.inference.kv.identity import files_digest, identity_of
+from warmlm.inference.kv.identity import identity_of
 from warmlm.inference.kv.state import Layout, SequenceCache
 from warmlm.inference.kv.store import KVStore
-from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.graph import Runner
-from warmlm.inference.runners.plan import PlanRunner
+from warmlm.inference.request import GenerateRequest
+from warmlm.inference.runners.base import LocalRunner, Runner, Span
+from warmlm.inference.runners.choose import choose_runner
 from warmlm.kernels.backend import Backend
-from warmlm.models.load import apply_adapter, build_model, is_dflash
+from warmlm.models.checkpoint import Checkpoint, Fingerprinted, files_digest
+from warmlm.models.kinds import Kind
+from warmlm.models.lora import apply_adapter, read_adapter
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
-    from warmlm.inference.engines.decode.images import Sight
+    from warmlm.inference.engines.decode.images import ImageEncoding
     from warmlm.models.vision.processor import Processor
 
 log = logging.getLogger("warmlm")
@@ -35,101 +40,152 @@ log = logging.getLogger("warmlm")
 _DRAFT_SHARE = 1 / 8  # of the cache's budgets, for a draft model's KV
 _CACHE_SHARE = 1 / 4  # of the memory that the weights leave
 _QUEUE_SHARE = 1 / 32  # of the memory limit, for KV on its way to the disk
+_IMAGE_BYTES = 384 * 2**20  # for decoding and encoding one image, and for the cached embeddings
 
 
 @dataclass(frozen=True)
-class Resident:
+class DecodeParts:
     runner: Runner
     store: KVStore
-    pacing: Pacing
-    drafter: Drafter | None
-    footprint: Footprint
-    weight_bytes: int
-    sight: "Sight | None" = None
+    drafter: Drafter
+    footprint: Footprint  # of one sequence, in the target and the draft model together
+    step_seconds: float  # of a pass over one token
+    on_gpu: bool = False
+    images: "ImageEncoding | None" = None
+
+    def close(self) -> None:
+        self.store.close()
+        self.drafter.close()
+        if self.images:
+            self.images.close()
 
 
-def load_resident(
-    settings: Settings,
-    folder: Path,
-    backend: Backend,
-    draft_folder: Path | None = None,
-    processor: "Processor | None" = None,
-) -> Resident:
-    """With a `processor`, the model reads images."""
+class PartsLoader:
+    """Loads the parts once. `draft` is a draft model or DFlash, and with a `processor` the model reads images."""
 
-    def open_store(
-        runner: Runner, probe: SequenceCache, name: str, files: str, share: float, subfolder: str = ""
-    ) -> KVStore:
-        cache = new_cache(runner, int(cache_budget(settings, target.weight_bytes) * share))
-        identity = identity_of(files, settings.quantize, backend.name, probe) if runner.layout.known else None
-        store = KVStore(runner, cache, identity, name, int(settings.memory_limit * _QUEUE_SHARE * share))
-        store.use_disk(settings.cache_root / subfolder, int(settings.cache_disk * share), settings.cache_entries)
-        return store
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        draft: Checkpoint | None,
+        processor: "Processor | None",
+        backend: Backend,
+        context: EngineContext[GenerateRequest],
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._draft = draft
+        self._processor = processor
+        self._backend = backend
+        self._context = context
+        self._settings = context.settings
+        self._sources: list[Fingerprinted] = [checkpoint]  # all the files that shape the target's KV
+        self._weight_bytes = 0
 
-    model = build_model(settings.model, folder, settings, overrides=settings.model_config, vision=bool(processor))
-    folders, sight, beside = [folder], None, 0
-    if processor:
-        from warmlm.inference.engines.decode.images import Sight
+    def load(self) -> DecodeParts:
+        settings = self._settings
+        model = self._context.load_model(self._checkpoint, vision=self._processor is not None)
+        model, images = self._split_off_vision(model)
+        if settings.adapter:
+            adapter = read_adapter(settings.adapter)
+            apply_adapter(model, adapter)
+            self._sources.append(adapter)
+        draft_model = self._draft if self._draft and self._draft.kind is not Kind.DRAFTER else None
+        if self._draft and not draft_model:
+            model = TargetWithDFlash(model, self._context.load_model(self._draft))
+            self._sources.append(self._draft)
+
+        runner = self._runner_for(model)
+        draft_runner = self._runner_for(self._context.load_model(draft_model)) if draft_model else None
+        probe, step_seconds = warm_up(runner)
+        footprint = runner.footprint(probe)
+        files = files_digest(self._sources, settings.model_config)
+        share = 1 - _DRAFT_SHARE if draft_runner else 1
+        store = self._open_store(runner, probe, settings.model_name, files, share, settings.cache_root)
+
+        drafter = lookup_drafter(settings, runner.layout)
+        if draft_model and draft_runner:
+            probe, _ = warm_up(draft_runner)
+            footprint += draft_runner.footprint(probe)
+            files = files_digest([draft_model])
+            own = self._open_store(
+                draft_runner, probe, settings.draft, files, _DRAFT_SHARE, settings.cache_root / DRAFTS
+            )
+            drafter = ModelDrafter(draft_runner, own, runner.width, _longest_draft(settings))
+        elif isinstance(model, TargetWithDFlash):
+            drafter = DFlashDrafter(model, runner, settings.block_size)
+        self._settle_memory(drafter)
+        return DecodeParts(runner, store, drafter, footprint, step_seconds, self._backend.device == mx.gpu, images)
+
+    def _split_off_vision(self, model: nn.Module) -> tuple[nn.Module, "ImageEncoding | None"]:
+        if not self._processor:
+            return model, None
+        from warmlm.inference.engines.decode.images import ImageEncoding
         from warmlm.models.vision.model import ImageHalf, LanguageHalf
 
-        encoder = ImageHalf(model, processor, backend)
-        model, sight, beside = LanguageHalf(model), Sight(encoder), encoder.weight_bytes
-    if settings.adapter:
-        apply_adapter(model, settings.adapter)
-        folders.append(settings.adapter)
-    if dflash := draft_folder if draft_folder and is_dflash(draft_folder) else None:
-        model = TappedModel(model, build_model(settings.draft, dflash, settings))
-        folders.append(dflash)
-    target = PlanRunner(model, backend)
-    small = (
-        PlanRunner(build_model(settings.draft, draft_folder, settings), backend)
-        if draft_folder and not dflash
-        else None
-    )
-    if not all(runner.layout.known for runner in (target, small) if runner):
-        if draft_folder:
-            raise StartupError(
-                "drafting needs a kind of cache that can be undone, and these models lack it; drop --draft."
-            )
-        log.warning("warmlm does not know this model's kind of cache, so it runs without prefix caching or drafts")
+        encoder = ImageHalf(model, self._processor, self._backend)
+        self._weight_bytes += encoder.weight_bytes
+        return LanguageHalf(model), ImageEncoding(encoder)
 
-    probe, step_seconds = warm_up(target)
-    footprint = target.footprint(probe)
-    files = files_digest(folders, settings.model_config)
-    store = open_store(target, probe, settings.model_name, files, 1 - _DRAFT_SHARE if small else 1)
-    drafter: Drafter | None = lookup_drafter(settings, target.layout)
-    if small and draft_folder:
-        probe = warm_up(small)[0]
-        footprint, beside = footprint + small.footprint(probe), beside + small.weight_bytes
-        own = open_store(small, probe, settings.draft, files_digest([draft_folder]), _DRAFT_SHARE, DRAFTS)
-        drafter = ModelDrafter(small, own, target.width, _longest_draft(settings))
-    elif dflash:
-        drafter = DFlashDrafter(target, settings.block_size)
-    return Resident(target, store, Pacing(step_seconds), drafter, footprint, target.weight_bytes + beside, sight)
+    def _runner_for(self, model: nn.Module) -> LocalRunner:
+        runner = choose_runner(model, self._backend, between_steps=self._context.between_steps)
+        self._weight_bytes += runner.weight_bytes
+        if runner.layout.known:
+            return runner
+        if self._draft:
+            message = "drafting needs a kind of KV cache that can be undone, and these models lack it; drop --draft."
+            raise StartupError(message)
+        log.warning("warmlm does not know this model's kind of KV cache, so it runs without prefix caching or drafts")
+        return runner
+
+    def _open_store(
+        self, runner: LocalRunner, probe: SequenceCache, name: str, files: str, share: float, root: Path
+    ) -> KVStore:
+        """Open a prefix cache with a share of the budgets in memory and on disk."""
+        settings = self._settings
+        cache = new_cache(runner, int(cache_budget(settings, self._weight_bytes) * share))
+        identity = None
+        if runner.layout.known:
+            identity = identity_of(files, settings.quantize, self._backend.name, probe, runner.arithmetic)
+        queue_bytes = int(settings.memory_limit * _QUEUE_SHARE * share)
+        store = KVStore(runner, cache, identity, name, queue_bytes, spare_in_budget=settings.cache_memory is not None)
+        store.use_disk(root, int(settings.cache_disk * share), settings.cache_entries)
+        return store
+
+    def _settle_memory(self, drafter: Drafter) -> None:
+        memory = self._context.memory
+        memory.scratch = _IMAGE_BYTES if self._processor else 0
+        self._context.settle_weights(self._weight_bytes)
+        memory.scratch += drafter.fit_cache(max(0, int(memory.pool * _DRAFT_SHARE)))
 
 
 def cache_budget(settings: Settings, weight_bytes: int) -> int:
-    usual = max(0, int(_CACHE_SHARE * (settings.memory_limit - weight_bytes)))
-    return usual if settings.cache_memory is None else settings.cache_memory
+    """Return the most that the prefix cache may take in memory."""
+    if settings.cache_memory is not None:
+        return settings.cache_memory
+    return max(0, int(_CACHE_SHARE * (settings.memory_limit - weight_bytes)))
 
 
 def new_cache(runner: Runner, budget: int) -> PrefixCache:
     return PrefixCache(budget, None, runner.layout.row_bytes, needs_snapshots=runner.layout.needs_snapshots)
 
 
-def lookup_drafter(settings: Settings, layout: Layout) -> Drafter | None:
-    return LookupDrafter(_longest_draft(settings)) if settings.draft == "lookup" and layout.known else None
+def lookup_drafter(settings: Settings, layout: Layout) -> Drafter:
+    """Return prompt lookup if it is wanted and possible, and otherwise a drafter that drafts nothing."""
+    return LookupDrafter(_longest_draft(settings)) if settings.draft == "lookup" and layout.known else Drafter()
 
 
 def _longest_draft(settings: Settings) -> int | None:
-    return settings.block_size and settings.block_size - 1  # a block begins with a token that is known
+    return settings.block_size - 1 if settings.block_size else None  # a block begins with a token that is known
 
 
-def warm_up(runner: Runner, forward: Callable[[list[Span]], list[Any]] | None = None) -> tuple[SequenceCache, float]:
-    """Runs a few fixed tokens, by `forward` if it is given. Gives their state, and the time of a one-token pass."""
-    state, seconds = runner.new_state(), 0.0
+def warm_up(
+    runner: Runner, forward: Callable[[list[Span]], Sequence[object]] | None = None
+) -> tuple[SequenceCache, float]:
+    """Run a few fixed tokens, by `forward` if it is given. Return their KV, and the time of a one-token pass."""
+    state = runner.new_state()
+    seconds = 0.0
     for tokens in ([1, 2], [3]):
-        started, spans = time.perf_counter(), [Span(state, tokens, 1)]
+        spans = [Span(state, tokens, 1)]
+        started = time.perf_counter()
         if forward:
             forward(spans)
         else:

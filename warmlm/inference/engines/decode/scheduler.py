@@ -1,82 +1,213 @@
-"""Decides who runs, and how much prefill goes into a step. It touches no tensor."""
+"""Decides what goes into each forward pass: admission, chunked prefill, preemption and draft lengths.
 
-import threading
+It touches no tensor.
+"""
+
+import logging
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from warmlm.cache.tree import shared_length
 from warmlm.errors import RequestError
-from warmlm.inference.job import Job, Sequence
+from warmlm.inference.engines.decode.cost_model import CostModel
+from warmlm.inference.engines.decode.kv_manager import KVManager
+from warmlm.inference.engines.decode.sequence import Sequence, Status
+from warmlm.inference.engines.decode.speculative.base import Drafter
+from warmlm.inference.job import Job
+from warmlm.inference.job_queue import JobQueue
+from warmlm.inference.request import GenerateRequest
 
-QUEUE_LIMIT = 256  # requests that wait for a place
-_SCORED_CHUNK = 64  # each of its tokens has a whole row of logits
+log = logging.getLogger("warmlm")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass. Decoding and prefill share it, which is what continuous batching is."""
+
+    decodes: dict[Sequence, int]  # how many tokens to draft for each
+    prefills: dict[Sequence, int]  # how many prompt tokens to compute for each
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.decodes, *self.prefills]
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.prefills)
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    sequences: int  # that run at once
+    scored_tokens: int  # prompt tokens in a pass that need logits, each of which is as long as the vocabulary
 
 
 class Scheduler:
-    def __init__(self, parallel: int) -> None:
-        self._parallel = parallel
-        self._lock = threading.Lock()  # for `waiting`, which other threads add to
-        self._closed = False
-        self.waiting: deque[Job] = deque()
-        self.running: list[Sequence] = []
+    """`sequences` is shared with the KV manager, and only the scheduler changes it."""
 
-    def enqueue(self, job: Job) -> None:
-        with self._lock:
-            if self._closed:
-                raise RequestError("the model is not running", status=503)
-            if len(self.waiting) >= QUEUE_LIMIT:
-                raise RequestError(f"{QUEUE_LIMIT} requests are waiting already; try again shortly", status=503)
-            self.waiting.append(job)
+    def __init__(
+        self,
+        queue: JobQueue[GenerateRequest],
+        sequences: list[Sequence],
+        new_sequence: Callable[[Job[GenerateRequest], int], Sequence],
+        kv: KVManager,
+        costs: CostModel,
+        drafter: Drafter,
+        limits: BatchLimits,
+    ) -> None:
+        self.sequences = sequences
+        self._queue = queue
+        self._new_sequence = new_sequence
+        self._kv = kv
+        self._costs = costs
+        self._drafter = drafter
+        self._limits = limits
 
-    def close(self) -> list[Job]:
-        """Refuses new jobs, and returns all that have not ended."""
-        with self._lock:
-            self._closed = True
-            return [*self.waiting, *(sequence.job for sequence in self.running)]
+    def schedule(self, *, ahead: bool = False) -> Batch:
+        """Choose the next batch. With `ahead`, the last one is still in flight, so nothing can be drafted."""
+        self._drop_abandoned()
+        self._admit()
+        self._preempt_until_all_fit()
+        self._start_waiting()
+        decoding = self._with_status(Status.DECODING)
+        draft_lengths = [0] * len(decoding) if ahead else self._draft_lengths(decoding)
+        return Batch(dict(zip(decoding, draft_lengths, strict=True)), self._prefill_chunks(len(decoding)))
 
-    def take_abandoned(self) -> list[Job]:
-        with self._lock:
-            abandoned = [job for job in self.waiting if job.cancelled or job.ended]
-            for job in abandoned:
-                self.waiting.remove(job)
-        return abandoned
+    def can_run_ahead(self) -> bool:
+        """Tell whether the next pass can be built before the tokens of the one in flight are known."""
+        running = [sequence for sequence in self.sequences if sequence.running]
+        for sequence in running:
+            if sequence.pending is None or sequence.horizon <= 1 or sequence.sampler.constraint:
+                return False
+        return self._all_fit() and not any(self._draft_lengths(running))
 
-    def fail_waiting(self, error: RequestError) -> None:
-        for job in list(self.waiting):
+    def finish(self, sequence: Sequence, *, keep: bool = True) -> None:
+        """Remove a sequence. With `keep`, its KV goes to the prefix cache."""
+        self.sequences.remove(sequence)
+        self._stop(sequence, Status.FINISHED, keep=keep)
+
+    def fail(self, sequences: Iterable[Sequence], error: Exception) -> None:
+        """End these sequences' jobs. Their KV is dropped, since there is no telling how much of it is right."""
+        self._fail_jobs([sequence.job for sequence in sequences], error)
+
+    def _fail_jobs(self, jobs: list[Job[GenerateRequest]], error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            log.error("a step failed", exc_info=error)
+        for job in jobs:
             job.fail(error)
-        self.take_abandoned()
+        for sequence in list(self.sequences):
+            if sequence.job.ended:
+                self.finish(sequence, keep=False)
 
-    def admit(self, taken: Callable[[], int]) -> Iterator[tuple[Job, int]]:
-        """Jobs and their next choices, until all places are `taken`. They take turns, so a large `n` starves nobody."""
-        while self.waiting and taken() < self._parallel:
-            with self._lock:
-                job = self.waiting.popleft()
-                job.admitted += 1
-                if job.admitted < job.choices:
-                    self.waiting.append(job)
-            yield job, job.admitted - 1
+    def _drop_abandoned(self) -> None:
+        for sequence in list(self.sequences):
+            if sequence.job.cancelled:
+                self.finish(sequence)
+                sequence.job.abandon()
+        self._queue.drop_abandoned()
 
-    def leader_of(self, sequence: Sequence) -> tuple[Sequence | None, int]:
-        """The started sequence that shares most of this one's prompt, and how many tokens that is."""
-        wanted = sequence.key[:-1]
-        started = [other for other in self.running if other.state or other.hit]
-        shares = ((other, shared_length(other.key[:-1], wanted)) for other in started)
-        return max(shares, key=lambda pair: pair[1], default=(None, 0))
+    def _admit(self) -> None:
+        if self._queue.ready:
+            self._put_back_background_work()
+        while len(self.sequences) < self._limits.sequences:
+            admitted = self._queue.next_choice()
+            if not admitted:
+                break
+            self._add(*admitted)
+        if not self.sequences:
+            job = self._queue.next_background()
+            if job:
+                self._add(job, 0)
 
-    def chunks(self, budget: int) -> list[tuple[Sequence, int]]:
-        """Shares out `budget` prompt tokens. Whoever is served goes to the back, so short prompts get through."""
-        chunks = []
-        for sequence in [sequence for sequence in self.running if sequence.prefilling]:
-            ahead = sequence.checkpoints[bisect_right(sequence.checkpoints, sequence.computed) :]
-            count = min(budget, (ahead[0] if ahead else len(sequence.tokens)) - sequence.computed)
-            if unseen := next(sequence.unseen(), None):
-                count = min(count, max(0, unseen.start - sequence.computed))
-            if sequence.scoring:
-                count = min(count, _SCORED_CHUNK)
-            if count:
-                chunks.append((sequence, count))
+    def _add(self, job: Job[GenerateRequest], choice: int) -> None:
+        if job.ended:
+            return
+        try:
+            self.sequences.append(self._new_sequence(job, choice))
+        except Exception as error:
+            self._fail_jobs([job], error)
+
+    def _put_back_background_work(self) -> None:
+        """Make way for a client. What was computed so far is cached, so the job goes on from there later."""
+        for sequence in list(self.sequences):
+            if sequence.job.background:
+                self.finish(sequence)
+                self._queue.add(sequence.job)
+
+    def _preempt_until_all_fit(self) -> None:
+        """Preempt the youngest sequences, so that the oldest ends. Each later says what it would have said."""
+        while not self._all_fit():
+            self._stop(self._memory_holders()[-1], Status.PREEMPTED, keep=True)
+
+    def _all_fit(self) -> bool:
+        return all(self._kv.reserve(sequence) for sequence in self._memory_holders())
+
+    def _memory_holders(self) -> list[Sequence]:
+        return _oldest_first(sequence for sequence in self.sequences if sequence.kv.reserved)
+
+    def _start_waiting(self) -> None:
+        for sequence in _oldest_first(self._with_status(Status.WAITING, Status.PREEMPTED)):
+            if sequence.job.ended:
+                continue
+            try:
+                if not self._kv.reserve(sequence):
+                    self._kv.refuse_if_hopeless()
+                    break
+                if self._kv.start(sequence):
+                    sequence.status = Status.PREFILLING
+                    self._drafter.open(sequence)
+            except Exception as error:
+                self.fail([sequence], error)
+        self._kv.fit_caches()
+
+    def _stop(self, sequence: Sequence, status: Status, *, keep: bool) -> None:
+        was_running = sequence.running
+        sequence.status = status
+        sequence.pending = None
+        self._kv.release(sequence, keep=keep)
+        if was_running:
+            self._drafter.release(sequence, keep=keep)
+
+    def _draft_lengths(self, decoding: list[Sequence]) -> list[int]:
+        return self._costs.draft_lengths([self._chances(sequence) for sequence in decoding], self._drafter.seconds)
+
+    def _chances(self, sequence: Sequence) -> list[float]:
+        # A recurrent model that has undone a draft catches up before it tries another.
+        if sequence.computed < len(sequence.tokens) - 1:
+            return []
+        return self._drafter.chances(sequence)[: max(0, sequence.horizon - 1)]
+
+    def _prefill_chunks(self, decoding: int) -> dict[Sequence, int]:
+        """Share out a budget of prompt tokens. Whoever is served goes to the back, so short prompts get through."""
+        prefilling = self._with_status(Status.PREFILLING)
+        if not prefilling:
+            return {}
+        budget = self._costs.chunk_tokens(decoding, background=prefilling[0].job.background)
+        scored_budget = self._limits.scored_tokens
+        chunks = {}
+        for sequence in prefilling:
+            count = min(budget, _next_pause(sequence) - sequence.computed)
+            if sequence.scores_prompt:
+                count = min(count, scored_budget)
+                scored_budget -= count
+            if count > 0:
+                chunks[sequence] = count
                 budget -= count
-                self.running.remove(sequence)
-                self.running.append(sequence)
+                self.sequences.remove(sequence)
+                self.sequences.append(sequence)
         return chunks
+
+    def _with_status(self, *statuses: Status) -> list[Sequence]:
+        return [sequence for sequence in self.sequences if sequence.status in statuses]
+
+
+def _next_pause(sequence: Sequence) -> int:
+    """Return where a prefill chunk must end: at a checkpoint, at an image that is not encoded yet, or at the end."""
+    pauses = [len(sequence.tokens)]
+    checkpoints = sequence.kv.checkpoints
+    pauses += checkpoints[bisect_right(checkpoints, sequence.computed) :]
+    pauses += [max(placed.start, sequence.computed) for placed in sequence.images_to_encode()]
+    return min(pauses)
+
+
+def _oldest_first(sequences: Iterable[Sequence]) -> list[Sequence]:
+    return sorted(sequences, key=lambda sequence: sequence.arrival)

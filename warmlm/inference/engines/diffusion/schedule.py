@@ -1,5 +1,6 @@
 """Which masks each step of a masked-diffusion reply fills. It touches no tensor."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,11 +12,13 @@ class Block:
 
 
 def cut_blocks(length: int, block_length: int, steps: int | None) -> list[Block]:
-    """The last may be short. They share the steps by length: at least one each, and at most one a token."""
-    steps, blocks, given = min(steps or length, length), [], 0
+    """Cut a reply into blocks, which share the steps by length: at least one each, and at most one a token."""
+    steps = min(steps or length, length)
+    blocks = []
+    given = 0
     for start in range(0, length, block_length):
         end = min(length, start + block_length)
-        blocks_after = -(-(length - end) // block_length)
+        blocks_after = math.ceil((length - end) / block_length)
         own = max(1, min(end - start, steps * end // length - given, steps - given - blocks_after))
         blocks.append(Block(range(start, end), own))
         given += own
@@ -23,8 +26,8 @@ def cut_blocks(length: int, block_length: int, steps: int | None) -> list[Block]
 
 
 def places_to_fill(confidences: Mapping[int, float], steps_left: int, threshold: float | None) -> list[int]:
-    """The surest masks: an even share of those that are left, or all that reach `threshold` if they are more."""
-    count = -(-len(confidences) // steps_left)
+    """Choose the surest masks: an even share of those left, or all that reach `threshold` if they are more."""
+    count = math.ceil(len(confidences) / steps_left)
     if threshold is not None:
         count = max(count, sum(confidence >= threshold for confidence in confidences.values()))
     return sorted(confidences, key=lambda place: (-confidences[place], place))[:count]

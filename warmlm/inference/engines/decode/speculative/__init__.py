@@ -1,1 +1,1 @@
-"""Guesses at the next tokens. The engine verifies them, so a drafter can change only the speed."""
+"""Speculative decoding: a drafter guesses the next tokens, and one forward pass verifies them."""

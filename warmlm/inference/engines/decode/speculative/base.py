@@ -1,81 +1,84 @@
 """What the engine needs of a drafter."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
 
-from warmlm.inference.job import Sequence
+from warmlm.inference.engines.decode.sequence import Sequence
 
-_PROBE_AFTER = range(16, 1025)  # steps without a draft; the wait doubles each time that a probe is in vain
-
-
-class Draft(ABC):
-    """A drafter's state for one sequence."""
-
-    @abstractmethod
-    def chances(self) -> list[float]:
-        """For each token that could be drafted now, the chance that it and all before it are accepted."""
-
-    def verified(self, drafted: int, accepted: int) -> None:  # noqa: B027
-        pass
-
-    def follow_prefill(self) -> None:  # noqa: B027
-        """The target has computed another chunk of the prompt."""
-
-    def close(self, *, keep: bool) -> None:  # noqa: B027
-        pass
+_FIRST_PROBE = 16  # steps without a draft; the wait doubles each time that a probe is in vain
+_LAST_PROBE = 1024
 
 
-class Drafter(ABC):
-    mode: str  # as /health gives it
+class Drafter:
+    """As it stands this drafts nothing. A subclass overrides `chances`, `propose`, and whatever else it needs."""
 
-    @abstractmethod
-    def open(self, sequence: Sequence) -> Draft: ...
+    label = "baseline"  # as /health gives it
 
-    @abstractmethod
-    def propose(self, asks: dict[Any, int]) -> dict[Draft, list[int]]:
-        """Up to the asked number of tokens, for drafts that this drafter opened."""
+    def open(self, sequence: Sequence) -> None:
+        """Start to follow a sequence, which has just got its KV cache."""
 
-    def fit_cache(self, nbytes: int) -> int:
-        """Keeps a cache of its own within that. Returns what it may take."""
-        return 0
+    def follow_prefill(self, sequence: Sequence) -> None:
+        """Note that the target model has computed another chunk of the sequence's prompt."""
+
+    def chances(self, sequence: Sequence) -> list[float]:
+        """For each token that could be drafted now, return the chance that it and all before it are accepted."""
+        return []
 
     def seconds(self, length: int) -> float:
+        """Return the time that it takes to draft this many tokens."""
         return 0.0
 
-    def close(self) -> None:  # noqa: B027
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Draft up to the given number of tokens for each sequence."""
+        return {}
+
+    def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """Note how much of the sequence's draft was right."""
+
+    def release(self, sequence: Sequence, *, keep: bool) -> None:
+        """Forget a sequence that has finished or is preempted. With `keep`, work on it is worth caching."""
+
+    def fit_cache(self, nbytes: int) -> int:
+        """Keep a prefix cache of the drafter's own within this size. Return how much it may take."""
+        return 0
+
+    def close(self) -> None:
         pass
 
 
-class Record:
-    """A costly drafter's recent acceptance and speed. It can only learn these by drafting, so it probes."""
+class TrackRecord:
+    """A costly drafter's recent acceptance rate and speed. It can learn these only by drafting, so it probes."""
 
     def __init__(self, longest: int) -> None:
         self._longest = longest
-        self._accepted, self._tried = 3.0, 4.0
-        self._idle, self._patience = 0, _PROBE_AFTER[0]
+        self._accepted = 3.0
+        self._tried = 4.0
+        self._idle_steps = 0
+        self._patience = _FIRST_PROBE
         self.pass_seconds = 0.0
 
     @property
     def in_use(self) -> bool:
-        return self._patience == _PROBE_AFTER[0]
+        """Whether the drafter has lately been chosen on its merits, and not only probed."""
+        return self._patience == _FIRST_PROBE
 
     def chances(self) -> list[float]:
-        self._idle += 1
-        if self._idle > self._patience:
-            self.pass_seconds *= 0.99  # in case it was one slow pass that stopped us
+        self._idle_steps += 1
+        if self._idle_steps > self._patience:
+            self.pass_seconds *= 0.99  # in case it was one slow pass that stopped the drafting
             return [1.0, 1.0][: self._longest]
         rate = self._accepted / self._tried
         return [rate**count for count in range(1, self._longest + 1)]
 
     def verified(self, drafted: int, accepted: int) -> None:
-        if self._idle > self._patience:
-            self._patience = min(2 * self._patience, _PROBE_AFTER[-1])
-        else:
-            self._patience = _PROBE_AFTER[0]
-        self._idle = 0
+        was_probe = self._idle_steps > self._patience
+        self._patience = min(2 * self._patience, _LAST_PROBE) if was_probe else _FIRST_PROBE
+        self._idle_steps = 0
         self._accepted = 0.93 * self._accepted + accepted
         self._tried = 0.93 * self._tried + min(drafted, accepted + 1)
 
     def observe_pass(self, seconds: float) -> None:
+        if not self.pass_seconds:
+            self.pass_seconds = seconds
+            return
         bounded = min(seconds, 2 * self.pass_seconds)
-        self.pass_seconds = 0.7 * self.pass_seconds + 0.3 * bounded if self.pass_seconds else seconds
+        self.pass_seconds = 0.7 * self.pass_seconds + 0.3 * bounded

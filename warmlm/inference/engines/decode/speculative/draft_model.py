@@ -1,101 +1,123 @@
-"""Drafts with a small model that has the target's tokenizer."""
+"""Drafts with a draft model: a small one that has the target's tokenizer."""
 
 import time
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from warmlm.cache.prefix_cache import Hit
-from warmlm.inference.engines.decode.speculative.base import Draft, Drafter, Record
-from warmlm.inference.job import Sequence
+from warmlm.inference.engines.decode.sequence import Sequence
+from warmlm.inference.engines.decode.speculative.base import Drafter, TrackRecord
 from warmlm.inference.kv.state import Mark, SequenceCache
 from warmlm.inference.kv.store import KVStore
-from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.graph import Runner
+from warmlm.inference.runners.base import Runner, Span
 
 _LONGEST_DRAFT = 8
-_STEP_TOKENS = 4  # a pass over more than this is catching up, and says nothing of a step's cost
+_STEP_TOKENS = 4  # a pass over this many or more is catching up, and says nothing of a step's cost
+
+
+@dataclass
+class _DraftKV:
+    """The draft model's KV cache for one sequence."""
+
+    hit: Hit
+    state: SequenceCache | None = None  # once the hit has been read
+    mark: Mark | None = None  # from before the drafted tokens
 
 
 class ModelDrafter(Drafter):
-    """Its KV has a cache of its own, since it falls behind the target whenever drafting doesn't pay."""
+    """The draft model has a prefix cache of its own, since it falls behind whenever drafting doesn't pay."""
 
-    mode = "draft"
+    label = "draft"
 
     def __init__(self, runner: Runner, store: KVStore, target_width: int, longest: int | None) -> None:
-        self.runner, self.store, self._target_width = runner, store, target_width
-        self.record = Record(_LONGEST_DRAFT if longest is None else longest)
+        self._runner = runner
+        self._store = store
+        self._target_width = target_width
+        self._record = TrackRecord(_LONGEST_DRAFT if longest is None else longest)
+        self._kv: dict[Sequence, _DraftKV] = {}
 
-    def open(self, sequence: Sequence) -> "ModelDraft":
-        return ModelDraft(self, sequence)
+    def open(self, sequence: Sequence) -> None:
+        self._kv[sequence] = _DraftKV(self._find(sequence))
 
-    def fit_cache(self, nbytes: int) -> int:
-        self.store.fit(nbytes)
-        return self.store.cache.memory.budget
+    def follow_prefill(self, sequence: Sequence) -> None:
+        state = self._state_of(sequence) if self._record.in_use else None
+        if state:
+            self._catch_up(state, sequence.tokens, min(sequence.computed, len(sequence.tokens) - 1))
+
+    def chances(self, sequence: Sequence) -> list[float]:
+        return self._record.chances() if self._state_of(sequence) else []
 
     def seconds(self, length: int) -> float:
-        return length * self.record.pass_seconds
+        return length * self._record.pass_seconds
 
-    def propose(self, asks: dict[Any, int]) -> dict[Draft, list[int]]:
-        proposed: dict[Any, list[int]] = {draft: [] for draft in asks if draft.catch_up(len(draft.tokens) - 1)}
-        for index in range(max(asks.values())):
-            if not (active := [draft for draft in proposed if index < asks[draft]]):
-                break
-            spans = [
-                Span(draft.state, proposed[draft][-1:] or draft.tokens[draft.state.length :], 1) for draft in active
-            ]
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        states = {}
+        for sequence in lengths:
+            self._undo_draft(sequence, 0)  # one that a grammar ruled out whole was never verified
+            state = self._state_of(sequence)
+            if state and self._catch_up(state, sequence.tokens, len(sequence.tokens) - 1):
+                states[sequence] = state
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in states}
+        for index in range(max((lengths[sequence] for sequence in states), default=0)):
+            spans = {
+                sequence: Span(state, drafts[sequence][-1:] or sequence.tokens[state.length :], 1)
+                for sequence, state in states.items()
+                if index < lengths[sequence]
+            }
             started = time.perf_counter()
-            for draft, token in zip(active, self.run(spans), strict=True):
-                proposed[draft].append(token)
-                if not index:
-                    draft.mark = draft.state.mark()
-                    draft.state.reserve(asks[draft])  # so that no window slides past the mark
-            self.record.observe_pass(time.perf_counter() - started)
-        return proposed
+            for sequence, token in zip(spans, self._run(list(spans.values())), strict=True):
+                drafts[sequence].append(token)
+                if index == 0:
+                    self._kv[sequence].mark = states[sequence].mark()
+                    states[sequence].reserve(lengths[sequence])  # so that no window slides past the mark
+            self._record.observe_pass(time.perf_counter() - started)
+        return drafts
 
-    def run(self, spans: list[Span]) -> list[int]:
-        logits = [each for each in self.runner.run(spans) if len(each)]
-        best = [self.runner.xp.argmax(each[0, : self._target_width]) for each in logits]
-        self.runner.wait(self.runner.launch(spans, best))
-        return [token.item() for token in best]
+    def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        self._record.verified(drafted, accepted)
+        self._undo_draft(sequence, accepted)
+
+    def release(self, sequence: Sequence, *, keep: bool) -> None:
+        kv = self._kv.get(sequence)
+        if keep and kv and kv.state:
+            self._undo_draft(sequence, 0)
+            self._store.release(sequence.tokens, kv.state)
+        self._kv.pop(sequence, None)
+
+    def fit_cache(self, nbytes: int) -> int:
+        self._store.fit(nbytes)
+        return self._store.cache.memory.budget
 
     def close(self) -> None:
-        self.store.close()
+        self._store.close()
 
+    def _find(self, sequence: Sequence) -> Hit:
+        return self._store.find(sequence.tokens, lambda: None)
 
-class ModelDraft(Draft):
-    def __init__(self, drafter: ModelDrafter, sequence: Sequence) -> None:
-        self._drafter, self._sequence, self.tokens = drafter, sequence, sequence.tokens
-        self._hit = drafter.store.find(self.tokens, lambda: None)
-        self.state: SequenceCache | None = None
-        self.mark: Mark | None = None
+    def _state_of(self, sequence: Sequence) -> SequenceCache | None:
+        """Return the sequence's KV cache, or None while it is still being read from disk."""
+        kv = self._kv[sequence]
+        if not kv.state and kv.hit.ready:
+            kv.state = self._store.resume(sequence.tokens, kv.hit)
+            kv.hit = Hit() if kv.state else self._find(sequence)
+        return kv.state
 
-    def chances(self) -> list[float]:
-        return self._drafter.record.chances() if self._resumed() else []
+    def _undo_draft(self, sequence: Sequence, accepted: int) -> None:
+        kv = self._kv[sequence]
+        if kv.state and kv.mark:
+            kv.state.rewind(min(kv.mark.length + accepted, len(sequence.tokens) - 1), kv.mark)
+        kv.mark = None
 
-    def verified(self, drafted: int, accepted: int) -> None:
-        self._drafter.record.verified(drafted, accepted)
-        if self.state and self.mark:
-            self.state.rewind(min(self.mark.length + accepted, len(self.tokens) - 1), self.mark)
-        self.mark = None
+    def _catch_up(self, state: SequenceCache, tokens: list[int], length: int) -> bool:
+        """Compute at most one chunk. Return True if the rest is short enough to go with the first drafting pass."""
+        if length - state.length >= _STEP_TOKENS:
+            end = min(length, state.length + self._runner.max_rows)
+            self._run([Span(state, tokens[state.length : end], 0)])
+        return length - state.length < _STEP_TOKENS
 
-    def follow_prefill(self) -> None:
-        if self._drafter.record.in_use and self._resumed():
-            self.catch_up(min(self._sequence.computed, len(self.tokens) - 1))
-
-    def catch_up(self, length: int) -> bool:
-        """Computes at most one chunk. True if the rest is short enough to go with the first drafting pass."""
-        assert self.state
-        if length - self.state.length >= _STEP_TOKENS:
-            end = min(length, self.state.length + self._drafter.runner.max_rows)
-            self._drafter.run([Span(self.state, self.tokens[self.state.length : end], 0)])
-        return length - self.state.length < _STEP_TOKENS
-
-    def close(self, *, keep: bool) -> None:
-        if self.state and keep:
-            self._drafter.store.release(self.tokens, self.state)
-
-    def _resumed(self) -> bool:
-        store = self._drafter.store
-        if not self.state and self._hit.ready:
-            self.state = store.resume(self.tokens, self._hit)
-            self._hit = Hit() if self.state else store.find(self.tokens, lambda: None)
-        return self.state is not None
+    def _run(self, spans: list[Span]) -> list[int]:
+        """Run a pass, and return the likeliest token for each span that wants one."""
+        rows = [logits[0] for logits in self._runner.run(spans) if len(logits)]
+        best = [self._runner.xp.argmax(row[: self._target_width]) for row in rows]
+        self._runner.wait(self._runner.launch(spans, best))
+        return [int(token) for token in best]

@@ -1,72 +1,98 @@
-"""Drafts what followed the latest tokens when they last occurred, in the prompt or the reply."""
+"""Prompt lookup: drafts what followed the latest tokens when they last occurred, in the prompt or the reply."""
 
 from bisect import bisect_right
-from typing import Any
+from collections.abc import Mapping
 
-from warmlm.inference.engines.decode.speculative.base import Draft, Drafter
-from warmlm.inference.job import Sequence
+from warmlm.inference.engines.decode.sequence import Sequence
+from warmlm.inference.engines.decode.speculative.base import Drafter
 
 _LONGEST_DRAFT = 23
-_SEARCHED = (12, 6, 3, 2, 1)  # lengths of the endings that we look for
-# By length of the match, from each of these on: a first guess at how often its next token is right.
+_LEAST_CHANCE = 0.1
+_SEARCHED = (12, 6, 3, 2, 1)  # the lengths of the endings that are looked for
+# Matches are classed by their length, from each of these on.
 _MATCH_LENGTHS = (1, 2, 3, 6, 12, 24)
-_PRIORS = (0.15, 0.3, 0.5, 0.7, 0.85, 0.93)
+_PRIORS = (0.15, 0.3, 0.5, 0.7, 0.85, 0.93)  # for each class, a first guess at how often its next token is right
 _PRIOR_WEIGHT = 4
 
 
 class LookupDrafter(Drafter):
-    mode = "lookup"
+    label = "lookup"
 
     def __init__(self, longest: int | None) -> None:
         self._longest = _LONGEST_DRAFT if longest is None else longest
+        self._lookups: dict[Sequence, Lookup] = {}
 
-    def open(self, sequence: Sequence) -> "Lookup":
-        return Lookup(sequence.tokens, self._longest)
+    def open(self, sequence: Sequence) -> None:
+        self._lookups[sequence] = Lookup(sequence.tokens, self._longest)
 
-    def propose(self, asks: dict[Any, int]) -> dict[Draft, list[int]]:
-        return {draft: draft.continuation(length) for draft, length in asks.items()}
+    def chances(self, sequence: Sequence) -> list[float]:
+        return self._lookups[sequence].chances()
+
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        return {sequence: self._lookups[sequence].continuation(length) for sequence, length in lengths.items()}
+
+    def release(self, sequence: Sequence, *, keep: bool) -> None:
+        self._lookups.pop(sequence, None)
 
 
-class Lookup(Draft):
-    """Every new token shows whether our guess was right, drafted or not, so learning costs no passes."""
+class Lookup:
+    """Follows one growing list of tokens. Each new token shows whether the guess was right, so learning is free."""
 
     def __init__(self, tokens: list[int], longest: int) -> None:
-        self._tokens, self._longest = tokens, longest  # the sequence's own list, which grows
+        self._tokens = tokens
+        self._longest = longest
         self._text = "".join(map(chr, tokens))  # one character a token, for `rfind`
-        self._next = self._matched = 0  # the place of our guess, and how many tokens before it match
+        self._guess = 0  # the place of the token that is expected next
+        self._matched = 0  # how many tokens before that place match the latest ones
         self._right = [prior * _PRIOR_WEIGHT for prior in _PRIORS]
         self._tried = [float(_PRIOR_WEIGHT)] * len(_PRIORS)
 
     def chances(self) -> list[float]:
         for token in self._tokens[len(self._text) :]:
             self._advance(chr(token))
-        chances, chance = [], 1.0
-        for matched in range(self._matched, self._matched + self._longest) if self._matched else ():
-            kind = bisect_right(_MATCH_LENGTHS, matched) - 1
-            if (chance := chance * self._right[kind] / self._tried[kind]) < 0.1:
+        if not self._matched:
+            return []
+        chances = []
+        chance = 1.0
+        for matched in range(self._matched, self._matched + self._longest):
+            kind = _class_of(matched)
+            chance *= self._right[kind] / self._tried[kind]
+            if chance < _LEAST_CHANCE:
                 break
             chances.append(chance)
         return chances
 
     def continuation(self, length: int) -> list[int]:
-        """A match that runs up to the end is a repetition, and goes round again."""
-        following = self._tokens[self._next : self._next + length]
+        """Return the tokens after the match. One that runs up to the end is a repetition, and goes round again."""
+        following = self._tokens[self._guess : self._guess + length]
         return (following * length)[:length]
 
     def _advance(self, token: str) -> None:
         if self._matched:
-            kind, right = bisect_right(_MATCH_LENGTHS, self._matched) - 1, self._text[self._next] == token
-            self._right[kind] = 0.99 * self._right[kind] + right
+            kind = _class_of(self._matched)
+            was_right = self._text[self._guess] == token
+            self._right[kind] = 0.99 * self._right[kind] + was_right
             self._tried[kind] = 0.99 * self._tried[kind] + 1
-            self._next, self._matched = self._next + 1, self._matched + 1 if right else 0
+            self._guess += 1
+            self._matched = self._matched + 1 if was_right else 0
         self._text += token
+        self._look_for_longer_match()
+
+    def _look_for_longer_match(self) -> None:
+        before_last = len(self._text) - 1
         for length in _SEARCHED:
             if length <= self._matched:
                 return
             ending = self._text[-length:]
-            # When a file is being copied with edits, the right place is just past the one that we lost.
-            at = self._text.find(ending, max(0, self._next - length), min(self._next + 32, len(self._text) - 1))
-            at = at if at >= 0 else self._text.rfind(ending, 0, len(self._text) - 1)
-            if at >= 0:
-                self._next, self._matched = at + len(ending), len(ending)
+            # When a file is being copied with edits, the right place is just past the one that was lost.
+            found = self._text.find(ending, max(0, self._guess - length), min(self._guess + 32, before_last))
+            if found < 0:
+                found = self._text.rfind(ending, 0, before_last)
+            if found >= 0:
+                self._guess = found + len(ending)
+                self._matched = len(ending)
                 return
+
+
+def _class_of(matched: int) -> int:
+    return bisect_right(_MATCH_LENGTHS, matched) - 1

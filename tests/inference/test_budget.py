@@ -6,7 +6,9 @@ from support.servers import in_process, user
 
 from warmlm import machine
 from warmlm.errors import StartupError
-from warmlm.inference import loading
+from warmlm.inference.budget import MemoryAccount
+from warmlm.inference.engines.decode.parts import warm_up
+from warmlm.inference.engines.decode.sequence import Status
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.request import Sampling
 
@@ -21,8 +23,15 @@ def test_the_tokens_that_fit_are_the_most_that_do(footprint, nbytes):
 def cramped(monkeypatch, folder, tokens, kernels=BACKENDS[0], **settings):
     """An engine with memory for the KV of this many tokens."""
     roomy = Driven(folder, kernels)
-    pool = roomy.engine._reservations._footprint.of(tokens)
-    monkeypatch.setattr(loading, "room_beside", lambda *_, **__: pool)
+    runner = roomy.engine.runner
+    pool = runner.footprint(warm_up(runner)[0]).of(tokens)
+    real = MemoryAccount.free.fget
+
+    def free(account):
+        is_cramped = account.weights and account is not roomy.instance.memory
+        return pool - account.reserved if is_cramped else real(account)
+
+    monkeypatch.setattr(MemoryAccount, "free", property(free))
     return roomy, Driven(folder, kernels, **settings), pool
 
 
@@ -37,12 +46,10 @@ def test_replies_that_outgrow_the_memory_take_turns_and_say_the_same(tiny, monke
     replies, most, paused = [tight.submit(*ask) for ask in asks], 0, False
     while not all(reply.ended for reply in replies):
         tight.engine.step()
-        figures = tight.engine.figures()
+        figures = tight.engine.stats()
         assert figures["kv_reserved"] + figures["cache_memory"] <= pool
-        most, paused = (
-            max(most, figures["running"]),
-            paused or any(each.paused for each in tight.engine.scheduler.running),
-        )
+        most = max(most, figures["running"])
+        paused |= any(each.status is Status.PREEMPTED for each in tight.engine.scheduler.sequences)
     assert most > 1 and paused
     for ask, reply in zip(asks, replies, strict=True):
         assert_same(reply, roomy.run(*ask), exact=kernels != "stock")
@@ -59,7 +66,7 @@ def test_a_large_cap_blocks_nobody_and_the_cache_goes_before_anyone_waits(tiny, 
     for index in range(4):
         tight.submit(f"Story {index}", 32_000)
     tight.engine.step()
-    assert tight.engine.figures()["running"] == 4
+    assert tight.engine.stats()["running"] == 4
     assert tight.cache.resumable(prompts[0]) == 0
 
 
@@ -74,7 +81,7 @@ def test_what_can_never_fit_is_refused_and_a_reply_ends_where_memory_does(tiny, 
 
 
 def test_a_model_that_is_too_large_is_refused_before_a_weight_is_read(tiny, monkeypatch):
-    monkeypatch.setattr("warmlm.inference.engines.decode.parts.PlanRunner", None)
+    monkeypatch.setattr("warmlm.inference.engines.decode.parts.choose_runner", None)
     with pytest.raises(StartupError, match=r"--quantize 4.*--memory-limit"), in_process(tiny(), memory_limit=2**27):
         pass
 

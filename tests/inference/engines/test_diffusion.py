@@ -9,7 +9,7 @@ from support.masked import MASK, reference_logits, write_llada
 from support.servers import CHAT, as_process, in_process, joined, user, wait_until
 
 from warmlm.errors import StartupError
-from warmlm.inference.engines.diffusion.engine import MaskedModel
+from warmlm.inference.engines.diffusion.model import MaskedModel
 from warmlm.inference.engines.diffusion.schedule import cut_blocks, places_to_fill
 
 PROMPT = [40, 41, 42, 43, 44, 45, 46]

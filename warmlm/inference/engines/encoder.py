@@ -1,0 +1,161 @@
+"""Computes embeddings and rerank scores. Inputs share a pass with no padding, and no result depends on its batch."""
+
+import logging
+from abc import abstractmethod
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Generic
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn
+
+from warmlm.inference.engines.base import Engine, EngineContext
+from warmlm.inference.events import Embedding, Event, Score
+from warmlm.inference.job import Job, RequestT
+from warmlm.inference.request import EmbedRequest, ScoreRequest
+from warmlm.inference.runners.encoder import Sliced, Slicer
+from warmlm.kernels.backend import Backend
+from warmlm.models.embedding import EmbeddingRecipe, Floats
+from warmlm.models.families.layers import Ints, attend_to_all
+from warmlm.models.rerank import RerankRecipe
+
+log = logging.getLogger("warmlm")
+
+# Tokens in a pass. Another model's stream waits for one layer of it.
+_CPU_ROWS = 512
+_GPU_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class _Input(Generic[RequestT]):
+    job: Job[RequestT]
+    index: int
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.job.prompts[self.index].tokens
+
+
+class EncoderEngine(Engine, Generic[RequestT]):
+    """Batches inputs and runs the encoder a layer at a time. A subclass says what is made of its output."""
+
+    def __init__(self, model: nn.Module, backend: Backend, context: EngineContext[RequestT], sample: list[int]) -> None:
+        """`sample` is an input to rehearse with."""
+        self._model = model
+        self._queue = context.queue
+        self._slicer = Slicer(model, backend, lambda: self._forward([sample]))
+        self._max_rows = _GPU_ROWS if backend.device == mx.gpu else _CPU_ROWS
+        self._batch: list[_Input[RequestT]] = []
+        self._slices: Sliced[None] = self._encode([])
+        context.settle_weights(self._slicer.weight_bytes)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._batch)
+
+    def step(self) -> bool:
+        self._queue.drop_abandoned()
+        if all(each.job.cancelled for each in self._batch):
+            self.close()
+            self._batch = self._next_batch()
+            self._slices = self._encode(self._batch)
+        if not self._batch:
+            return False
+        try:
+            next(self._slices)
+        except StopIteration:
+            self._batch = []
+        except Exception as error:
+            log.exception("a step failed")
+            for each in self._batch:
+                each.job.fail(error)
+            self._batch = []
+        return True
+
+    def close(self) -> None:
+        for each in self._batch:
+            each.job.abandon()
+        self._batch = []
+
+    def _next_batch(self) -> list[_Input[RequestT]]:
+        """Take inputs from the queue. Requests take turns there, so a query does not wait for a large batch."""
+        batch = []
+        rows = 0
+        while rows < self._max_rows:
+            admitted = self._queue.next_choice()
+            if not admitted:
+                break
+            batch.append(_Input(*admitted))
+            batch[-1].job.record_start()
+            rows += len(batch[-1].tokens)
+        return sorted(batch, key=lambda each: len(each.tokens))
+
+    def _encode(self, batch: list[_Input[RequestT]]) -> Sliced[None]:
+        inputs = [each.tokens for each in batch]
+        output = yield from self._slicer.run(lambda: self._forward(inputs))
+        for each, event in zip(batch, self._events(batch, np.asarray(output)), strict=True):
+            if not each.job.ended:
+                each.job.sink(event)
+                each.job.finish_choice()
+
+    @abstractmethod
+    def _forward(self, inputs: list[list[int]]) -> mx.array:
+        """Build a pass over the inputs."""
+
+    @abstractmethod
+    def _events(self, batch: list[_Input[RequestT]], output: Floats) -> list[Event]:
+        """Return each input's result."""
+
+    def _hidden_states(self, inputs: list[list[int]], type_ids: Ints | None = None) -> mx.array:
+        """Build a pass over the inputs laid end to end, in which each attends only to itself."""
+        groups = [(len(list(same)), length) for length, same in groupby(map(len, inputs))]
+
+        def attend(layer: int, *parts: mx.array) -> mx.array:
+            by_token = [part.swapaxes(1, 2)[0] for part in parts]
+            outputs = []
+            start = 0
+            for count, length in groups:  # neighbours of one length are a batch
+                end = start + count * length
+                batched = (mx.unflatten(part[start:end], 0, (count, length)).swapaxes(1, 2) for part in by_token)
+                outputs.append(attend_to_all(layer, *batched).swapaxes(1, 2).flatten(0, 1))
+                start = end
+            return mx.concatenate(outputs)[None].swapaxes(1, 2)
+
+        positions = np.concatenate([np.arange(len(tokens), dtype=np.int32) for tokens in inputs])
+        hidden: mx.array = self._model(np.concatenate(inputs, dtype=np.int32), positions, attend, type_ids)
+        return hidden
+
+
+class EmbeddingEngine(EncoderEngine[EmbedRequest]):
+    def __init__(
+        self, model: nn.Module, backend: Backend, context: EngineContext[EmbedRequest], recipe: EmbeddingRecipe
+    ) -> None:
+        self._recipe = recipe
+        super().__init__(model, backend, context, sample=[0, 1])
+
+    def _forward(self, inputs: list[list[int]]) -> mx.array:
+        return self._hidden_states(inputs).astype(mx.float32)
+
+    def _events(self, batch: list[_Input[EmbedRequest]], output: Floats) -> list[Event]:
+        ends = list(accumulate(len(each.tokens) for each in batch))
+        return [
+            Embedding(each.index, self._recipe.vector_of(rows, each.job.request.dimensions))
+            for each, rows in zip(batch, np.split(output, ends[:-1]), strict=True)
+        ]
+
+
+class RerankEngine(EncoderEngine[ScoreRequest]):
+    def __init__(
+        self, model: nn.Module, backend: Backend, context: EngineContext[ScoreRequest], recipe: RerankRecipe
+    ) -> None:
+        self._recipe = recipe
+        super().__init__(model, backend, context, sample=recipe.tokens_of("a", "b", "documents", truncate=True))
+
+    def _forward(self, inputs: list[list[int]]) -> mx.array:
+        type_ids = np.concatenate([self._recipe.type_ids(tokens) for tokens in inputs], dtype=np.int32)
+        logits: mx.array = self._model.score(self._hidden_states(inputs, type_ids), list(map(len, inputs)))
+        return logits.astype(mx.float32)
+
+    def _events(self, batch: list[_Input[ScoreRequest]], output: Floats) -> list[Event]:
+        return [Score(each.index, self._recipe.score_of(row)) for each, row in zip(batch, output, strict=True)]
