@@ -1,53 +1,75 @@
-// Requests to the server, with the key that it may ask for.
+// Sends requests to the server, with the key that it may ask for.
 
-const dialog = document.getElementById("key-dialog");
-const field = document.getElementById("key");
-let asking = null;
+import { byId } from "./dom.js";
 
-// Resolves to whether the user gave one. Requests that are refused together share one question.
-function askForKey(wrong) {
-  asking ??= new Promise((resolve) => {
-    document.getElementById("key-error").textContent = wrong ? "That key was refused." : "";
-    field.value = dialog.returnValue = "";
+let openQuestion = null;
+
+export class ServerError extends Error {
+  constructor({ message, code }) {
+    super(message);
+    this.code = code;
+  }
+}
+
+// Resolves to whether the user gave a key. Requests that are refused together share one question.
+function askForKey(wasWrong) {
+  const dialog = byId("key-dialog");
+  openQuestion ??= new Promise((resolve) => {
+    byId("key-error").textContent = wasWrong ? "That key was refused." : "";
+    byId("key").value = "";
+    dialog.returnValue = "";
     dialog.onclose = () => {
-      if (dialog.returnValue) sessionStorage.apiKey = field.value.trim();
-      asking = null;
+      if (dialog.returnValue) sessionStorage.apiKey = byId("key").value.trim();
+      openQuestion = null;
       resolve(Boolean(dialog.returnValue));
     };
     dialog.showModal();
   });
-  return asking;
+  return openQuestion;
 }
 
-export async function request(path, options = {}, mayAsk = true) {
-  for (;;) {
+// Takes fetch's options and two more. `mayAsk` allows the question for the key; `timeout` is in milliseconds.
+export async function request(path, { mayAsk = false, timeout, ...options } = {}) {
+  while (true) {
     const key = sessionStorage.apiKey;
-    const headers = { Accept: "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-    const response = await fetch(path, { ...options, headers });
+    const headers = { Accept: "application/json" };
+    if (key) headers.Authorization = `Bearer ${key}`;
+    const signal = timeout ? AbortSignal.timeout(timeout) : options.signal;
+    const response = await fetch(path, { ...options, headers, signal });
     if (response.status !== 401) return response;
-    if (key === sessionStorage.apiKey && !(mayAsk && (await askForKey(Boolean(key))))) return response;
+    const hasNewKey = key !== sessionStorage.apiKey || (mayAsk && (await askForKey(Boolean(key))));
+    if (!hasNewKey) return response;
   }
 }
 
-// Gives each chunk of a streamed chat completion. Throws the server's own words.
-export async function* complete(messages, signal) {
-  const body = JSON.stringify({ messages, stream: true, stream_options: { include_usage: true } });
-  const response = await request("v1/chat/completions", { method: "POST", body, signal });
+// Yields each chunk of a streamed chat completion. Throws a ServerError with the server's own words.
+export async function* streamChat(fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
+  const response = await request("v1/chat/completions", { method: "POST", body, signal, mayAsk: true });
   if (!response.ok) {
     const reply = await response.json().catch(() => ({}));
-    throw new Error(reply.error?.message ?? `The server answered ${response.status}.`);
+    throw new ServerError(reply.error ?? { message: `The server answered ${response.status}.` });
   }
+  for await (const data of readEvents(response)) {
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new ServerError(chunk.error);
+    yield chunk;
+  }
+  throw new ServerError({ message: "The connection closed before the reply ended." });
+}
+
+// Yields the data of each server-sent event. Ours are one line each, and a heartbeat may be a comment.
+async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  let unfinished = "";
+  while (true) {
     const { value, done } = await reader.read();
-    if (done) throw new Error("The connection closed before the reply ended.");
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
+    if (done) return;
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith("data: ")) yield line.slice("data: ".length);
     }
   }
 }
