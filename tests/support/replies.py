@@ -3,29 +3,34 @@
 from dataclasses import replace
 from itertools import groupby, pairwise
 
-from warmlm.chat.call_formats import DESCRIBED, formats_for
-from warmlm.chat.harmony import HarmonySplitter
+from warmlm.chat.formats.calls import CALL_FORMATS, GENERIC
+from warmlm.chat.formats.reasoning import REASONING_FORMATS, THINK
 from warmlm.chat.messages import Tool
-from warmlm.chat.reply import ReplyFormat, ReplySplitter, Thought
+from warmlm.chat.reply import ReplyFormat, Thought
+from warmlm.chat.splitters import splitter_for
 
 TOOL = Tool("f", "", {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}})
-FORMATS = {each.name: each for each in reversed([DESCRIBED, *formats_for("<|channel|><|message|><|start_header_id|>")])}
+WITH_CHANNELS = {each.channels.calls.name: each for each in REASONING_FORMATS if each.channels}
+FORMATS = {each.name: each for each in (GENERIC, *CALL_FORMATS, *(r.channels.calls for r in WITH_CHANNELS.values()))}
 
 
-def form_for(name, **options):
-    calls = FORMATS[name]
-    form = ReplyFormat(("<think>", "</think>"), name == "harmony", calls=calls, tools=(TOOL,), bare_calls=calls.bare)
+def form_for(name="hermes", **options):
+    calls = FORMATS["hermes" if name == "json" else name]
+    reasoning = options.pop("reasoning", WITH_CHANNELS.get(name, THINK))
+    form = ReplyFormat(reasoning, ignored=(*reasoning.ignored, *calls.ignored), calls=calls, tools=(TOOL,))
     return replace(form, **options)
 
 
 def split(form, text, cuts=(), cut_off=False):
-    splitter = (HarmonySplitter if form.harmony else ReplySplitter)(form)
+    splitter = splitter_for(form)
     ends = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     parts = [part for start, end in pairwise(ends) for part in splitter.feed(text[start:end])]
     merged = []
     for kind, group in groupby([*parts, *splitter.finish(cut_off=cut_off)], type):
-        run = list(group)
-        merged += (
-            ["".join(run)] if kind is str else [Thought("".join(each.text for each in run))] if kind is Thought else run
-        )
+        if kind is str:
+            merged.append("".join(group))
+        elif kind is Thought:
+            merged.append(Thought("".join(each.text for each in group)))
+        else:
+            merged += group
     return merged

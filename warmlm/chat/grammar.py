@@ -1,98 +1,98 @@
 """Writes the grammar of a constrained reply, in llguidance's dialect of Lark."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
-
-from warmlm.chat.call_formats import CallFormat
-from warmlm.chat.messages import Conversation, Tool
+from warmlm.chat.formats.description import CallFormat, Channels, ReasoningFormat
+from warmlm.chat.formats.rules import ANY_TEXT, Rules, call_rule, literal
+from warmlm.chat.messages import Conversation
 from warmlm.chat.reply import ReplyFormat
+from warmlm.chat.schema import json_rule
 
-# One fixed spacing: blank space can't run away, and templates write past calls the same way, so they stay cached.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_COMMON = ("ANY: /(?s:.*)/", r"GAP: /[ \n]{1,2}/")
-
-
-def json_grammar(schema: Mapping[str, Any]) -> str:
-    return f"start: {_json(schema)}"
+_GAP = r"/[ \n]{1,2}/?"
+_NOT_JSON = r"/[^\[{\s](?s:.*)/"
+_MAX_IGNORED = 2  # markers in a row, as when an empty answer opens and closes before the calls
 
 
-def arguments_schema(tool: Tool) -> Mapping[str, Any]:
-    """Arguments are an object. A tool that lists its parameters means those only, unless it says otherwise."""
-    closed = {"additionalProperties": False} if "properties" in tool.parameters else {}
-    combines = tool.parameters.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    required = tool.parameters.get("required")
-    if combines or (
-        isinstance(required, list)
-        and not all(name in str(tool.parameters.get("properties")) for name in map(repr, required))
-    ):
-        closed = {}
-    return {"type": "object", **closed, **tool.parameters}
+def is_constrained(conversation: Conversation) -> bool:
+    """Says whether the reply needs a grammar."""
+    has_strict_tool = any(tool.strict for tool in conversation.tools)
+    return bool(conversation.must_call) or conversation.schema is not None or has_strict_tool
 
 
 def reply_grammar(conversation: Conversation, form: ReplyFormat) -> str | None:
-    """None if the reply is free."""
-    callable_tools = conversation.must_call or form.tools
-    schema = None if conversation.must_call else conversation.schema
-    free_text = schema is None and not conversation.must_call
-    if free_text and not any(tool.strict for tool in callable_tools):
-        return None
-    rules = list(_COMMON)
-    if schema is not None:
-        rules.append(f"answer: {_json(schema)}")
-    if form.calls:
-        options = [
-            _call(form.calls, tool, exact=tool.strict or bool(conversation.must_call)) for tool in callable_tools
-        ]
-        rules += [f"tool{index}: {option}" for index, option in enumerate(options)]
-        rules.append("call: " + " | ".join(f"tool{index}" for index in range(len(options))))
-    shape = _harmony if form.harmony else _marked
-    return "\n".join(rules + shape(form, answers=schema is not None, free_text=free_text))
+    """Returns the grammar of the whole reply, or None if the reply is free."""
+    return _ReplyGrammar(conversation, form).write() if is_constrained(conversation) else None
 
 
-def _marked(form: ReplyFormat, *, answers: bool, free_text: bool) -> list[str]:
-    rules, thinking, bodies = [], "", ["answer"] * answers
-    # Free text already covers a think block that the model opens itself.
-    skips_block = free_text and form.begins_in == "start" and form.calls and form.calls.start
-    if form.thinking and form.begins_in != "content" and not skips_block:
-        rules.append(f"thought[lazy]: ANY {_text(form.thinking[1])}")
-        thinking = "thought GAP? " if form.begins_in == "thinking" else f"({_text(form.thinking[0])} thought GAP?)? "
-    if calls := form.calls:
-        several = form.parallel_calls and calls.separator is not None
-        if not free_text:
-            again = f" ({_text((calls.separator or '') + calls.start)} call)*" if several else ""
-            bodies.append(f"{_text(calls.start)} call{again}")
-        elif calls.start:
-            rules += [f"opening[lazy]: ANY {_text(calls.start)}", "rest: ANY"]
-            bodies.append(
-                "(opening call)* rest"
-                if calls.end
-                else "rest | opening call" + f" ({_text(calls.start)} call)*" * several
-            )
-        else:
-            bodies.append(r"call | /[^\[{\s](?s:.*)/")
-    return [*rules, f"start: {thinking}({' | '.join(bodies)})"]
+class _ReplyGrammar:
+    def __init__(self, conversation: Conversation, form: ReplyFormat) -> None:
+        self._form = form
+        self._rules = Rules()
+        self._is_free_text = conversation.schema is None and not conversation.must_call
+        self._answer = ""
+        if conversation.schema is not None and not conversation.must_call:
+            self._answer = self._rules.rule(json_rule(conversation.schema))
+        self._call = ""
+        if form.calls:
+            is_forced = bool(conversation.must_call)
+            tools = conversation.must_call or conversation.tools
+            options = [call_rule(self._rules, form.calls, tool, exact=is_forced or tool.strict) for tool in tools]
+            self._call = self._rules.rule(*options)
 
+    def write(self) -> str:
+        reasoning = self._form.reasoning
+        if reasoning and reasoning.channels:
+            return self._rules.grammar(self._with_channels(reasoning, reasoning.channels))
+        return self._rules.grammar(self._with_markers())
 
-def _harmony(form: ReplyFormat, *, answers: bool, free_text: bool) -> list[str]:
-    final = "ANY" if free_text else "answer" if answers else None
-    if form.begins_in == "content" and final:
-        return [f"start: {final}"]
-    bodies = [f"{_text('<|channel|>final<|message|>')} {final}"] if final else []
-    bodies += [f"{_text(form.calls.start)} call"] if form.calls else []
-    thinking = f"({_text('<|channel|>analysis<|message|>')} thought {_text('<|start|>assistant')})?"
-    return [f"thought[lazy]: ANY {_text('<|end|>')}", f"start: {thinking} ({' | '.join(bodies)})"]
+    def _with_markers(self) -> str:
+        form = self._form
+        if self._is_free_text:
+            assert form.calls is not None
+            # Free text already covers reasoning that the model opens itself.
+            needs_reasoning = form.begins_in == "thinking" or not form.calls.start
+            return f"{self._reasoning() if needs_reasoning else ''} {self._free_text(form.calls)}"
+        bodies = [self._answer] if self._answer else []
+        if form.calls:
+            bodies.append(self._blocks(form.calls))
+        ignored = f"{self._rules.rule(*map(literal, form.ignored))}? " if form.ignored else ""
+        return f"{self._reasoning()} {ignored * _MAX_IGNORED} {self._rules.rule(*bodies)}"
 
+    def _with_channels(self, reasoning: ReasoningFormat, channels: Channels) -> str:
+        form = self._form
+        answer = ANY_TEXT if self._is_free_text else self._answer
+        if form.begins_in == "content" and answer:
+            return answer
+        bodies = [f"{literal(channels.answer)} {answer}"] if answer else []
+        if form.calls:
+            bodies.append(self._block(form.calls))
+        thought = f"{literal(reasoning.start)} {self._rules.up_to(reasoning.end)} {literal(channels.next_message)}"
+        return f"({thought})? {self._rules.rule(*bodies)}"
 
-def _call(calls: CallFormat, tool: Tool, *, exact: bool) -> str:
-    before, after = calls.around
-    schema = arguments_schema(tool) if exact else {"type": "object"}
-    return f"{_text(before.replace('NAME', tool.name))} {_json(schema)} {_text(after + calls.end)}"
+    def _reasoning(self) -> str:
+        reasoning = self._form.reasoning
+        if reasoning is None or self._form.begins_in == "content":
+            return ""
+        thought = f"{self._rules.up_to(reasoning.end)} {_GAP}"
+        return thought if self._form.begins_in == "thinking" else f"({literal(reasoning.start)} {thought})?"
 
+    def _block(self, calls: CallFormat, *, after: str = "") -> str:
+        """Returns the rule for one block of calls, or for what follows its first text, `after`."""
+        opening, _, closing = calls.block.partition("$calls")
+        has_several = calls.separator is not None and self._form.parallel_calls
+        more = f"({literal(calls.separator or '')} {self._call})*" if has_several else ""
+        return self._rules.rule(f"{literal(opening.removeprefix(after))} {self._call} {more} {literal(closing)}")
 
-def _json(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+    def _blocks(self, calls: CallFormat) -> str:
+        block = self._block(calls)
+        if calls.separator is None and calls.start and self._form.parallel_calls:
+            return f"{block} ({literal(calls.between_blocks)} {block})*"
+        return block
 
-
-def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    def _free_text(self, calls: CallFormat) -> str:
+        """Returns the rule for any text in which each opening marker is followed by valid calls."""
+        if not calls.start:
+            return self._rules.rule(self._block(calls), _NOT_JSON)
+        reasoning = self._form.reasoning
+        other_markers = [*self._form.ignored, reasoning.start if reasoning else ""]
+        other_ends = [each.removeprefix(calls.start) for each in other_markers if each.startswith(calls.start)]
+        continuation = self._rules.rule(self._block(calls, after=calls.start), *map(literal, other_ends))
+        return f"({self._rules.up_to(calls.start)} {continuation})* {self._rules.rule(ANY_TEXT)}"

@@ -69,3 +69,9 @@ class Conversation:
 def join_parts(parts: Iterable[str]) -> str:
     """Joins texts as paragraphs, leaving out the empty ones."""
     return "\n\n".join(part for part in parts if part)
+
+
+def as_function(tool: Tool) -> dict[str, Json]:
+    """Returns a tool's definition as templates expect it."""
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}

@@ -1,39 +1,33 @@
-"""A conversation as tokens, with the places in it that the cache cares about."""
+"""Turns a conversation or a text into a prompt: tokens, the places that the cache cares about, and a grammar."""
 
 import hashlib
-import re
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, Literal
 
-from warmlm.chat.call_formats import DESCRIBED, HARMONY, CallFormat
+from warmlm.chat.escaping import Escaper
+from warmlm.chat.formats.calls import GENERIC
+from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.grammar import reply_grammar
-from warmlm.chat.messages import IMAGE, Conversation, Image, Message, Tool, ToolCall
-from warmlm.chat.reply import ReplyFormat, thinking_markers
-from warmlm.chat.template import FALLBACK, FALLBACK_STOPS, Template
+from warmlm.chat.history import SYSTEM_ROLES, stable
+from warmlm.chat.images import Placed as Placed
+from warmlm.chat.images import with_images, with_margins
+from warmlm.chat.infill import infill_format, infill_parts
+from warmlm.chat.messages import Conversation, Image, Message
+from warmlm.chat.opening import open_reply
+from warmlm.chat.places import Places
+from warmlm.chat.reply import ReplyFormat
+from warmlm.chat.template import FALLBACK, Template
+from warmlm.chat.truncation import shorter_versions
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, RequestError
 
-# A Unicode noncharacter. It goes inside each control token that a user wrote, and the text is tokenised
-# apart on its two sides, so the tokenizer never sees that token.
-_BREAK = "\ufdd0"
-_CUT = "\ufdd1"  # marks where a message that is to be continued ends
-_RECENT_MESSAGES = 2  # whose starts are likely places to resume from
-_SEARCH_LIMIT = 256  # messages that may be looked for in vain, each through the whole prompt
-_IMAGE_IDS = 2**30  # the cache's names for an image's tokens start here, past any vocabulary
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Placed:
-    image: Image
-    start: int  # of its tokens in the prompt
-
-    @cached_property
-    def places(self) -> list[int]:
-        return [self.start + index for index, token in enumerate(self.image.tokens) if token == self.image.placeholder]
+_IMAGE_IDS = 2**30  # The cache's names for an image's tokens start here, past any vocabulary.
+_REPLY_SHARE = 8  # A prompt that is cut leaves at least this fraction of the context for the reply.
+_NEXT_QUESTION = Message("user", "Whatever comes next.")
 
 
 @dataclass(frozen=True)
@@ -44,8 +38,10 @@ class Prompt:
     checkpoints: tuple[int, ...] = ()  # ascending: where a later prompt is likely to part from this one
     reply_format: ReplyFormat = ReplyFormat()  # noqa: RUF009  (it is frozen)
     grammar: str | None = None
-    begun: str = ""  # content that the reply continues, and that the grammar covers too
+    begun: str = ""  # text that the reply continues, and that the grammar covers too
     images: tuple[Placed, ...] = ()
+    dropped_messages: int = 0  # that truncation took from a chat
+    dropped_tokens: int = 0  # that truncation took from a text
 
     @cached_property
     def key(self) -> list[int]:
@@ -59,183 +55,192 @@ class Prompt:
 
 
 class Prompter:
+    """Makes the prompts of one model."""
+
     def __init__(
-        self, vocabulary: Vocabulary, template: Template, context: int, frame: tuple[list[int], list[int]] = ([], [])
+        self,
+        vocabulary: Vocabulary,
+        template: Template,
+        context: int,
+        frame: tuple[list[int], list[int]] = ([], []),
+        system: str | None = None,
     ) -> None:
-        """`frame` has the tokens that must open and close every prompt. The reply goes before the closing ones."""
-        self.vocabulary, self.template, self.frame = vocabulary, template, frame
-        self._why_short = ""
+        self.vocabulary = vocabulary
+        self.template = template
+        self.frame = frame  # the tokens that must open and close every prompt; the reply goes before the closing ones
+        self.system = system  # for a conversation that has no system prompt
         self.maximum = context - 1  # leaves room for one token of reply
-        self._thinking = thinking_markers(vocabulary.added, template.source)
-        special = {text for text, token in vocabulary.added.items() if token in vocabulary.special}
-        # Some models don't mark their turn tokens as special, but their template uses them.
-        structural = {text for text in vocabulary.added if text.strip() and text in template.source}
-        self._escape = _escaper(special | structural)
-        self._escape_reply = _escaper((special | structural) - set(self._thinking or ()))
+        self._why_short = ""
+        self._reasoning = reasoning_formats(template.traits.sample, vocabulary.added)
+        self._infill = infill_format(vocabulary.added)
+        in_replies = [text for each in self._reasoning[:1] if not each.hint for text in (each.start, each.end)]
+        self._escaper = Escaper(vocabulary, template.source, in_replies)
+
+    @property
+    def can_infill(self) -> bool:
+        return self._infill is not None
+
+    def log_formats(self, model: str) -> None:
+        """Logs how a model that has just loaded is prompted."""
+        if self.template.source == FALLBACK:
+            log.warning("%s has no chat template, so a chat is plain text; --chat-template gives it one", model)
+        calls = self.template.call_format
+        tools = "taught in the system prompt" if calls is GENERIC else "its own"
+        reasoning = f"opens with {self._reasoning[0].start.strip()}" if self._reasoning else "has no markers"
+        log.info("%s: the tool-call format is %s (%s), and reasoning %s", model, calls.name, tools, reasoning)
 
     def shorten(self, context: int, why: str) -> None:
-        self.maximum, self._why_short = context - 1, why
+        """Lowers the context. `why` goes into the error for a prompt that is too long."""
+        self.maximum = context - 1
+        self._why_short = why
 
-    def text(self, prompt: str | list[int], images: Sequence[Image] = ()) -> Prompt:
+    def text(self, prompt: str | list[int], images: Sequence[Image] = (), *, truncate: bool = False) -> Prompt:
+        """Makes the prompt for a text that is to be continued. With `truncate`, a long one loses its start."""
+        truncate = truncate and not images
         if isinstance(prompt, str):
-            self.vocabulary.refuse_if_far_over(prompt, self.maximum, "prompt", self._why_short)
-            # With nothing to go on from, a model starts a document.
-            prompt = self.vocabulary.encode_document(prompt) or self._document_start()
-        tokens, placed = self._finish(prompt, images, "prompt")
-        return Prompt(tokens, checkpoints=(len(tokens) - 1,), images=placed)
+            if not truncate:
+                self.vocabulary.refuse_if_far_over(prompt, self.maximum, "prompt", self._why_short)
+            prompt = self.vocabulary.encode_document(with_margins(self.vocabulary, prompt, images))
+        kept = self._end_that_fits(prompt) if truncate else prompt
+        tokens, placed = self._finish(kept, images, "prompt")
+        return Prompt(tokens, checkpoints=(len(tokens) - 1,), images=placed, dropped_tokens=len(prompt) - len(kept))
+
+    def infill(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> Prompt:
+        """Makes the prompt for the text between `prefix` and `suffix`. `files` are other files' names and texts."""
+        form = self._infill
+        if form is None:
+            message = "this model can't fill in the middle: its tokenizer has no FIM tokens; use a code model"
+            raise RequestError(message, "suffix")
+        parts = infill_parts(form, self.vocabulary.added, prefix, suffix, files)
+        all_text = "".join(part for part in parts if isinstance(part, str))
+        self.vocabulary.refuse_if_far_over(all_text, self.maximum, "prompt", self._why_short)
+        start = self.vocabulary.tokenizer.bos_token_id
+        tokens = [start] if start in self.vocabulary.encode_document("")[:1] else []
+        text_ends = []
+        for part in parts:
+            if isinstance(part, int):
+                tokens.append(part)
+                continue
+            tokens += self._escaper.encode(self._escaper.text(part), continues=True)
+            text_ends.append(len(tokens) - 1)  # The last token may change as the user types on.
+        tokens, _ = self._finish(tokens, (), "prompt")
+        ends = (*form.tokens, form.file_separator, *form.ends)
+        stops = tuple(end for end in ends if end in self.vocabulary.added)
+        checkpoints = sorted({*text_ends[-3:], len(tokens) - 1} - {0})
+        return Prompt(tokens, checkpoints=tuple(checkpoints), reply_format=ReplyFormat(stops=stops))
 
     def chat(self, conversation: Conversation) -> Prompt:
-        if conversation.continues and not conversation.messages[-1].content:
-            conversation = replace(conversation, messages=conversation.messages[:-1], continues=False)
-        safe, calls = self._escaped(conversation), self.template.call_format
-        try:
-            text, opening = self._render(safe, calls)
-        except RequestError:  # templates choke on schemas that their authors did not foresee
-            if calls is DESCRIBED:
-                raise
-            text, opening = self._render(safe, calls := DESCRIBED)
-        self.vocabulary.refuse_if_far_over(text, self.maximum, "messages", self._why_short)
-        images = [image for message in conversation.messages for image in message.images]
-        tokens, placed = self._finish(self._encode(text), images, "messages")
-        form = self._reply_format(conversation, calls, opening)
-        prompt = Prompt(
-            tokens,
-            images=placed,
-            reply_format=form,
-            grammar=reply_grammar(conversation, form),
-            begun=conversation.messages[-1].content if conversation.continues and form.begins_in == "content" else "",
-        )
-        return self._with_places(prompt, conversation.messages, len(opening.encode(errors="replace")))
+        conversation = self._prepared(conversation)
+        prompt = self._fitting(conversation)
+        return replace(prompt, grammar=reply_grammar(conversation, prompt.reply_format))
 
-    def _render(self, conversation: Conversation, calls: CallFormat) -> tuple[str, str]:
-        """The prompt, and the end of it that opens the reply."""
+    def next_turn_prefix(self, conversation: Conversation, reply: Message) -> Prompt | None:
+        """Returns how the next turn's prompt will begin, if the template is going to rewrite what the cache holds."""
         if conversation.continues:
-            *earlier, last = conversation.messages
-            marked = replace(conversation, messages=(*earlier, replace(last, content=last.content + _CUT)))
-            text, found, _ = self.template.render(marked, calls, generation_prompt=False).rpartition(_CUT)
-            if not found:
-                raise RequestError("the model's chat template drops the message that is to be continued", "messages")
-            return text, last.content
-        text = self.template.render(conversation, calls)
-        history = _common_start(text, self.template.render(conversation, calls, generation_prompt=False))
-        return text, text[len(history) :]
-
-    def _reply_format(self, conversation: Conversation, calls: CallFormat, opening: str) -> ReplyFormat:
-        harmony = self.template.call_format is HARMONY
-        strict = (
-            conversation.must_call or conversation.schema is not None or any(each.strict for each in conversation.tools)
-        )
-        return ReplyFormat(
-            thinking=self._thinking,
-            harmony=harmony,
-            begins_in=self._begins_in(opening, conversation.continues),
-            stops=FALLBACK_STOPS if self.template.source == FALLBACK else (),
-            calls=(HARMONY if harmony else calls) if conversation.tools else None,
-            tools=conversation.tools,
-            parallel_calls=conversation.parallel_calls,
-            # Where calls have a marker, one without it would slip past the grammar.
-            bare_calls=calls.bare and not (strict and calls.start),
-            json_content=conversation.schema is not None,
+            return None
+        messages = (*conversation.messages, reply, _NEXT_QUESTION)
+        try:
+            current = self._fitting(self._prepared(conversation)).tokens
+            following = self._fitting(self._prepared(replace(conversation, messages=messages)))
+        except RequestError:
+            return None
+        reply_text = self.vocabulary.decode(following.tokens[len(current) - 1 :])
+        if following.tokens[: len(current) - 1] == current[:-1] and (reply.reasoning or "").strip() in reply_text:
+            return None
+        # The last token before the question may merge with the question's first.
+        end = following.message_ends[-1] - len(self.vocabulary.encode(_NEXT_QUESTION.content)) - 1
+        if end <= 0 or any(placed.start + len(placed.image.tokens) > end for placed in following.images):
+            return None
+        return Prompt(
+            following.tokens[:end],
+            message_ends=tuple(place for place in following.message_ends if place <= end),
+            replies=tuple(range(each.start, min(each.stop, end)) for each in following.replies if each.start < end),
+            checkpoints=(end - 1,),
+            images=following.images,
         )
 
-    def _begins_in(self, opening: str, continues: bool) -> Literal["start", "thinking", "content"]:
-        opened, closed = (opening.rfind(marker) for marker in self._thinking) if self._thinking else (-1, -1)
-        if opened > closed:
-            return "thinking"
-        return "content" if closed >= 0 or continues else "start"
+    def _prepared(self, conversation: Conversation) -> Conversation:
+        conversation = stable(conversation)
+        messages = conversation.messages
+        if conversation.continues and not messages[-1].content:
+            messages = messages[:-1]
+            conversation = replace(conversation, continues=False)
+        if self.system and not any(message.role in SYSTEM_ROLES for message in messages[:1]):
+            messages = (Message("system", self.system), *messages)
+        return replace(conversation, messages=messages)
 
-    def _document_start(self) -> list[int]:
-        start = self.vocabulary.tokenizer.bos_token_id
-        return sorted(self.vocabulary.eos)[:1] if start is None else [start]
+    def _fitting(self, conversation: Conversation) -> Prompt:
+        """Makes the prompt for the whole chat, or for as much of its end as fits, if it may be truncated."""
+        try:
+            return self._whole(conversation)
+        except RequestError as error:
+            if not conversation.truncate or error.code != "context_length_exceeded":
+                raise
+            overflow = error
+        best = None
+        for shorter in shorter_versions(conversation, self.vocabulary, self._roomy_maximum):
+            try:
+                dropped = len(conversation.messages) - len(shorter.messages)
+                best = replace(self._whole(shorter), dropped_messages=dropped)
+            except ContextOverflow as error:
+                overflow = error
+            if best and len(best.tokens) <= self._roomy_maximum:
+                break
+        if best is None:
+            raise overflow
+        return best
+
+    @property
+    def _roomy_maximum(self) -> int:
+        return self.maximum - self.maximum // _REPLY_SHARE
+
+    def _whole(self, conversation: Conversation) -> Prompt:
+        rendered = self.template.render(self._escaper.conversation(conversation))
+        rendered, form = open_reply(conversation, rendered, self.template, self._reasoning)
+        form = replace(form, drops_first_space=self.vocabulary.adds_space and not conversation.continues)
+        self.vocabulary.refuse_if_far_over(rendered.text, self.maximum, "messages", self._why_short)
+        images = [image for message in conversation.messages for image in message.images]
+        text = with_margins(self.vocabulary, rendered.text, images)
+        tokens, placed = self._finish(self._escaper.encode(text), images, "messages")
+        places = Places(self.vocabulary, tokens, conversation.messages)
+        continues_content = conversation.continues and form.begins_in == "content"
+        return Prompt(
+            tokens,
+            message_ends=tuple(places.ends),
+            replies=places.replies(),
+            checkpoints=places.checkpoints(rendered.opening),
+            reply_format=form,
+            begun=conversation.messages[-1].content if continues_content else form.opened_with,
+            images=placed,
+        )
+
+    def _end_that_fits(self, tokens: list[int]) -> list[int]:
+        """Drops tokens after the start token in large steps, so that a text that grows keeps the same cut."""
+        frame_length = sum(map(len, self.frame))
+        if len(tokens) + frame_length <= self.maximum:
+            return tokens
+        start = tokens[:1] if tokens[0] == self.vocabulary.tokenizer.bos_token_id else []
+        step = max(1, self._roomy_maximum // 2)
+        excess = len(tokens) + frame_length - self._roomy_maximum
+        dropped = -(-excess // step) * step
+        return start + tokens[len(start) + dropped :]
 
     def _finish(self, tokens: list[int], images: Sequence[Image], param: str) -> tuple[list[int], tuple[Placed, ...]]:
-        first, last = self.frame
-        tokens = [*first * (tokens[: len(first)] != first), *tokens, *last * (tokens[-len(last) :] != last)]
-        tokens, placed = self._with_images(tokens, images, param) if images else (tokens, ())
+        opening, closing = self.frame
+        tokens = tokens or self._document_start()
+        if tokens[: len(opening)] != opening:
+            tokens = opening + tokens
+        if closing and tokens[-len(closing) :] != closing:
+            tokens = tokens + closing
+        tokens, placed = with_images(self.vocabulary, tokens, images, param) if images else (list(tokens), ())
         if len(tokens) > self.maximum:
             raise ContextOverflow(len(tokens), self.maximum, param, why=self._why_short)
         return tokens, placed
 
-    def _with_images(
-        self, tokens: list[int], images: Sequence[Image], param: str
-    ) -> tuple[list[int], tuple[Placed, ...]]:
-        marks = [index for index, token in enumerate(tokens) if token == images[0].placeholder]
-        if len(marks) != len(images):
-            mark = self.vocabulary.label_of(images[0].placeholder)
-            raise RequestError(
-                f"the prompt must have {mark} once for each image: {len(images)}, not {len(marks)}", param
-            )
-        expanded, placed = tokens[: marks[0]], []
-        for image, mark_at, end in zip(images, marks, [*marks[1:], len(tokens)], strict=True):
-            placed.append(Placed(image, len(expanded)))
-            expanded += [*image.tokens, *tokens[mark_at + 1 : end]]
-        return expanded, tuple(placed)
-
-    def _encode(self, text: str) -> list[int]:
-        first, *rest = text.split(_BREAK)
-        tokens = self.vocabulary.encode(first)
-        for piece in rest:
-            tokens += self.vocabulary.encode_continuation(piece)
+    def _document_start(self) -> list[int]:
+        """With nothing to go on from, a model starts a document."""
+        start = self.vocabulary.tokenizer.bos_token_id
+        tokens = sorted(self.vocabulary.eos)[:1] if start is None else [start]
+        if not tokens:
+            raise RequestError("the prompt is empty, and the model has no token that starts a text", "prompt")
         return tokens
-
-    def _escaped(self, conversation: Conversation) -> Conversation:
-        def deep(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {deep(key): deep(member) for key, member in value.items()}
-            if isinstance(value, list):
-                return [deep(member) for member in value]
-            return self._escape(value) if isinstance(value, str) else value
-
-        def escaped(message: Message) -> Message:
-            escape = self._escape_reply if message.role == "assistant" else self._escape
-            return Message(
-                message.role,
-                IMAGE.join(map(escape, message.content.split(IMAGE))) if message.images else escape(message.content),
-                deep(message.name),
-                deep(message.reasoning),
-                tuple(ToolCall(deep(call.id), deep(call.name), deep(call.arguments)) for call in message.tool_calls),
-                deep(message.tool_call_id),
-            )
-
-        tools = tuple(
-            Tool(deep(each.name), deep(each.description), deep(each.parameters)) for each in conversation.tools
-        )
-        messages = tuple(map(escaped, conversation.messages))
-        return replace(conversation, messages=messages, variables=deep(conversation.variables), tools=tools)
-
-    def _with_places(self, prompt: Prompt, messages: tuple[Message, ...], generation_prompt_bytes: int) -> Prompt:
-        """Finds each message's text among the tokens. A wrong guess can only cost a cache miss."""
-        pieces = [self.vocabulary.bytes_of(token) for token in prompt.tokens]
-        spelled, offsets = b"".join(pieces), list(accumulate(map(len, pieces)))
-        starts, ends, cursor, misses = [], [], 0, 0
-        for message in messages:
-            content = max(message.content.split(IMAGE), key=len).strip().encode(errors="replace")
-            found = spelled.find(content, cursor) if content and misses < _SEARCH_LIMIT else -1
-            misses += bool(content) and found < 0
-            cursor = cursor if found < 0 else found + len(content)
-            starts.append(None if found < 0 else bisect_right(offsets, found))
-            ends.append(bisect_right(offsets, cursor))
-        replies, following = [], len(prompt.tokens)
-        for index in reversed(range(len(messages))):
-            if messages[index].role == "assistant":
-                replies.append(range(ends[index - 1] if index else 0, following))
-            elif (start := starts[index]) is not None:
-                following = start
-        asked = [at for at, each in zip(starts, messages, strict=True) if at and each.role in ("user", "tool")]
-        history_end = bisect_right(offsets, len(spelled) - generation_prompt_bytes)
-        checkpoints = {*asked[:1], *asked[-_RECENT_MESSAGES:], min(history_end, len(prompt.tokens) - 1)}
-        return replace(prompt, message_ends=tuple(ends), replies=tuple(replies), checkpoints=tuple(sorted(checkpoints)))
-
-
-def _common_start(a: str, b: str) -> str:
-    return a[: bisect_right(range(1, len(b) + 1), False, key=lambda length: not a.startswith(b[:length]))]
-
-
-def _escaper(markers: Iterable[str]) -> Callable[[str], str]:
-    """Looks ahead without consuming, so that markers that overlap are all broken."""
-    rests: dict[str, list[str]] = {}
-    for marker in markers:
-        if len(marker) > 1:
-            rests.setdefault(marker[0], []).append(re.escape(marker[1:]))
-    pattern = re.compile("|".join(f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
-    return lambda text: pattern.sub(rf"\g<0>{_BREAK}", text.replace(_BREAK, "\ufffd").replace(IMAGE, "\ufffd"))

@@ -1,72 +1,78 @@
-"""A tokenizer, seen as text to tokens and tokens to bytes."""
+"""Turns text into tokens, and tokens into bytes."""
 
 import re
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
+
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer, decoders, models
 
 from warmlm import machine
 from warmlm.errors import ContextOverflow, RequestError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_REPLACEMENT = "\ufffd"
 _CHARACTERS_A_TOKEN = 8  # more than most text has
+_SAMPLE_MARGIN = 256  # tokens by which a sample must pass the limit, for the whole text to be refused unread
 # Tokenising takes up to 400 bytes for each of the text's, so long texts go one at a time, and have a limit.
-_LONG_BYTES, _LIMIT_A_BYTE = 2**16, 3072
+_LONG_TEXT_BYTES = 2**16
+_MEMORY_LIMIT_A_BYTE = 3072
 _long_text = threading.Lock()
 
 
 def well_formed(text: str) -> str:
-    """JavaScript clients that cut a string in mid-emoji send half of a surrogate pair, which has no UTF-8."""
-    return _SURROGATE.sub("\ufffd", text)
+    """Replaces half of a surrogate pair, which has no UTF-8. JavaScript clients send one when they cut an emoji."""
+    return _SURROGATE.sub(_REPLACEMENT, text)
 
 
 class Vocabulary:
+    """Wraps one of transformers' tokenizers."""
+
     def __init__(self, tokenizer: Any, eos: Iterable[int]) -> None:
-        """`tokenizer` is one of transformers'."""
         self.tokenizer = tokenizer
         self.memory_limit: int | None = None
         self.eos = frozenset(eos)
         added = tokenizer.added_tokens_decoder
         self.added: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special = frozenset(index for index, token in added.items() if token.special) | self.eos
-        ids = tokenizer.get_vocab()
-        spell = _speller(tokenizer, ids)
-        self._bytes = [b""] * (max(ids.values()) + 1)
-        for piece, index in ids.items():
-            self._bytes[index] = piece.encode() if index in added else spell(piece)
+        self._bytes = _token_bytes(tokenizer, self.added)
         self._newline = self.encode("\n")
+        # SentencePiece spells a text's first word with a space, which its decoder takes away again.
+        self.adds_space = b"".join(map(self.bytes_of, self.encode("a"))) == b" a"
 
     def __len__(self) -> int:
         return len(self._bytes)
 
     def bytes_of(self, token: int) -> bytes:
-        """Empty for the padding that some models have past their last token."""
+        """Returns a token's bytes. There are none for the padding that some models have past their last token."""
         return self._bytes[token] if 0 <= token < len(self._bytes) else b""
 
     def text_bytes_of(self, token: int) -> bytes:
+        """Returns a token's bytes, or none for a control token."""
         return b"" if token in self.special else self.bytes_of(token)
 
     def special_within(self, texts: Iterable[str]) -> frozenset[int]:
+        """Returns the control tokens that the texts hold."""
         joined = "\0".join(texts)
         return frozenset(token for text, token in self.added.items() if token in self.special and text in joined)
 
     def label_of(self, token: int) -> str:
-        """For logprobs. Part of a character shows as its bytes' escapes."""
+        """Returns a token as logprobs show it. Part of a character shows as the escapes of its bytes."""
         return self.bytes_of(token).decode(errors="backslashreplace")
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        encode = partial(
-            self.tokenizer.encode, text := well_formed(text), add_special_tokens=add_special, verbose=False
-        )
-        if (size := len(text.encode())) < _LONG_BYTES:
+        text = well_formed(text)
+        encode = partial(self.tokenizer.encode, text, add_special_tokens=add_special, verbose=False)
+        size = len(text.encode())
+        if size < _LONG_TEXT_BYTES:
             return list(encode())
-        if self.memory_limit and size > (most := self.memory_limit // _LIMIT_A_BYTE):
+        most = self.memory_limit // _MEMORY_LIMIT_A_BYTE if self.memory_limit else size
+        if size > most:
             message = f"the text has {size} bytes, and the server's --memory-limit can tokenise {most} at once"
             raise RequestError(message, code="context_length_exceeded")
         with _long_text:
@@ -75,44 +81,44 @@ class Vocabulary:
         return tokens
 
     def encode_document(self, text: str) -> list[int]:
-        """With the start token that the model expects, unless the text has its own."""
+        """Encodes a text with the start token that the model expects, unless the text has its own."""
         start = self.tokenizer.bos_token
         return self.encode(text, add_special=not (start and text.startswith(start)))
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts before the start of a text."""
-        tokens, skip = self.encode("\n" + text), len(self._newline)
-        return tokens[skip:] if tokens[:skip] == self._newline else self.encode(text)
+        """Encodes a text without the space that SentencePiece puts before its start."""
+        tokens = self.encode("\n" + text)
+        skipped = len(self._newline)
+        return tokens[skipped:] if tokens[:skipped] == self._newline else self.encode(text)
 
     def refuse_if_far_over(self, text: str, maximum: int, param: str, why: str = "") -> None:
-        """Tokenising megabytes takes seconds, so a sample decides when it can."""
-        size = (maximum + 256) * _CHARACTERS_A_TOKEN
+        """Raises `ContextOverflow` if the start of a text is already too long. Tokenising megabytes takes seconds."""
+        enough = maximum + _SAMPLE_MARGIN
+        size = enough * _CHARACTERS_A_TOKEN
         while 2 * size < len(text):
-            if (count := len(self.encode(text[:size]))) > maximum + 256:
-                raise ContextOverflow(
-                    count * len(text) // size, maximum, param, why=", ".join(filter(None, ("estimated", why)))
-                )
+            count = len(self.encode(text[:size]))
+            if count > enough:
+                estimate = count * len(text) // size
+                raise ContextOverflow(estimate, maximum, param, why=f"estimated, {why}" if why else "estimated")
             size *= 2
 
 
-def _speller(tokenizer: Any, ids: dict[str, int]) -> Callable[[str], bytes]:
-    """How the vocabulary's pieces stand for bytes. Decoding one token alone would lose spaces and part characters."""
-    if "Ġ" in ids and tokenizer.convert_tokens_to_string(["a", "Ġ", "a"]) == "a a":
-        printable = [byte for byte in range(33, 256) if not (127 <= byte <= 160 or byte == 173)]
-        shifted = {256 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(printable)))}
-
-        def byte_level(piece: str) -> bytes:
-            with suppress(UnicodeEncodeError):
-                return piece.translate(shifted).encode("latin-1")
-            return piece.encode()
-
-        return byte_level
-
-    def sentence_piece(piece: str) -> bytes:
-        byte = _BYTE_TOKEN.fullmatch(piece)
-        return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
-
-    def by_decoding(piece: str) -> bytes:
-        return str(tokenizer.convert_tokens_to_string(["a", piece]))[1:].encode()
-
-    return sentence_piece if "▁" in ids or "<0x0A>" in ids else by_decoding
+def _token_bytes(tokenizer: Any, added: Mapping[str, int]) -> list[bytes]:
+    """Asks the tokenizer's own decoder for the bytes of every token."""
+    ids: dict[str, int] = tokenizer.get_vocab()
+    table = [b""] * (max(ids.values()) + 1)
+    partial_characters = []
+    for piece, token in ids.items():
+        # A decoder treats a text's first token specially, so each one is decoded as a second.
+        text = piece if piece in added else tokenizer.convert_tokens_to_string(["a", piece])[1:]
+        table[token] = text.encode()
+        if _REPLACEMENT in text and _REPLACEMENT not in piece:
+            partial_characters.append(piece)
+    if partial_characters:
+        # A decoder only gives text, so llguidance reads the tokens that are not whole characters.
+        small = Tokenizer(models.BPE({piece: index for index, piece in enumerate(partial_characters)}, []))
+        small.decoder = tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else decoders.ByteLevel()
+        reader = LLTokenizer(small.to_str(), eos_token=0, slices=[])
+        for index, piece in enumerate(partial_characters):
+            table[ids[piece]] = reader.decode_bytes([index])
+    return table

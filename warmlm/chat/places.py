@@ -1,0 +1,57 @@
+"""Finds each message among a prompt's tokens. A wrong guess can only cost a cache miss."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from warmlm.chat.messages import IMAGE, Message
+from warmlm.chat.vocabulary import Vocabulary
+
+_RECENT_MESSAGES = 2  # whose starts are likely places to resume from
+_MAX_MISSES = 256  # messages that may be looked for in vain, each through the whole prompt
+
+
+class Places:
+    """Holds the positions in a prompt that the prefix cache cares about."""
+
+    def __init__(self, vocabulary: Vocabulary, tokens: Sequence[int], messages: Sequence[Message]) -> None:
+        pieces = [vocabulary.bytes_of(token) for token in tokens]
+        self._messages = messages
+        self._token_ends = list(accumulate(map(len, pieces)))  # in bytes
+        self.starts: list[int | None] = []  # None for a message whose text was not found
+        self.ends: list[int] = []
+        spelled = b"".join(pieces)
+        searched = 0
+        misses = 0
+        for message in messages:
+            content = max(message.content.split(IMAGE), key=len).strip().encode(errors="replace")
+            found = spelled.find(content, searched) if content and misses < _MAX_MISSES else -1
+            if found >= 0:
+                searched = found + len(content)
+            elif content:
+                misses += 1
+            self.starts.append(self._token_at(found) if found >= 0 else None)
+            self.ends.append(self._token_at(searched))
+
+    def replies(self) -> tuple[range, ...]:
+        """Returns a range of tokens around each assistant message, the last first."""
+        ranges = []
+        following = len(self._token_ends)
+        for index in reversed(range(len(self._messages))):
+            start = self.starts[index]
+            if self._messages[index].role == "assistant":
+                ranges.append(range(self.ends[index - 1] if index else 0, following))
+            elif start is not None:
+                following = start
+        return tuple(ranges)
+
+    def checkpoints(self, opening: str) -> tuple[int, ...]:
+        """Returns where a later prompt is likely to part from this one, whose reply opens with `opening`."""
+        pairs = zip(self.starts, self._messages, strict=True)
+        questions = [start for start, message in pairs if start and message.role in ("user", "tool")]
+        history_end = self._token_at(self._token_ends[-1] - len(opening.encode(errors="replace")))
+        last = min(history_end, len(self._token_ends) - 1)
+        return tuple(sorted({*questions[:1], *questions[-_RECENT_MESSAGES:], last}))
+
+    def _token_at(self, byte: int) -> int:
+        return bisect_right(self._token_ends, byte)

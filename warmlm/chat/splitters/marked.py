@@ -1,0 +1,176 @@
+"""Splits a reply in which markers open and close the reasoning and the tool calls."""
+
+from collections.abc import Iterator
+
+from warmlm.chat.formats.cursor import Cursor, Incomplete, Mismatch
+from warmlm.chat.formats.reading import CallReader
+from warmlm.chat.markers import Trimmer, first_marker
+from warmlm.chat.messages import ToolCall
+from warmlm.chat.reply import Part, Place, ReplyFormat, Thought
+
+_BARE_STARTS = ("{", "[")
+# Text that is held back is read again for each token only while it is short. After that it has to grow by a fraction,
+# or bring a closing marker, so that the work for a long call stays linear.
+_SHORT_CALL = 256
+_GROWTH = 16
+
+
+class MarkedSplitter:
+    """Releases text as soon as it can't be markup, and holds a call back until it is whole.
+
+    Text that opens like a call and turns out not to be one is released as it was written.
+    """
+
+    def __init__(self, form: ReplyFormat) -> None:
+        self._form = form
+        self._reader = CallReader(form.calls, form.tools) if form.calls else None
+        self._place: Place = form.begins_in
+        self._held = form.opened_with
+        self._retry_length = 0
+        self._at_first_character = True
+        self._has_reasoning = False
+        self._thoughts = Trimmer(at_start=True)
+        self._content = Trimmer(at_start=False)
+        self.in_call = False
+
+        self._call_starts: tuple[str, ...] = ()
+        if form.calls:
+            self._call_starts = (form.calls.start, form.calls.inner_start if form.unmarked_calls else "")
+        self._may_be_bare = bool(form.calls and form.calls.bare and (form.unmarked_calls or not form.calls.start))
+
+    @property
+    def thinking(self) -> bool:
+        return self._place == "thinking" and not self.in_call
+
+    def feed(self, text: str) -> Iterator[Part]:
+        if text and self._at_first_character:
+            self._at_first_character = False
+            text = text.removeprefix(" ") if self._form.drops_first_space else text
+        self._held += text
+        if self._is_worth_reading(text):
+            yield from self._advance(final=False)
+
+    def finish(self, *, cut_off: bool) -> Iterator[Part]:
+        yield from self._advance(final=not cut_off)
+        # Only a reply that was cut off has anything left.
+        if self._place != "thinking" and self._is_unfinished_call():
+            return
+        yield from self._release(self._held)
+        blank = self._content.flush()
+        if blank:
+            yield blank
+
+    def _is_worth_reading(self, new_text: str) -> bool:
+        if not (self.in_call and self._form.calls) or len(self._held) >= self._retry_length:
+            return True
+        end = self._form.calls.end
+        return bool(end) and end in self._held[-len(new_text) - len(end) + 1 :]
+
+    def _is_unfinished_call(self) -> bool:
+        """Says whether the text that is held has gone too far into a call, or into its marker, to be content."""
+        if self._held.startswith(_BARE_STARTS) and self._may_be_bare and not self._content.has_text:
+            return not self._form.json_content and len(self._held.lstrip("[{ \n")) > 1
+        begun = [start for start in self._call_starts if start.startswith(self._held)]
+        return self.in_call or (len(self._held) > 1 and bool(begun))
+
+    def _advance(self, *, final: bool) -> Iterator[Part]:
+        """Releases what is decided. `final` says that the model ended the reply with the text that is held."""
+        self.in_call = False
+        while self._held:
+            place, marker = first_marker(self._held, self._markers(), final=final)
+            before = self._held[:place]
+            if before.strip() and self._has_no_text():
+                # The first text changes which markers count.
+                first_end = len(before) - len(before.lstrip()) + 1
+                yield from self._release(self._take(first_end))
+                continue
+            yield from self._release(self._take(place))
+            if marker is None:
+                return
+            try:
+                yield from self._at_marker(marker, final)
+            except Incomplete:
+                self.in_call = True
+                length = len(self._held)
+                self._retry_length = 0 if length < _SHORT_CALL else length + length // _GROWTH
+                return
+
+    def _has_no_text(self) -> bool:
+        return not (self._has_reasoning if self._place == "thinking" else self._content.has_text)
+
+    def _markers(self) -> tuple[str, ...]:
+        """Returns the markers that mean something at this point of the reply."""
+        form = self._form
+        reasoning = form.reasoning
+        if self._place == "thinking" and reasoning:
+            # A model may repeat the marker that the prompt opened the reasoning with.
+            return (reasoning.end, "" if self._has_reasoning else reasoning.start, *self._call_starts[:1])
+        if self._content.has_text and form.json_content:
+            return ()
+        markers = (*form.ignored, *self._call_starts)
+        if reasoning and reasoning.anywhere:
+            markers += (reasoning.start,)
+        if self._content.has_text:
+            return markers
+        if reasoning and self._place == "start":
+            markers += (reasoning.start, reasoning.end)
+        return markers + (_BARE_STARTS if self._may_be_bare else ())
+
+    def _at_marker(self, marker: str, final: bool) -> Iterator[Part]:
+        reasoning = self._form.reasoning
+        if marker in self._call_starts or marker in _BARE_STARTS:
+            yield from self._calls_or_text(marker, final)
+            return
+        self._take(len(marker))
+        if reasoning and marker == reasoning.start:
+            self._place = "thinking"
+            self._thoughts.skip_blank_space()
+            self._content.skip_blank_space()
+        elif reasoning and marker == reasoning.end and self._place != "content":
+            self._place = "content"
+            self._content.skip_blank_space()
+
+    def _calls_or_text(self, marker: str, final: bool) -> Iterator[Part]:
+        cursor = Cursor(self._held, final=final)
+        try:
+            calls = self._read_calls(cursor, marker)
+        except Mismatch:
+            yield from self._release(self._take(len(marker)))
+            return
+        self._take(cursor.position)
+        self._place = "content"
+        self._content.skip_blank_space()
+        yield from calls
+
+    def _read_calls(self, cursor: Cursor, marker: str) -> list[ToolCall]:
+        assert self._reader is not None
+        if marker in _BARE_STARTS:
+            return self._reader.bare(cursor)
+        calls = self._reader.block(cursor)
+        # Calls inside reasoning count only if the reply ends with them: the model forgot to close the reasoning.
+        while self._place == "thinking" and not cursor.at_end():
+            if not cursor.sees(marker):
+                raise Mismatch
+            calls += self._reader.block(cursor)
+        return calls
+
+    def _take(self, length: int) -> str:
+        taken = self._held[:length]
+        self._held = self._held[length:]
+        return taken
+
+    def _release(self, text: str) -> Iterator[Part]:
+        if self._place == "thinking":
+            thought = self._thoughts.feed(text)
+            if thought:
+                self._has_reasoning = True
+                yield Thought(thought)
+            return
+        may_open_reasoning = self._place == "start" and self._form.reasoning is not None
+        if text.strip():
+            self._place = "content"
+        content = self._content.feed(text)
+        if not (self._form.calls or (may_open_reasoning and self._place == "start")):
+            content += self._content.flush()  # No marker can follow that would drop the blank space.
+        if content:
+            yield content

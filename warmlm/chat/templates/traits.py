@@ -1,0 +1,187 @@
+"""Finds out what a template takes and which tool-call format it writes, by rendering small conversations."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from warmlm.chat.formats.calls import CALL_FORMATS, GENERIC
+from warmlm.chat.formats.cursor import Cursor, Mismatch
+from warmlm.chat.formats.description import CallFormat
+from warmlm.chat.formats.reading import CallReader
+from warmlm.chat.formats.reasoning import reasoning_formats
+from warmlm.chat.formats.writing import write_calls
+from warmlm.chat.messages import JsonObject, Message, Tool, ToolCall
+from warmlm.chat.templates.jinja import TemplateLimit
+from warmlm.chat.templates.spelling import Render, Spelling
+
+_SYSTEM = Message("system", "PROBE-SYSTEM")
+_USER = Message("user", "PROBE-USER")
+_REPLY = Message("assistant", "PROBE-REPLY")
+_NEXT_USER = Message("user", "PROBE-NEXT")
+_REASONING = "PROBE-REASONING"
+_PROPERTIES = {"city": {"type": "string", "description": "c"}, "days": {"type": "integer", "description": "d"}}
+_TOOL = Tool("probe", "PROBE-TOOL", {"type": "object", "properties": _PROPERTIES, "required": ["city"]})
+# Mistral's templates take only ids of nine letters and digits.
+_CALL = ToolCall("000000000", "probe", {"city": "Oslo", "days": 3})
+_SECOND_CALL = ToolCall("000000001", "probe", {"city": "Lima", "days": 4})
+_CALLING = Message("assistant", tool_calls=(_CALL,))
+_RESULT = Message("tool", "PROBE-RESULT", name="probe", tool_call_id=_CALL.id)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Says what one template does with each kind of message."""
+
+    spelling: Spelling
+    sample: str  # the template's source and some of its output, in which to look for markers
+    shows_user: bool
+    takes_system: bool
+    takes_late_system: bool
+    takes_developer: bool
+    has_thinking_switch: bool  # whether a variable named `thinking` turns reasoning on and off
+    call_format: CallFormat = GENERIC
+    shows_tools: bool = False
+    writes_calls: bool = False
+    shows_results: bool = False
+    takes_several_calls: bool = True
+    takes_text_beside_reasoning: bool = True  # in a turn with calls
+    keeps_system_after_result: bool = True
+
+
+def try_rendering(
+    spelling: Spelling, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: JsonObject | None = None
+) -> str:
+    """Returns the prompt, or nothing if the template refuses."""
+    try:
+        return spelling.apply(messages, tools, variables or {}, generation_prompt=True)
+    except TemplateLimit:
+        raise
+    except Exception:  # Templates raise all sorts.
+        return ""
+
+
+def accepts(spelling: Spelling, tools: Sequence[Tool] = (), variables: JsonObject | None = None) -> bool:
+    """Says whether the template renders a short conversation with these tools and variables."""
+    return bool(try_rendering(spelling, [_USER], tools, variables))
+
+
+def probe(render: Render, source: str) -> Traits:
+    spelling = _spelling_of(render)
+    opening = try_rendering(spelling, [_USER])
+    with_thinking = [try_rendering(spelling, [_USER], variables={"thinking": each}) for each in (True, False)]
+    developer = replace(_SYSTEM, role="developer")
+    traits = Traits(
+        spelling,
+        sample=source + opening,
+        shows_user=_USER.content in opening,
+        takes_system=_shows(spelling, [_SYSTEM, _USER], _SYSTEM.content),
+        takes_late_system=_shows(
+            spelling, [_USER, _REPLY, _SYSTEM, _NEXT_USER], _REPLY.content, _SYSTEM.content, _NEXT_USER.content
+        ),
+        takes_developer="developer" in source and _shows(spelling, [developer, _USER], developer.content),
+        has_thinking_switch="enable_thinking" not in source and all(with_thinking) and len(set(with_thinking)) == 2,
+    )
+    return _with_tools(traits)
+
+
+def _shows(spelling: Spelling, messages: Sequence[Message], *texts: str) -> bool:
+    """Says whether the template renders these texts, in this order. Some drop or move what they don't expect."""
+    tools = [_TOOL] if any(message.tool_calls for message in messages) else []
+    return bool(re.search(".*".join(texts), try_rendering(spelling, messages, tools), re.DOTALL))
+
+
+def _first_showing(spellings: Sequence[Spelling], messages: Sequence[Message], text: str) -> Spelling:
+    return next((each for each in spellings if _shows(each, messages, text)), spellings[0])
+
+
+def _spelling_of(render: Render) -> Spelling:
+    usual = Spelling(render)
+    others = [replace(usual, content_as_parts=True), replace(usual, tools_variable="functions")]
+    spelling = _first_showing([usual, *others], [_USER], _USER.content)
+    needy = replace(spelling, needs_reasoning=True)
+    spelling = _first_showing([spelling, needy], [_USER, _REPLY, _NEXT_USER], _REPLY.content)
+    # A template that only prints the list of parts does not read them.
+    reasoned = [_USER, replace(_REPLY, reasoning=_REASONING)]
+    with_part = replace(spelling, reasoning_as_part=True)
+    if not _shows(spelling, reasoned, _REASONING) and not _shows(with_part, reasoned, "'thinking'|\"thinking\""):
+        return _first_showing([spelling, with_part], reasoned, _REASONING)
+    return spelling
+
+
+def _with_tools(traits: Traits) -> Traits:
+    spelling = traits.spelling
+    for candidate in (spelling, replace(spelling, tools_variable="xml_tools")):  # The second is SmolLM3's.
+        shows_tools = _TOOL.description in try_rendering(candidate, [_USER], [_TOOL])
+        if shows_tools:
+            spelling = candidate
+            break
+    spelling, written_format = _written_format(spelling, traits.sample)
+    call_format = written_format or _mentioned_format(traits.sample + try_rendering(spelling, [_USER], [_TOOL]))
+    if call_format is None:
+        return traits
+    calling = _CALLING if written_format else _REPLY
+    exchange = [_USER, calling, _RESULT]
+    spelling = _first_showing([spelling, replace(spelling, result_role="tool_response")], exchange, _RESULT.content)
+    traits = replace(
+        traits,
+        spelling=spelling,
+        call_format=call_format,
+        shows_tools=shows_tools,
+        writes_calls=written_format is not None,
+        shows_results=_shows(spelling, exchange, _RESULT.content),
+        keeps_system_after_result=_shows(spelling, [_SYSTEM, *exchange], _SYSTEM.content) or not traits.takes_system,
+    )
+    if written_format is None:
+        return replace(traits, keeps_system_after_result=True)
+    twice = Message("assistant", tool_calls=(_CALL, _SECOND_CALL))
+    second_result = replace(_RESULT, tool_call_id=_SECOND_CALL.id)
+    wordy = replace(_CALLING, content=_REPLY.content, reasoning=_REASONING)
+    return replace(
+        traits,
+        takes_several_calls=_shows(spelling, [_USER, twice, _RESULT, second_result], "Oslo", "Lima"),
+        takes_text_beside_reasoning=_shows(spelling, [_USER, wordy, _RESULT], "Oslo"),
+    )
+
+
+def _written_format(spelling: Spelling, sample: str) -> tuple[Spelling, CallFormat | None]:
+    """Finds the format that reads back a call that the template wrote. One that would write the same text wins."""
+    for candidate in (spelling, replace(spelling, arguments_as_text=True)):
+        text = try_rendering(candidate, [_USER, _CALLING, _RESULT], [_TOOL])
+        turn = text.rpartition(_USER.content)[2].partition(_RESULT.content)[0]
+        if "Oslo" not in turn:
+            continue
+        for reasoning in reasoning_formats(sample, ()):
+            if reasoning.channels:
+                return candidate, reasoning.channels.calls
+        plain_turn = try_rendering(candidate, [_USER, _REPLY], [_TOOL]).rpartition(_USER.content)[2]
+        readers = [each for each in CALL_FORMATS if _reads_back(each, turn, plain_turn)]
+        writers = [each for each in readers if write_calls(each, [_CALL]) in turn]
+        alike = [each for each in readers if _without_blanks(write_calls(each, [_CALL]))[:-4] in _without_blanks(turn)]
+        if readers:
+            return candidate, (writers or alike or readers)[0]
+    return spelling, None
+
+
+def _without_blanks(text: str) -> str:
+    return "".join(text.split())
+
+
+def _reads_back(form: CallFormat, turn: str, plain_turn: str) -> bool:
+    # A call with no marker begins where the text of an ordinary reply does.
+    start = turn.rfind(form.start, 0, turn.index("Oslo")) if form.start else plain_turn.find(_REPLY.content)
+    if start < 0:
+        return False
+    with suppress(Mismatch):
+        calls = CallReader(form, [_TOOL]).block(Cursor(turn[start:], final=True))
+        return calls == [replace(_CALL, id="")]
+    return False
+
+
+def _mentioned_format(sample: str) -> CallFormat | None:
+    """Finds the format of a template that has the client write past calls into the text."""
+    for form in CALL_FORMATS:
+        own_marker = form.start if form.start.startswith("<") and form.start.endswith(">") else None
+        if any(hint and hint in sample for hint in (own_marker, *form.hints)):
+            return form
+    return None
