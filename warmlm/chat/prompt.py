@@ -195,7 +195,7 @@ class Prompter:
         return self.maximum - self.maximum // _REPLY_SHARE
 
     def _whole(self, conversation: Conversation) -> Prompt:
-        rendered = self.template.render(self._escaper.conversation(conversation))
+        rendered = self.template.prompt_for(self._escaper.conversation(conversation))
         rendered, form = open_reply(conversation, rendered, self.template, self._reasoning)
         form = replace(form, drops_first_space=self.vocabulary.adds_space and not conversation.continues)
         self.vocabulary.refuse_if_far_over(rendered.text, self.maximum, "messages", self._why_short)

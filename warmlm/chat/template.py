@@ -83,9 +83,12 @@ class Template:
 
     def apply(self, conversation: Conversation, *, generation_prompt: bool = True) -> str:
         """Returns the text of the prompt, for a client that asked for it."""
-        return self.render(stable(conversation), generation_prompt=generation_prompt).text
+        return self.prompt_for(stable(conversation), generation_prompt=generation_prompt).text
 
-    def render(self, conversation: Conversation, *, generation_prompt: bool = True) -> Rendered:
+    def render(self, conversation: Conversation, calls: object, *, generation_prompt: bool = True) -> str:
+        return self.apply(conversation, generation_prompt=generation_prompt)
+
+    def prompt_for(self, conversation: Conversation, *, generation_prompt: bool = True) -> Rendered:
         """Renders the first shape of the conversation that the template takes."""
         reserved = _RESERVED & conversation.variables.keys()
         if reserved:

@@ -191,7 +191,8 @@ class _TagReader:
 
 def _empty_value(expected: Expected) -> Json:
     """Nested markup writes all empty values alike."""
-    for value in ([], {}, None):
+    empty_values: tuple[Json, ...] = ([], {}, None)
+    for value in empty_values:
         if expected.allows(value):
             return value
     return ""

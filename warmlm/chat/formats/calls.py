@@ -128,6 +128,7 @@ CALL_FORMATS = (
             "<arg_key:opensource>$key</arg_key:opensource>\n<arg_value:opensource>$value</arg_value:opensource>\n"
         ),
         separator="\n",
+        ignored=("<｜hy_eos:opensource｜>",),
     ),
     _MISTRAL,
     replace(_MISTRAL, name="mistral_small_3.2", call=_MISTRAL_CALLS[1]),
@@ -212,6 +213,7 @@ CALL_FORMATS = (
         "<|tool_calls|>$calls",
         "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>$arguments<|tool_call:end|>",
         separator="",
+        ignored=("<|calls|>",),
     ),
     CallFormat(
         "inkling",

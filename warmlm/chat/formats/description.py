@@ -63,7 +63,7 @@ class CallFormat:
     between_blocks: str = ""
     variants: tuple[str, ...] = ()  # other patterns of a call, which are read but never written
     bare: bool = False  # whether a reply that is nothing but a JSON object may be a call
-    ignored: tuple[str, ...] = ()  # markup that opens text in place of a call
+    ignored: tuple[str, ...] = ()  # markup outside the blocks that is no part of the content
     first_index: int = 0
     call_id: str = "call_{index}"  # the id that the template is given for a past call
     hints: tuple[str, ...] = ()  # text that gives the format away in a template that never writes a call
@@ -119,6 +119,7 @@ class ReasoningFormat:
     start: str
     end: str
     ignored: tuple[str, ...] = ()  # markup around the answer, which is no part of it
+    answer_starts: tuple[str, ...] = ()  # those of them that also end reasoning that was never closed
     anywhere: bool = False  # whether reasoning may open after the start of a reply
     hint: str = ""  # text that gives the format away in a template or a vocabulary, if `end` does not
     channels: Channels | None = None

@@ -24,7 +24,7 @@ class CallReader:
     def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
         self._format = form
         self._tools = {tool.name: tool for tool in tools}
-        self._patterns = [each for each in (*form.variants, form.call) if not each.startswith("{")]
+        self._patterns = [each for each in dict.fromkeys([form.call, *form.variants]) if not each.startswith("{")]
 
     def block(self, cursor: Cursor) -> list[ToolCall]:
         """Reads a block that begins with the format's marker, or whose first call does."""
@@ -99,6 +99,11 @@ class CallReader:
         if cursor.sees("{"):
             return self._envelope(cursor)
         start = cursor.position
+        if self._format.inner_start and cursor.accept(self._format.inner_start) and cursor.sees("{"):
+            call = self._envelope(cursor)
+            cursor.accept(self._format.call.partition("$arguments")[2])
+            return call
+        cursor.position = start
         for pattern in self._patterns:
             with suppress(Mismatch):
                 return self._patterned(cursor, pattern)

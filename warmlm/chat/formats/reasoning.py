@@ -32,6 +32,7 @@ REASONING_FORMATS = (
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",
         ignored=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        answer_starts=("<|open|>response<|sep|>",),
         hint="<|open|>",
     ),
     # Gemma 4
@@ -41,6 +42,7 @@ REASONING_FORMATS = (
         "<|START_THINKING|>",
         "<|END_THINKING|>",
         ignored=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+        answer_starts=("<|START_RESPONSE|>", "<|START_TEXT|>"),
         anywhere=True,
     ),
     # Inkling

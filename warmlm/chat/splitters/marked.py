@@ -28,7 +28,6 @@ class MarkedSplitter:
         self._held = form.opened_with
         self._retry_length = 0
         self._at_first_character = True
-        self._has_reasoning = False
         self._thoughts = Trimmer(at_start=True)
         self._content = Trimmer(at_start=False)
         self.in_call = False
@@ -40,7 +39,7 @@ class MarkedSplitter:
 
     @property
     def thinking(self) -> bool:
-        return self._place == "thinking" and not self.in_call
+        return self._place == "thinking"
 
     def feed(self, text: str) -> Iterator[Part]:
         if text and self._at_first_character:
@@ -63,7 +62,7 @@ class MarkedSplitter:
     def _is_worth_reading(self, new_text: str) -> bool:
         if not (self.in_call and self._form.calls) or len(self._held) >= self._retry_length:
             return True
-        end = self._form.calls.end
+        end = self._form.end_of_thinking if self.thinking else self._form.calls.end
         return bool(end) and end in self._held[-len(new_text) - len(end) + 1 :]
 
     def _is_unfinished_call(self) -> bool:
@@ -96,7 +95,7 @@ class MarkedSplitter:
                 return
 
     def _has_no_text(self) -> bool:
-        return not (self._has_reasoning if self._place == "thinking" else self._content.has_text)
+        return not (self._thoughts if self._place == "thinking" else self._content).has_text
 
     def _markers(self) -> tuple[str, ...]:
         """Returns the markers that mean something at this point of the reply."""
@@ -104,7 +103,8 @@ class MarkedSplitter:
         reasoning = form.reasoning
         if self._place == "thinking" and reasoning:
             # A model may repeat the marker that the prompt opened the reasoning with.
-            return (reasoning.end, "" if self._has_reasoning else reasoning.start, *self._call_starts[:1])
+            repeated = "" if self._thoughts.has_text else reasoning.start
+            return (reasoning.end, repeated, *reasoning.answer_starts, *self._call_starts)
         if self._content.has_text and form.json_content:
             return ()
         markers = (*form.ignored, *self._call_starts)
@@ -112,8 +112,10 @@ class MarkedSplitter:
             markers += (reasoning.start,)
         if self._content.has_text:
             return markers
+        if reasoning and not form.json_content:
+            markers += (reasoning.end,)  # Some models close reasoning that they never opened.
         if reasoning and self._place == "start":
-            markers += (reasoning.start, reasoning.end)
+            markers += (reasoning.start,)
         return markers + (_BARE_STARTS if self._may_be_bare else ())
 
     def _at_marker(self, marker: str, final: bool) -> Iterator[Part]:
@@ -122,11 +124,12 @@ class MarkedSplitter:
             yield from self._calls_or_text(marker, final)
             return
         self._take(len(marker))
+        is_after_content = self._place == "content" and self._content.has_text
         if reasoning and marker == reasoning.start:
             self._place = "thinking"
             self._thoughts.skip_blank_space()
             self._content.skip_blank_space()
-        elif reasoning and marker == reasoning.end and self._place != "content":
+        elif reasoning and marker in (reasoning.end, *reasoning.answer_starts) and not is_after_content:
             self._place = "content"
             self._content.skip_blank_space()
 
@@ -147,11 +150,13 @@ class MarkedSplitter:
         if marker in _BARE_STARTS:
             return self._reader.bare(cursor)
         calls = self._reader.block(cursor)
-        # Calls inside reasoning count only if the reply ends with them: the model forgot to close the reasoning.
-        while self._place == "thinking" and not cursor.at_end():
-            if not cursor.sees(marker):
-                raise Mismatch
+        if self._place != "thinking":
+            return calls
+        while cursor.sees(*self._call_starts):
             calls += self._reader.block(cursor)
+        # A call inside reasoning is only a thought, unless the model never closes the reasoning.
+        if cursor.find(self._form.end_of_thinking) >= 0:
+            raise Mismatch
         return calls
 
     def _take(self, length: int) -> str:
@@ -163,7 +168,6 @@ class MarkedSplitter:
         if self._place == "thinking":
             thought = self._thoughts.feed(text)
             if thought:
-                self._has_reasoning = True
                 yield Thought(thought)
             return
         may_open_reasoning = self._place == "start" and self._form.reasoning is not None

@@ -47,6 +47,8 @@ def with_known_roles(messages: Iterable[Message], traits: Traits) -> list[Messag
 
 def with_known_turns(messages: list[Message], traits: Traits) -> list[Message]:
     """Reshapes the turns with calls that the template would refuse, or of which it would drop a part."""
+    if not traits.takes_stray_results:
+        messages = list(_without_stray_results(messages))
     if not traits.takes_text_beside_reasoning:
         messages = [_text_as_reasoning(message) for message in messages]
     if not traits.takes_several_calls:
@@ -70,18 +72,11 @@ def merged_neighbours(messages: Sequence[Message]) -> list[Message]:
 
 
 def strict_exchanges(messages: Sequence[Message]) -> list[Message]:
-    """Leaves only results that answer the turn before them, and lets only the assistant follow a result."""
-    shaped: list[Message] = []
-    open_calls: set[str | None] = set()
-    for message in messages:
-        if message.role == "assistant":
-            if not (message.content or message.tool_calls):
-                continue
-            open_calls = {call.id for call in message.tool_calls}
-        if message.role == "tool" and message.tool_call_id not in open_calls:
-            message = Message("user", message.content)
-        shaped.append(message)
-    shaped = merged_neighbours(shaped)
+    """Drops empty replies, and lets only the assistant follow a result."""
+    said = [
+        each for each in _without_stray_results(messages) if each.role != "assistant" or each.content or each.tool_calls
+    ]
+    shaped = merged_neighbours(said)
     folded: list[Message] = []
     for message in shaped:
         if message.role == "user" and folded and folded[-1].role == "tool":
@@ -89,6 +84,16 @@ def strict_exchanges(messages: Sequence[Message]) -> list[Message]:
         else:
             folded.append(message)
     return folded
+
+
+def _without_stray_results(messages: Iterable[Message]) -> Iterator[Message]:
+    """Gives the user a result whose call the client dropped from the history."""
+    follows_calls = False
+    for message in messages:
+        if message.role == "assistant":
+            follows_calls = bool(message.tool_calls)
+        is_stray = message.role == "tool" and not follows_calls
+        yield Message("user", message.content) if is_stray else message
 
 
 def _text_as_reasoning(message: Message) -> Message:

@@ -22,6 +22,7 @@ class Spelling:
     content_as_parts: bool = False
     reasoning_as_part: bool = False
     needs_reasoning: bool = False  # whether each assistant message must have the field, even if it is empty
+    needs_tools: bool = False  # whether there must be a list of tools, even if it is empty
     arguments_as_text: bool = False
     result_role: str = "tool"
     tools_variable: str = "tools"
@@ -38,7 +39,7 @@ class Spelling:
         if self.tools_variable == "functions":  # FireFunction takes them as text, and always wants a date.
             text = json.dumps([each["function"] for each in functions], indent=4, ensure_ascii=False)
             return {"functions": text, "datetime": date.today().strftime("%b %d %Y")}
-        return {self.tools_variable: functions} if functions else {}
+        return {self.tools_variable: functions} if functions or self.needs_tools else {}
 
     def _message(self, message: Message) -> JsonObject:
         spelled: dict[str, Json] = {

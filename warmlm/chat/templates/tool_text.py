@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from warmlm.chat.formats.description import CallFormat
+from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.history import SYSTEM_ROLES
 from warmlm.chat.messages import Json, Message, Tool, ToolCall, as_function, join_parts
@@ -81,18 +82,27 @@ def simplified(tool: Tool) -> Tool:
     required = tool.parameters.get("required")
     parameters = {
         "type": "object",
-        "properties": {key: _simplified_parameter(schema) for key, schema in properties.items()},
+        "properties": {key: _simplified_parameter(schema, tool) for key, schema in properties.items()},
         "required": required if isinstance(required, list) else [],
     }
     rest = {key: value for key, value in tool.parameters.items() if key not in (*parameters, "additionalProperties")}
     return replace(tool, description=_with_schema(tool.description, rest) or tool.name, parameters=parameters)
 
 
-def _simplified_parameter(schema: Json) -> Json:
+def _simplified_parameter(schema: Json, tool: Tool) -> Json:
     rest = dict(schema) if isinstance(schema, Mapping) else {}
     description = rest.pop("description", "")
-    kind = rest.pop("type") if isinstance(rest.get("type"), str) else "any"
-    return {"type": kind, "description": _with_schema(str(description), rest)}
+    if isinstance(rest.get("type"), str):
+        del rest["type"]
+    expected = Expected(schema, tool.parameters)
+    simple = {"type": _main_type(expected), "description": _with_schema(str(description), rest)}
+    return (
+        {**simple, "items": {"type": _main_type(expected.item, but="array")}} if simple["type"] == "array" else simple
+    )
+
+
+def _main_type(expected: Expected, but: str = "") -> str:
+    return min(expected.types - {"null", but}, default="string")
 
 
 def _with_schema(description: str, schema: Mapping[str, Json]) -> str:

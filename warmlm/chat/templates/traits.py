@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from os.path import commonprefix
 
 from warmlm.chat.formats.calls import CALL_FORMATS, GENERIC
 from warmlm.chat.formats.cursor import Cursor, Mismatch
@@ -26,6 +28,7 @@ _TOOL = Tool("probe", "PROBE-TOOL", {"type": "object", "properties": _PROPERTIES
 _CALL = ToolCall("000000000", "probe", {"city": "Oslo", "days": 3})
 _SECOND_CALL = ToolCall("000000001", "probe", {"city": "Lima", "days": 4})
 _CALLING = Message("assistant", tool_calls=(_CALL,))
+_TALKING_AND_CALLING = replace(_REPLY, tool_calls=(_CALL,))
 _RESULT = Message("tool", "PROBE-RESULT", name="probe", tool_call_id=_CALL.id)
 
 
@@ -45,6 +48,7 @@ class Traits:
     writes_calls: bool = False
     shows_results: bool = False
     takes_several_calls: bool = True
+    takes_stray_results: bool = True  # those that answer no call in the turn before them
     takes_text_beside_reasoning: bool = True  # in a turn with calls
     keeps_system_after_result: bool = True
 
@@ -97,7 +101,11 @@ def _first_showing(spellings: Sequence[Spelling], messages: Sequence[Message], t
 
 def _spelling_of(render: Render) -> Spelling:
     usual = Spelling(render)
-    others = [replace(usual, content_as_parts=True), replace(usual, tools_variable="functions")]
+    others = [
+        replace(usual, content_as_parts=True),
+        replace(usual, needs_tools=True),
+        replace(usual, tools_variable="functions"),
+    ]
     spelling = _first_showing([usual, *others], [_USER], _USER.content)
     needy = replace(spelling, needs_reasoning=True)
     spelling = _first_showing([spelling, needy], [_USER, _REPLY, _NEXT_USER], _REPLY.content)
@@ -120,7 +128,9 @@ def _with_tools(traits: Traits) -> Traits:
     call_format = written_format or _mentioned_format(traits.sample + try_rendering(spelling, [_USER], [_TOOL]))
     if call_format is None:
         return traits
-    calling = _CALLING if written_format else _REPLY
+    # A template that drops the calls of a turn with text is given them as text too.
+    writes_calls = bool(written_format) and _shows(spelling, [_USER, _TALKING_AND_CALLING, _RESULT], "Oslo")
+    calling = _CALLING if writes_calls else _REPLY
     exchange = [_USER, calling, _RESULT]
     spelling = _first_showing([spelling, replace(spelling, result_role="tool_response")], exchange, _RESULT.content)
     traits = replace(
@@ -128,17 +138,18 @@ def _with_tools(traits: Traits) -> Traits:
         spelling=spelling,
         call_format=call_format,
         shows_tools=shows_tools,
-        writes_calls=written_format is not None,
+        writes_calls=writes_calls,
         shows_results=_shows(spelling, exchange, _RESULT.content),
-        keeps_system_after_result=_shows(spelling, [_SYSTEM, *exchange], _SYSTEM.content) or not traits.takes_system,
     )
-    if written_format is None:
-        return replace(traits, keeps_system_after_result=True)
+    if not writes_calls:
+        return traits
     twice = Message("assistant", tool_calls=(_CALL, _SECOND_CALL))
     second_result = replace(_RESULT, tool_call_id=_SECOND_CALL.id)
-    wordy = replace(_CALLING, content=_REPLY.content, reasoning=_REASONING)
+    wordy = replace(_TALKING_AND_CALLING, reasoning=_REASONING)
     return replace(
         traits,
+        keeps_system_after_result=_shows(spelling, [_SYSTEM, *exchange], _SYSTEM.content) or not traits.takes_system,
+        takes_stray_results=_shows(spelling, [_USER, _REPLY, _RESULT], _RESULT.content),
         takes_several_calls=_shows(spelling, [_USER, twice, _RESULT, second_result], "Oslo", "Lima"),
         takes_text_beside_reasoning=_shows(spelling, [_USER, wordy, _RESULT], "Oslo"),
     )
@@ -156,15 +167,17 @@ def _written_format(spelling: Spelling, sample: str) -> tuple[Spelling, CallForm
                 return candidate, reasoning.channels.calls
         plain_turn = try_rendering(candidate, [_USER, _REPLY], [_TOOL]).rpartition(_USER.content)[2]
         readers = [each for each in CALL_FORMATS if _reads_back(each, turn, plain_turn)]
-        writers = [each for each in readers if write_calls(each, [_CALL]) in turn]
-        alike = [each for each in readers if _without_blanks(write_calls(each, [_CALL]))[:-4] in _without_blanks(turn)]
         if readers:
-            return candidate, (writers or alike or readers)[0]
+            return candidate, max(readers, key=partial(_likeness, turn))
     return spelling, None
 
 
-def _without_blanks(text: str) -> str:
-    return "".join(text.split())
+def _likeness(turn: str, form: CallFormat) -> tuple[bool, int]:
+    """Says whether the format writes the turn's call exactly, and how far it does if blank space is left out."""
+    written = write_calls(form, [_CALL])
+    own = "".join(written.split())
+    theirs = "".join(turn[turn.rfind(form.start, 0, turn.index("Oslo")) :].split())
+    return written in turn, len(commonprefix([own, theirs]))
 
 
 def _reads_back(form: CallFormat, turn: str, plain_turn: str) -> bool:

@@ -49,7 +49,8 @@ def _named_in(source: str, variables: JsonObject) -> JsonObject:
 
 def _effort_variable(effort: str, traits: Traits) -> JsonObject:
     """Returns the nearest effort that the template takes, or nothing, which leaves the template its default."""
-    name = "thinking_effort" if "thinking_effort" in traits.sample else "reasoning_effort"
+    has_own_name = "thinking_effort" in traits.sample and "reasoning_effort" not in traits.sample
+    name = "thinking_effort" if has_own_name else "reasoning_effort"
     known = [word for each in reasoning_formats(traits.sample, ()) for word in each.efforts]
     for candidate in _nearest_first(effort):
         if (candidate in known or not known) and accepts(traits.spelling, variables={name: candidate}):
@@ -67,4 +68,4 @@ def _nearest_first(effort: str) -> Sequence[str]:
         return [effort, _NO_EFFORT, *_EFFORTS[1:]]
     rank = _EFFORTS.index(effort)
     # Of two that are as near, the higher comes first.
-    return sorted(reversed(_EFFORTS[1:]), key=lambda each: abs(_EFFORTS.index(each) - rank))
+    return sorted(_EFFORTS[:0:-1], key=lambda each: abs(_EFFORTS.index(each) - rank))
