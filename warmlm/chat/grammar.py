@@ -78,8 +78,12 @@ class _ReplyGrammar:
         """Returns the rule for one block of calls, or for what follows its first text, `after`."""
         opening, _, closing = calls.block.partition("$calls")
         has_several = calls.separator is not None and self._form.parallel_calls
-        more = f"({literal(calls.separator or '')} {self._call})*" if has_several else ""
-        return self._rules.rule(f"{literal(opening.removeprefix(after))} {self._call} {more} {literal(closing)}")
+        separator = calls.separator or ""
+        more = f"({literal(separator)} {self._call})*" if has_several else ""
+        # The lexer never backtracks, so a separator must not be the start of a longer text that may stand in its place.
+        shared = separator if closing.startswith(separator) else ""
+        end = f"{literal(shared)} {literal(closing.removeprefix(shared))}"
+        return self._rules.rule(f"{literal(opening.removeprefix(after))} {self._call} {more} {end}")
 
     def _blocks(self, calls: CallFormat) -> str:
         block = self._block(calls)
@@ -95,4 +99,8 @@ class _ReplyGrammar:
         other_markers = [*self._form.ignored, reasoning.start if reasoning else ""]
         other_ends = [each.removeprefix(calls.start) for each in other_markers if each.startswith(calls.start)]
         continuation = self._rules.rule(self._block(calls, after=calls.start), *map(literal, other_ends))
-        return f"({self._rules.up_to(calls.start)} {continuation})* {self._rules.rule(ANY_TEXT)}"
+        marked = f"{self._rules.up_to(calls.start)} {continuation}"
+        text = self._rules.rule(ANY_TEXT)
+        # Where nothing closes a block of several calls, text after one could pass for another.
+        is_unclosed = calls.separator is not None and calls.block.endswith("$calls")
+        return self._rules.rule(marked, text) if is_unclosed else f"({marked})* {text}"

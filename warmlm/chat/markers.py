@@ -1,5 +1,6 @@
 """Finds marker strings in text that arrives in pieces."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 
 
@@ -46,6 +47,11 @@ def first_marker(text: str, markers: Iterable[str], *, final: bool) -> tuple[int
         if not final:
             undecided = min(undecided, _partial_start(text, marker))
     return (undecided, None) if undecided <= place else (place, found)
+
+
+def common_length(text: str, other: str) -> int:
+    """Returns how many characters two texts begin with alike."""
+    return bisect_right(range(1, len(other) + 1), False, key=lambda length: not text.startswith(other[:length]))
 
 
 def _partial_start(text: str, marker: str) -> int:

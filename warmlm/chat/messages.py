@@ -22,7 +22,7 @@ class Image:
     marker: int | None = None  # the token that a template writes once for the image, if it is not the placeholder
     margin: str = ""  # text that goes on both sides of the marker, before the prompt is tokenised
     grid: tuple[int, int] | None = None  # rows and columns of its placeholders, for a model with M-RoPE
-    bidirectional: bool = False  # whether its placeholders attend to each other both ways
+    bidirectional: Literal["all", "sliding"] | None = None  # the layers in which its placeholders attend both ways
 
 
 @dataclass(frozen=True)

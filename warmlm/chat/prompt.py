@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from warmlm.chat.escaping import Escaper
 from warmlm.chat.formats.calls import GENERIC
@@ -19,7 +20,7 @@ from warmlm.chat.opening import open_reply
 from warmlm.chat.places import Places
 from warmlm.chat.reply import ReplyFormat
 from warmlm.chat.template import FALLBACK, Template
-from warmlm.chat.truncation import shorter_versions
+from warmlm.chat.truncation import Truncator, cut_before
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, RequestError
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _IMAGE_IDS = 2**30  # The cache's names for an image's tokens start here, past any vocabulary.
 _REPLY_SHARE = 8  # A prompt that is cut leaves at least this fraction of the context for the reply.
+_TOO_LONG = "context_length_exceeded"
 _NEXT_QUESTION = Message("user", "Whatever comes next.")
 
 
@@ -72,6 +74,7 @@ class Prompter:
         self.maximum = context - 1  # leaves room for one token of reply
         self._why_short = ""
         self._reasoning = reasoning_formats(template.traits.sample, vocabulary.added)
+        self._truncator = Truncator(vocabulary, template)
         self._infill = infill_format(vocabulary.added)
         in_replies = [text for each in self._reasoning[:1] if not each.hint for text in (each.start, each.end)]
         self._escaper = Escaper(vocabulary, template.source, in_replies)
@@ -174,21 +177,26 @@ class Prompter:
         try:
             return self._whole(conversation)
         except RequestError as error:
-            if not conversation.truncate or error.code != "context_length_exceeded":
+            if not conversation.truncate or error.code != _TOO_LONG:
                 raise
             overflow = error
-        best = None
-        for shorter in shorter_versions(conversation, self.vocabulary, self._roomy_maximum):
-            try:
-                dropped = len(conversation.messages) - len(shorter.messages)
-                best = replace(self._whole(shorter), dropped_messages=dropped)
-            except ContextOverflow as error:
-                overflow = error
-            if best and len(best.tokens) <= self._roomy_maximum:
-                break
-        if best is None:
+        cuts = self._truncator.cuts(conversation, self._roomy_maximum)
+        if not cuts:
             raise overflow
-        return best
+
+        @cache
+        def cut_at(index: int) -> Prompt:
+            shorter = cut_before(conversation, index)
+            return replace(self._whole(shorter), dropped_messages=len(conversation.messages) - len(shorter.messages))
+
+        def leaves_room(index: int) -> bool:
+            try:
+                return len(cut_at(index).tokens) <= self._roomy_maximum
+            except RequestError as error:
+                return error.code != _TOO_LONG
+
+        # The last cut leaves only the latest turn, which may fill the context.
+        return cut_at(cuts[bisect_left(cuts[:-1], True, key=leaves_room)])
 
     @property
     def _roomy_maximum(self) -> int:

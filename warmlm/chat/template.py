@@ -2,13 +2,14 @@
 
 import json
 import logging
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from warmlm.chat.formats.calls import GENERIC
+from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.history import stable
+from warmlm.chat.markers import common_length
 from warmlm.chat.messages import Conversation, JsonObject, Message, Tool
 from warmlm.chat.templates import reshaping, tool_text
 from warmlm.chat.templates.jinja import JinjaRenderer, TemplateLimit
@@ -81,6 +82,19 @@ class Template:
         except ValueError as error:
             raise RequestError(f"chat_template does not work: {error}", "chat_template") from None
 
+    def text_after_reply(self) -> str:
+        """Returns what the template writes after a reply, less the markup that the model goes on from."""
+        reply = Message("assistant", "PROBE-REPLY")
+        try:
+            text = self.apply(Conversation((Message("user", "Hello"), reply)), generation_prompt=False)
+        except RequestError:
+            return ""
+        closing = text.partition(reply.content)[2].lstrip()
+        for reasoning in reasoning_formats(self.traits.sample, ())[:1]:
+            for marker in (reasoning.end, *([] if reasoning.channels else reasoning.ignored)):
+                closing = closing.removeprefix(marker).lstrip()
+        return closing
+
     def apply(self, conversation: Conversation, *, generation_prompt: bool = True) -> str:
         """Returns the text of the prompt, for a client that asked for it."""
         return self.prompt_for(stable(conversation), generation_prompt=generation_prompt).text
@@ -130,7 +144,7 @@ class Template:
         if generation_prompt:
             with suppress(TemplateLimit):  # It only serves to place a checkpoint.
                 history = spelling.apply(messages, shape.tools, variables, generation_prompt=False)
-        return Rendered(text, text[_common_length(text, history) :])
+        return Rendered(text, text[common_length(text, history) :])
 
     def _shapes(self, conversation: Conversation) -> Iterator[_Shape]:
         """Yields ever plainer shapes. All keep the model's own call format, and are stable from turn to turn."""
@@ -167,8 +181,3 @@ class Template:
         if shown:
             plainest = reshaping.merged_neighbours(as_text(calls=True, results=True, definitions=True))
             yield _Shape(plainest, (), "the tools, past calls and results are written as text")
-
-
-def _common_length(text: str, other: str) -> int:
-    """Returns how many characters two texts begin with alike."""
-    return bisect_right(range(1, len(other) + 1), False, key=lambda length: not text.startswith(other[:length]))

@@ -6,70 +6,108 @@ server need not remember it.
 """
 
 import json
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, takewhile
 
 from warmlm.chat.history import SYSTEM_ROLES
-from warmlm.chat.messages import Conversation, Message, as_function
+from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_function
+from warmlm.chat.template import Template
 from warmlm.chat.vocabulary import Vocabulary
+from warmlm.errors import RequestError
 
 _SAMPLE_LENGTH = 2048  # characters of a message that are tokenised to estimate its size
-_TOKENS_AROUND_MESSAGE = 4
-_MAX_ATTEMPTS = 16  # each of which renders the chat
 
 
-def shorter_versions(conversation: Conversation, vocabulary: Vocabulary, maximum: int) -> Iterator[Conversation]:
-    """Yields ever shorter versions of a chat. The last has only the system prompt, a question and one exchange."""
-    system = tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, conversation.messages))
-    history = conversation.messages[len(system) :]
-    definitions = [json.dumps(as_function(tool)) for tool in conversation.tools if not tool.deferred]
-    fixed = sum(_estimate(vocabulary, text) for text in [*definitions, *(message.content for message in system)])
-    room = max(maximum - fixed, maximum // 8, 2)
-    offsets = [0, *accumulate(_size(vocabulary, message) for message in history)]
-    cuts = _possible_cuts(history)
-    step = room // 2
-    first_step = max(1, -(-(offsets[-1] - room) // step))
-    chosen = []
-    for steps in range(first_step, first_step + _MAX_ATTEMPTS):
-        index = bisect_left(cuts, steps * step, key=lambda cut: offsets[cut])
-        chosen += cuts[index : index + 1]
-    for cut in dict.fromkeys([*chosen, *cuts[-1:]]):
-        yield replace(conversation, messages=(*system, *_kept(history, cut)))
+@dataclass(frozen=True)
+class _Overheads:
+    """Holds the tokens that a template adds to what a client sends."""
+
+    message: int
+    call: int  # with its result
+    keeps_reasoning: bool  # of the turns before the last question
 
 
-def _possible_cuts(history: Sequence[Message]) -> list[int]:
-    """A cut is before a question, or before an exchange that follows the last one. It never parts a call and result."""
-    questions = [index for index, message in enumerate(history) if _opens_turn(history, index, message)]
-    last = questions[-1] if questions else 0
-    exchanges = [
+class Truncator:
+    def __init__(self, vocabulary: Vocabulary, template: Template) -> None:
+        self._vocabulary = vocabulary
+        self._template = template
+
+    def cuts(self, conversation: Conversation, maximum: int) -> list[int]:
+        """Returns the messages before which to try a cut, in order. They are about half the free context apart."""
+        system_length = len(_system_of(conversation))
+        history = conversation.messages[system_length:]
+        texts = [json.dumps(as_function(tool)) for tool in conversation.tools if not tool.deferred]
+        texts += [message.content for message in _system_of(conversation)]
+        room = max(maximum - sum(map(self._estimate, texts)), maximum // 8)
+        step = max(1, room // 2)
+        questions = _questions(history)
+        last_question = questions[-1] if questions else 0
+        sizes = [self._size(message, is_past=index < last_question) for index, message in enumerate(history)]
+        offsets = [0, *accumulate(sizes)]
+        # An agent's loop can be cut too, before any of its exchanges but the first.
+        exchanges = [
+            index
+            for index in range(last_question + 2, len(history))
+            if history[index].role == "assistant" and history[index - 1].role != "assistant"
+        ]
+        possible = [index for index in (*questions, *exchanges) if index > 0]
+        first_in_step: dict[int, int] = {}
+        for index in possible:
+            first_in_step.setdefault(offsets[index] // step, index)
+        first_in_step.pop(0, None)
+        return [system_length + index for index in sorted({*first_in_step.values(), *possible[-1:]})]
+
+    def _size(self, message: Message, *, is_past: bool) -> int:
+        overheads = self._overheads
+        texts = [message.content]
+        texts += [call.name + json.dumps(call.arguments, ensure_ascii=False) for call in message.tool_calls]
+        if message.reasoning and (overheads.keeps_reasoning or not is_past):
+            texts.append(message.reasoning)
+        markup = overheads.call * len(message.tool_calls) + (0 if message.role == "tool" else overheads.message)
+        return self._estimate("".join(texts)) + markup + sum(len(image.tokens) for image in message.images)
+
+    def _estimate(self, text: str) -> int:
+        sample = text[:_SAMPLE_LENGTH]
+        return len(self._vocabulary.encode(sample)) * len(text) // len(sample) if sample else 0
+
+    @cached_property
+    def _overheads(self) -> _Overheads:
+        question = Message("user", "a")
+        reply = Message("assistant", "a")
+        exchange = (Message("assistant", tool_calls=(ToolCall("1", "f", {}),)), Message("tool", "a", tool_call_id="1"))
+        alone = self._length(question)
+        one_turn = self._length(question, reply, question)
+        message = max(1, (one_turn - alone) // 2)
+        with_reasoning = self._length(question, replace(reply, reasoning="a b " * 50), question)
+        call = max(1, self._length(question, *exchange) - alone - message)
+        return _Overheads(message, call, keeps_reasoning=with_reasoning > one_turn + 40)
+
+    def _length(self, *messages: Message) -> int:
+        tool = Tool("f", "f", {"type": "object", "properties": {}})
+        try:
+            return len(self._vocabulary.encode(self._template.apply(Conversation(messages, tools=(tool,)))))
+        except RequestError:
+            return 0
+
+
+def cut_before(conversation: Conversation, index: int) -> Conversation:
+    """Drops the messages between the system prompt and `index`. An agent's loop keeps the question that began it."""
+    messages = conversation.messages
+    begun_by = [] if messages[index].role == "user" else _questions(messages[:index])[-1:]
+    kept = (*_system_of(conversation), *(messages[each] for each in begun_by), *messages[index:])
+    return replace(conversation, messages=kept)
+
+
+def _system_of(conversation: Conversation) -> tuple[Message, ...]:
+    return tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, conversation.messages))
+
+
+def _questions(messages: Sequence[Message]) -> list[int]:
+    """Returns where turns begin. What follows a result in the user's name, as agents' reminders do, begins none."""
+    return [
         index
-        for index in range(last + 2, len(history))
-        if history[index].role == "assistant" and history[index - 1].role != "assistant"
+        for index, message in enumerate(messages)
+        if message.role == "user" and (index == 0 or messages[index - 1].role != "tool")
     ]
-    return [cut for cut in (*questions, *exchanges) if cut > 0]
-
-
-def _opens_turn(history: Sequence[Message], index: int, message: Message) -> bool:
-    """What a user adds right after a result, as agents do with reminders, belongs to that exchange."""
-    return message.role == "user" and (index == 0 or history[index - 1].role != "tool")
-
-
-def _kept(history: Sequence[Message], cut: int) -> Sequence[Message]:
-    """An agent's loop that is cut keeps the question that started it."""
-    if history[cut].role == "user":
-        return history[cut:]
-    questions = [message for index, message in enumerate(history[:cut]) if _opens_turn(history, index, message)]
-    return [*questions[-1:], *history[cut:]]
-
-
-def _size(vocabulary: Vocabulary, message: Message) -> int:
-    calls = [call.name + json.dumps(call.arguments, ensure_ascii=False) for call in message.tool_calls]
-    image_tokens = sum(len(image.tokens) for image in message.images)
-    return _estimate(vocabulary, "".join([message.content, *calls])) + image_tokens + _TOKENS_AROUND_MESSAGE
-
-
-def _estimate(vocabulary: Vocabulary, text: str) -> int:
-    sample = text[:_SAMPLE_LENGTH]
-    return len(vocabulary.encode(sample)) * len(text) // len(sample) if sample else 0

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
+from warmlm.chat.markers import common_length
+
 _PLACEHOLDER = re.compile(r"(\$(?:calls|name|id|index|arguments|key|type|value))")
 _SHORTEST_MARKER = 8  # Shorter text is too common in prose to suggest a call.
 
@@ -88,6 +90,8 @@ class CallFormat:
     def inner_start(self) -> str:
         """The marker that opens a call inside a block, if it is enough to recognise the call by."""
         lead = lead_of(self.call)
+        for variant in self.variants:
+            lead = lead[: common_length(lead, variant)]
         return lead if len(lead) >= _SHORTEST_MARKER and not lead.startswith("{") and "<" in lead else ""
 
     @cached_property

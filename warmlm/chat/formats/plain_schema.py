@@ -24,7 +24,7 @@ class NotPlain(Exception):
     """The schema says more than the format's syntax can enforce."""
 
 
-def constraints_of(schema: JsonObject) -> JsonObject:
+def _constraints_of(schema: JsonObject) -> JsonObject:
     """Returns a schema without the keywords that allow every value."""
     return {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
 
@@ -36,7 +36,7 @@ def listed_properties(schema: JsonObject) -> tuple[JsonObject, frozenset[str]]:
     if not isinstance(properties, Mapping) or len(properties) > _MAX_PROPERTIES or not isinstance(required, list):
         raise NotPlain
     is_open = schema.get("additionalProperties", not properties) is not False
-    if is_open or constraints_of(schema).keys() - _OBJECT_KEYWORDS:
+    if is_open or _constraints_of(schema).keys() - _OBJECT_KEYWORDS:
         raise NotPlain
     if not all(map(_PLAIN_KEY.fullmatch, properties)) or not all(str(key) in properties for key in required):
         raise NotPlain
@@ -59,7 +59,7 @@ class PlainSchemas:
         try:
             if self._depth > _MAX_DEPTH or self._visited > _MAX_VALUES or not isinstance(schema, Mapping):
                 raise NotPlain
-            yield self._options(constraints_of(schema))
+            yield self._options(_constraints_of(schema))
         finally:
             self._depth -= 1
 

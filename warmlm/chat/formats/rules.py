@@ -1,7 +1,7 @@
 """Writes the grammar of tool calls in a format's own syntax, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from warmlm.chat.formats.description import (
@@ -13,7 +13,7 @@ from warmlm.chat.formats.description import (
     lead_of,
     pieces,
 )
-from warmlm.chat.formats.plain_schema import NotPlain, PlainSchemas, constraints_of, listed_properties
+from warmlm.chat.formats.plain_schema import NotPlain, PlainSchemas, listed_properties
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import type_label
 from warmlm.chat.messages import Json, JsonObject, Tool
@@ -69,12 +69,15 @@ def _any_arguments(rules: Rules, form: CallFormat, tail: str) -> str:
     if isinstance(syntax, KeywordArguments):
         member = rules.rule(f"/[\\w.:\\/-]+=/ {rules.rule(json_rule({}))}")
         return f'({member} (", " {member})*)? {literal(tail)}'
+    if isinstance(syntax, TaggedArguments) and tail:
+        return rules.terminal(f"{_text_without(tail.strip())} {literal(tail)}")
     if isinstance(syntax, TaggedArguments):
-        closer = tail.strip() or form.end
-        return f"{rules.terminal(f'{_text_without(closer)} {literal(tail)}')}" if tail else _any_tags(rules, syntax)
+        return _any_tags(rules, syntax)
     if syntax.quote:
-        return rules.terminal(f'"{{" {_text_without(form.end)} "}}"')
-    return f"{rules.rule(json_rule({'type': 'object'}, separators=syntax.separators))} {literal(tail)}"
+        string = f"{literal(syntax.quote)} {_text_without(syntax.quote)} {literal(syntax.quote)}"
+        return rules.terminal(rf'"{{" ({string})? (/[^<]/ | /[:,\[{{]/ {string})* "}}"')
+    any_object = rules.rule(json_rule({"type": "object"}, separators=syntax.separators))
+    return f"{any_object} {literal(tail)}"
 
 
 def _any_tags(rules: Rules, syntax: TaggedArguments) -> str:
@@ -138,8 +141,8 @@ class _ArgumentRules:
         if isinstance(syntax, TaggedArguments):
             return self._tagged_argument(syntax, key, whole, Expected(schema, self._schema).types)
         if isinstance(syntax, KeywordArguments):
-            is_boolean = isinstance(schema, Mapping) and constraints_of(schema) == {"type": "boolean"}
-            value = '("True" | "False")' if is_boolean else self._rules.rule(json_rule(whole))
+            constants = [literal(str(each)) for each in (True, False, None) if _fits(each, whole)]
+            value = self._rules.rule(self._rules.rule(json_rule(whole)), *constants)
             return self._rules.rule(f"{literal(key + '=')} {value}")
         value = self._rules.rule(json_rule(whole, separators=syntax.separators))
         return self._rules.rule(f"{literal(key + syntax.separators[1])} {value}")
@@ -201,3 +204,11 @@ class _ArgumentRules:
         more = f"({literal(separator)} {item}){{{max(fewest - 1, 0)},{'' if most is None else most - 1}}}"
         items = item if most == 1 else f"{item} {more}"
         return self._rules.rule(items) if fewest else self._rules.rule(items, "")
+
+
+def _fits(value: Json, schema: JsonObject) -> bool:
+    try:
+        json_rule({**schema, "const": value})
+    except SchemaError:
+        return False
+    return True

@@ -55,7 +55,8 @@ class ChannelSplitter:
         elif self._place == "header" and not cut_off:
             # The model wrote no header after all.
             text = self._held.removeprefix(self._channels.next_message)
-            yield from [text] if text.strip() and not text.lstrip().startswith(_HEADER_STARTS) else []
+            if text.strip() and not text.lstrip().startswith(_HEADER_STARTS):
+                yield self._as_content(text)
 
     def _advance(self, *, final: bool) -> Iterator[Part]:
         while self._held:
@@ -73,11 +74,16 @@ class ChannelSplitter:
             if marker is None:
                 return
             try:
-                yield from self._close_call(final=False, marker=marker) if self._place == "call" else ()
+                if self._place == "call":
+                    yield from self._close_call(final=self._has_closed_body(), marker=marker)
             except Incomplete:
                 self._body += marker  # It is inside a string.
             else:
                 self._place = "header"
+
+    def _has_closed_body(self) -> bool:
+        body_format = self._channels.call_body
+        return body_format is not None and self._body.rstrip().endswith(body_format.end)
 
     def _read_header(self) -> bool:
         """Moves past a header, and returns False if it is not whole yet."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from os.path import commonprefix
 
 from warmlm.chat.formats.calls import CALL_FORMATS, GENERIC
 from warmlm.chat.formats.cursor import Cursor, Mismatch
@@ -13,6 +12,7 @@ from warmlm.chat.formats.description import CallFormat
 from warmlm.chat.formats.reading import CallReader
 from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.formats.writing import write_calls
+from warmlm.chat.markers import common_length
 from warmlm.chat.messages import JsonObject, Message, Tool, ToolCall
 from warmlm.chat.templates.jinja import TemplateLimit
 from warmlm.chat.templates.spelling import Render, Spelling
@@ -177,7 +177,7 @@ def _likeness(turn: str, form: CallFormat) -> tuple[bool, int]:
     written = write_calls(form, [_CALL])
     own = "".join(written.split())
     theirs = "".join(turn[turn.rfind(form.start, 0, turn.index("Oslo")) :].split())
-    return written in turn, len(commonprefix([own, theirs]))
+    return written in turn, common_length(own, theirs)
 
 
 def _reads_back(form: CallFormat, turn: str, plain_turn: str) -> bool:
