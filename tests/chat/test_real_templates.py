@@ -12,7 +12,7 @@ from support.templates import conversation, prompter_with, rendered
 
 from warmlm.chat.formats.calls import GENERIC
 from warmlm.chat.messages import Message, Tool, ToolCall
-from warmlm.chat.reply import Thought
+from warmlm.chat.reply import ReplyFormat, Thought
 
 FOLDER = os.environ.get("WARMLM_TEST_TEMPLATES")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="WARMLM_TEST_TEMPLATES names no folder of templates")
@@ -87,10 +87,11 @@ def test_the_call_that_a_template_writes_is_read_back_for_every_split(name):
     form = prompter.chat(conversation(question, tools=(WRITE,))).reply_format
     turn = (Message("assistant", tool_calls=(CALL,)), Message("tool", "RESULT", tool_call_id="a"))
     text = rendered(prompter, question, *turn, tools=(WRITE,)).partition("QUESTION")[2].partition("RESULT")[0]
-    start = text.index(" to=" if form.reasoning and form.reasoning.channels else form.calls.start or '{"name"')
+    marker = " to=" if form.reasoning and form.reasoning.channels else form.calls.start or '{"name"'
+    start = text.rindex(marker, 0, text.index("if x:"))
     # Where the format has no closing marker, the token that ends the turn does.
     text = re.split(r"<\|call\|>|<\|eot(?:_id)?\|>", text[start:])[0]
-    form = type(form)(form.reasoning, calls=form.calls, tools=form.tools)
+    form = ReplyFormat(form.reasoning, calls=form.calls, tools=form.tools)
     for cuts in ((), range(len(text))):
         call = split(form, text, cuts)[0]
         assert (call.name, json.dumps(call.arguments, sort_keys=True)) == (

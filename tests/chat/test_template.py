@@ -128,7 +128,7 @@ def test_an_unknown_effort_becomes_the_nearest_that_the_template_knows(asked, gi
         ("{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "characters"),
         ("{% for a in range(999) %}{{ 'x' * 9999 }}{% endfor %}", "characters"),
         ("{{ 'x' * 10 ** 12 }}", "characters"),
-        ("{{ 9 ** 9 ** 9 ** 9 }}", "bits"),
+        ("{{ 9 ** (9 ** 9) }}", "bits"),
     ],
 )
 def test_a_template_that_runs_away_costs_one_request(monkeypatch, runaway, limit):
@@ -148,7 +148,7 @@ def test_a_template_that_is_out_of_time_is_stopped(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("source", "reason"), [(" \n", "empty"), ("{% if %}", "expression"), ("{{ 9**9**9 }}", "bits")]
+    ("source", "reason"), [(" \n", "empty"), ("{% if %}", "expression"), ("{{ 9**(9**9) }}", "bits")]
 )
 def test_a_template_that_cannot_work_is_refused_at_once(source, reason):
     with pytest.raises(RequestError, match=reason):

@@ -80,6 +80,10 @@ class Prompter:
         self._escaper = Escaper(vocabulary, template.source, in_replies)
 
     @property
+    def can_think(self) -> bool:
+        return bool(self._reasoning)
+
+    @property
     def can_infill(self) -> bool:
         return self._infill is not None
 
