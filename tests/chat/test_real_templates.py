@@ -162,15 +162,3 @@ def test_mistral_nemo_keeps_its_system_prompt_and_its_prefix_after_a_result():
     start = [("system", "SYSTEM-PROMPT"), ("user", "Hi")]
     turn = [Message("assistant", tool_calls=(CALL,)), Message("tool", "Done", tool_call_id="a")]
     assert rendered(prompter, *start, *turn, tools=(WRITE,)).startswith(rendered(prompter, *start, tools=(WRITE,)))
-
-
-@pytest.mark.parametrize(
-    ("name", "start"),
-    [
-        ("Kimi-K3", "<|end_of_msg|>"),
-        ("openai-gpt-oss-120b", "<|return|>"),
-        ("microsoft-Phi-3.5-mini-instruct", "<|end|>"),
-    ],
-)
-def test_the_text_after_a_reply_begins_with_the_token_that_ends_the_turn(name, start):
-    assert prompter_of(name).template.text_after_reply().startswith(start)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from warmlm.chat.formats.calls import GENERIC
-from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.history import stable
 from warmlm.chat.markers import common_length
 from warmlm.chat.messages import Conversation, JsonObject, Message, Tool
@@ -81,19 +80,6 @@ class Template:
             return Template.from_jinja(source, self._special_tokens)
         except ValueError as error:
             raise RequestError(f"chat_template does not work: {error}", "chat_template") from None
-
-    def text_after_reply(self) -> str:
-        """Returns what the template writes after a reply, less the markup that the model goes on from."""
-        reply = Message("assistant", "PROBE-REPLY")
-        try:
-            text = self.apply(Conversation((Message("user", "Hello"), reply)), generation_prompt=False)
-        except RequestError:
-            return ""
-        closing = text.partition(reply.content)[2].lstrip()
-        for reasoning in reasoning_formats(self.traits.sample, ())[:1]:
-            for marker in (reasoning.end, *([] if reasoning.channels else reasoning.ignored)):
-                closing = closing.removeprefix(marker).lstrip()
-        return closing
 
     def apply(self, conversation: Conversation, *, generation_prompt: bool = True) -> str:
         """Returns the text of the prompt, for a client that asked for it."""
