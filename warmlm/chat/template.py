@@ -85,9 +85,6 @@ class Template:
         """Returns the text of the prompt, for a client that asked for it."""
         return self.prompt_for(stable(conversation), generation_prompt=generation_prompt).text
 
-    def render(self, conversation: Conversation, calls: object, *, generation_prompt: bool = True) -> str:
-        return self.apply(conversation, generation_prompt=generation_prompt)
-
     def prompt_for(self, conversation: Conversation, *, generation_prompt: bool = True) -> Rendered:
         """Renders the first shape of the conversation that the template takes."""
         reserved = _RESERVED & conversation.variables.keys()
