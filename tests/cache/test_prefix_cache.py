@@ -1,3 +1,4 @@
+import cProfile
 import hashlib
 import os
 import random
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 
@@ -16,7 +17,6 @@ from warmlm.cache import disk as disk_module
 from warmlm.cache import files, folder, prefix_cache
 from warmlm.cache.disk import DiskCache
 from warmlm.cache.prefix_cache import PrefixCache
-from warmlm.cache.respell import Edit, apply_edits, find_edits, move_positions
 from warmlm.cache.tree import SNAPSHOT, shared_length
 
 WIDTH = 8
@@ -230,32 +230,57 @@ def test_clear_takes_only_our_files(tmp_path):
     assert [each.exists() for each in (path, *others)] == [False, True, True]
 
 
-PIECES = [b"", b"a", b"b", b"ab", b"ba", b"aba"]  # token 0 is a control token
+def test_reading_the_index_takes_work_in_proportion_to_the_files(tmp_path):
+    def calls_to_open(turns):
+        root, tokens = tmp_path / str(turns), [index * index % 251 for index in range(2 * turns)]
+        cache = open_cache(root)
+        for end in range(2, len(tokens) + 1, 2):
+            cache.keep(tokens[:end], lambda start, end: np.zeros((end - start, WIDTH), np.uint8))
+        cache.close()
+        with cProfile.Profile() as profile:
+            cache = open_cache(root)
+        assert cache.resumable(tokens) == len(tokens)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_to_open(200) < 11 * calls_to_open(20)
 
 
-def edits_for(prompt, replies, *cached):
-    cache = open_cache()
-    for tokens in cached:
-        keep(cache, tokens)
-    return find_edits(prompt, replies, cache.roots, PIECES.__getitem__)
+def test_the_order_of_eviction_survives_a_restart(tmp_path):
+    paths = stored(tmp_path, [1], [1, 2], [1, 3], [4])
+    times = {(1,): 10, (2,): 40, (3,): 20, (4,): 30}
+    for path in paths:
+        os.utime(path, (times[tuple(files.read_header(path).tokens)],) * 2)
+    assert [node.tokens for node in open_cache(tmp_path).disk.tree] == [[3], [4], [2], [1]]
 
 
+WINDOW = 6
+
+
+@settings(max_examples=40)
 @given(
-    st.lists(st.lists(st.integers(1, 5), min_size=1, max_size=8), min_size=1, max_size=3), st.lists(TOKENS, max_size=4)
+    steps=st.lists(st.tuples(st.integers(0, 3), st.integers(1, 7), st.booleans()), max_size=20),
+    memory=st.integers(0, 20_000),
+    disk=st.integers(0, 15_000),
 )
-def test_replies_are_respelled_as_they_were_sampled(replies, others):
-    sampled, prompt, places = [0], [0], []
-    for reply in replies:
-        letters = [PIECES.index(bytes([letter])) for token in reply for letter in PIECES[token]]
-        places.append(range(len(prompt), len(prompt) + len(letters)))
-        sampled, prompt = [*sampled, *reply, 0], [*prompt, *letters, 0]
-    prompt.append(5)
-    edits = edits_for(prompt, places, sampled, *([1, *each] for each in others))
-    assert apply_edits(prompt, edits) == [*sampled, 5]
-    assert move_positions([0, len(prompt)], edits) == [0, len(sampled) + 1]
+def test_snapshots_that_share_a_window_always_add_up_to_the_whole(tmp_path_factory, steps, memory, disk):
+    def reopened():
+        cache = open_cache(root, memory, disk, snapshots=True)
+        cache.window = WINDOW
+        return cache
 
-
-def test_only_replies_are_respelled():
-    assert edits_for([0, 3, 0, 3], [range(3, 4)], [0, 1, 2, 0, 3]) == ()
-    assert edits_for([0, 3, 0, 3], [range(1, 2)], [0, 1, 2, 0, 3]) == (Edit(1, 2, (1, 2)),)
-    assert edits_for([1, 0, 2], [range(3)], [3]) == ()
+    root, tokens = tmp_path_factory.mktemp("kv"), []
+    cache = reopened()
+    for number, (cut, added, restart) in enumerate(steps):
+        tokens = tokens[: len(tokens) - cut * (cut < len(tokens))] + [number % 2] * added
+        rows = rows_of(tokens)
+        keep(cache, tokens)
+        cache.keep_snapshot(tokens, lambda since, rows=rows: rows[max(since, len(rows) - WINDOW + 1) :].reshape(1, -1))
+        if restart:
+            cache.close()
+            cache = reopened()
+        hit = cache.find(tokens, lambda: None)
+        wait(hit.reads)
+        window = b"".join(part.tobytes() for part in hit.parts()[::-1][: len(hit.snapshots)][::-1])
+        assert window.endswith(rows[max(0, hit.length - WINDOW + 1) : hit.length].tobytes())
+        assert hit.length == len(tokens) or len(steps) > 3 or disk < 10_000
+    cache.close()

@@ -10,16 +10,20 @@ from typing import Any
 
 from warmlm.cache.tree import Node, shared_length
 
+_Node = Node[Any]  # of either tree
+
 
 @dataclass(frozen=True)
 class Edit:
     start: int
     end: int
-    tokens: tuple[int, ...]  # the same bytes as the prompt's tokens from `start` to `end`
+    tokens: tuple[int, ...]  # the same text as the prompt's tokens from `start` to `end`
 
 
 @dataclass(frozen=True)
 class _Walk:
+    """How far a path of cached tokens has spelled the prompt."""
+
     read: int = 0  # of the prompt's tokens
     edits: tuple[Edit, ...] = ()
     unmatched: bytes = b""  # read from the prompt, and not yet spelled by cached tokens
@@ -28,51 +32,73 @@ class _Walk:
 
 
 def find_edits(
-    prompt: list[int],
-    replies: Iterable[range],
-    trees: Sequence[Mapping[int, Node[Any]]],
-    text_of: Callable[[int], bytes],
+    prompt: list[int], replies: Iterable[range], trees: Sequence[Mapping[int, _Node]], text_of: Callable[[int], bytes]
 ) -> tuple[Edit, ...]:
-    """The edits, within `replies`, that make the longest part of `prompt` match a path in one of the trees.
+    """Return the edits, within `replies`, that make the longest part of `prompt` match a path in one of the trees.
 
     `text_of` gives no bytes for a control token, which therefore never stands for text, nor text for it.
+    A cached reply may start with a space that the prompt's lacks, since clients are not sent SentencePiece's first.
     """
-    editable = bytearray(len(prompt) + 1)
-    for reply in replies:
-        editable[reply.start : reply.stop] = b"\1" * len(reply)
+    speller = _Speller(prompt, list(replies), text_of)
+    best = _Walk()
+    stack = [(node, best) for roots in trees for node in speller.branches(roots, best)]
+    while stack:
+        node, first = stack.pop()
+        walk: _Walk | None = first
+        index = 0
+        while walk:
+            if not walk.unmatched:
+                same = shared_length(node.tokens[index:], prompt[walk.read : walk.read + len(node.tokens)])
+                walk = _Walk(walk.read + same, walk.edits)
+                index += same
+                best = max(best, walk, key=lambda each: (each.read, -len(each.edits)))
+            if index == len(node.tokens):
+                stack += [(child, walk) for child in speller.branches(node.children, walk)]
+                break
+            walk = speller.follow(walk, node.tokens[index])
+            index += 1
+    return best.edits
 
-    def follow(walk: _Walk, token: int) -> _Walk | None:
-        text, read, unmatched = text_of(token), walk.read, walk.unmatched
-        while len(unmatched) < len(text) and editable[read] and (more := text_of(prompt[read])):
-            unmatched, read = unmatched + more, read + 1
-        if not text or not unmatched.startswith(text):
+
+class _Speller:
+    def __init__(self, prompt: list[int], replies: list[range], text_of: Callable[[int], bytes]) -> None:
+        self._prompt = prompt
+        self._text_of = text_of
+        self._reply_starts = {reply.start for reply in replies}
+        self._editable = bytearray(len(prompt) + 1)
+        for reply in replies:
+            self._editable[reply.start : reply.stop] = b"\1" * len(reply)
+
+    def branches(self, children: Mapping[int, _Node], walk: _Walk) -> Iterable[_Node]:
+        """Return the nodes that `walk` may go on to."""
+        if walk.unmatched or self._editable[walk.read]:
+            return children.values()
+        return [children[token] for token in self._prompt[walk.read : walk.read + 1] if token in children]
+
+    def follow(self, walk: _Walk, token: int) -> _Walk | None:
+        """Return the walk after a cached token, or None if the prompt's text goes on differently."""
+        text = self._text_of(token)
+        if not text:
             return None
-        start, tokens = (walk.start if walk.unmatched else walk.read), (*walk.tokens, token)
+        further = self._spell(walk, token, text)
+        is_first = not walk.unmatched and not (walk.edits and walk.edits[-1].start == walk.read)
+        if not further and is_first and walk.read in self._reply_starts and text.startswith(b" "):
+            return self._spell(walk, token, text[1:])
+        return further
+
+    def _spell(self, walk: _Walk, token: int, text: bytes) -> _Walk | None:
+        read = walk.read
+        unmatched = walk.unmatched
+        while len(unmatched) < len(text) and self._editable[read] and self._text_of(self._prompt[read]):
+            unmatched += self._text_of(self._prompt[read])
+            read += 1
+        if not unmatched.startswith(text):
+            return None
+        start = walk.start if walk.unmatched else walk.read
+        tokens = (*walk.tokens, token)
         if len(unmatched) == len(text):
             return _Walk(read, (*walk.edits, Edit(start, read, tokens)))
         return _Walk(read, walk.edits, unmatched[len(text) :], start, tokens)
-
-    def branches(children: Mapping[int, Node[Any]], walk: _Walk) -> Iterable[Node[Any]]:
-        if walk.unmatched or editable[walk.read]:
-            return children.values()
-        return [children[token] for token in prompt[walk.read : walk.read + 1] if token in children]
-
-    best = _Walk()
-    stack = [(node, best) for roots in trees for node in branches(roots, best)]
-    while stack:
-        (node, walk), index = stack.pop(), 0
-        while True:
-            if not walk.unmatched:
-                same = shared_length(node.tokens[index:], prompt[walk.read : walk.read + len(node.tokens)])
-                walk, index = _Walk(walk.read + same, walk.edits), index + same
-                best = max(best, walk, key=lambda each: (each.read, -len(each.edits)))
-            if index == len(node.tokens):
-                stack += [(child, walk) for child in branches(node.children, walk)]
-                break
-            if not (further := follow(walk, node.tokens[index])):
-                break
-            walk, index = further, index + 1
-    return best.edits
 
 
 def apply_edits(prompt: list[int], edits: Iterable[Edit]) -> list[int]:
@@ -85,8 +111,10 @@ def apply_edits(prompt: list[int], edits: Iterable[Edit]) -> list[int]:
 
 
 def move_positions(positions: Iterable[int], edits: Sequence[Edit]) -> list[int]:
-    """Where ascending positions are after the edits. One inside an edit moves to its start."""
-    moved, shift, passed = [], 0, 0
+    """Return where ascending positions are after the edits. One inside an edit moves to its start."""
+    moved = []
+    shift = 0
+    passed = 0
     for position in positions:
         while passed < len(edits) and edits[passed].end <= position:
             shift += len(edits[passed].tokens) - (edits[passed].end - edits[passed].start)

@@ -8,7 +8,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from support.runners import logits_of, state_after, stock_runner, tokens_of
 from support.tiny import CONFIGS, RARER_CONFIGS
 
-from warmlm.inference.runners import grouping
+from warmlm.inference.runners import graph, grouping
 from warmlm.inference.runners.base import Span
 
 NAMES = [name for name in CONFIGS | RARER_CONFIGS if name not in ("qwen3", "qwen3_next", "qwen3_moe")]
@@ -123,6 +123,28 @@ def test_reserved_tokens_can_be_undone_after_a_window_has_moved_to_another_buffe
         logits_of(runner, Span(state, [9], 1), *beside)
     state.rewind(20, mark)
     assert_close(logits_of(runner, Span(state, tokens[20:], 4))[0], expected_logits(runner, tokens)[20:])
+
+
+@pytest.mark.parametrize(("head_dim", "passes"), [(64, 1), (256, 3)])
+def test_a_prefill_is_split_only_where_metal_would_store_too_many_scores(watch, monkeypatch, head_dim, passes):
+    monkeypatch.setattr(graph, "_FEWEST_PREFILL_ROWS", 1)
+    monkeypatch.setattr(graph, "_SCORES", 4 * 30 * 10)
+    runner, tokens = stock_runner("llama", head_dim=head_dim), tokens_of(31)
+    expected, counts = expected_logits(runner, tokens), watch(runner)
+    assert_close(logits_of(runner, Span(runner.new_state(), tokens, 1))[0], expected[-1:])
+    assert counts["passes"] == passes + 1
+
+
+@pytest.mark.parametrize("counts", [[1], [1, 1], [3, 1]], ids=["alone", "stacked", "ragged in a stack"])
+def test_a_step_writes_its_kv_in_place(counts):
+    runner = stock_runner("llama", head_dim=256, num_attention_heads=2)
+    states = [state_after(runner, [1, 2]) for _ in counts]
+    logits_of(runner, *(Span(state, [3], 1) for state in states))
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    logits_of(runner, *(Span(state, [3] * count, count) for state, count in zip(states, counts, strict=True)))
+    assert mx.get_peak_memory() - before < states[0].layers[0].keys.nbytes / 2
 
 
 def test_llama_4s_chunked_layers_are_counted_as_windows():

@@ -16,20 +16,19 @@ class Slots:
 
     def __init__(self, layers: list[KVLayer], count: int) -> None:
         starts = np.array([layer.offset - layer.base for layer in layers], np.int32)
-        self._written = starts[:, None] + np.arange(count, dtype=np.int32)
+        written = starts[:, None] + np.arange(count, dtype=np.int32)
         self._masks: dict[int | None, mx.array] = {}
-        self.indices = mx.array(self._written[:, None, :, None])
-        self.end = int(self._written.max()) + 1
+        self.indices = mx.array(written[:, None, :, None])
+        self.end = int(written.max()) + 1
 
     def mask(self, window: int | None) -> mx.array:
-        """Return the attention mask, as [sequence, 1, query, slot]. It is made on the host, and costs no launch."""
+        """Return the attention mask, as [sequence, 1, query, slot]."""
         if window not in self._masks:
-            slots = np.arange(self.end, dtype=np.int32)
-            own = self._written[:, None, :, None]
-            visible = slots <= own
+            slots = mx.arange(self.end)
+            visible = slots <= self.indices
             if window:
-                visible &= slots > own - window
-            self._masks[window] = mx.array(visible)
+                visible &= slots > self.indices - window
+            self._masks[window] = visible
         return self._masks[window]
 
 

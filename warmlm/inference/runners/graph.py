@@ -26,6 +26,9 @@ SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its o
 
 _UNSPLIT_TOKENS = 16  # on a GPU, the logits of this many tokens cost less than a second pass over the weights
 _MEASURED_TOKENS = 256  # an unknown cache is measured after this many tokens, and after twice as many
+_FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)  # for others, Metal's prefill attention stores every query's scores
+_SCORES = 2**28  # the most of those in one layer: 512 MB in bfloat16
+_FEWEST_PREFILL_ROWS = 256
 # What a model raises when it uses a cache of ours in a way that the cache does not offer.
 _MISUSE = (AttributeError, LookupError, TypeError, ValueError)
 
@@ -56,6 +59,7 @@ class GraphRunner(LocalRunner):
         self.max_rows = 2048 if backend.device == mx.gpu else 256
         self._sharded = sharded
         self._overrides = with_stand_ins({} if self.lazy else overrides_for(backend.tier))
+        self._unfused_heads = 0  # the most heads in a layer whose attention stores its scores
         self.weight_bytes = self._read_weights(between_steps)
         self.width, caches = self._rehearse()
         self.layout = find_layout(caches, None if self.lazy else mx.float16)
@@ -119,8 +123,20 @@ class GraphRunner(LocalRunner):
         cuts_a_block = any(block.stop > span.state.length + count for block in span.blocks)
         if not count or (span.wanted and is_short) or cuts_a_block:
             return span
-        single_pass(self.model, [replace(_part(span, slice(count)), wanted=0)])
+        size = count if span.blocks else self._prefill_rows(span.state.length + count)
+        for start in range(0, count, size):
+            end = min(start + size, count)
+            single_pass(self.model, [replace(_part(span, slice(start, end)), wanted=0)])
+            if self.lazy and end < len(span.tokens):
+                # In one graph, the next pass might write to a cache before this one has read it, and so copy it.
+                mx.async_eval(span.state.arrays())
         return replace(_part(span, slice(count, None)), blocks=())
+
+    def _prefill_rows(self, context: int) -> int:
+        """Return how many tokens a prefill pass may have, so that attention's scores stay small if they are stored."""
+        if not self._unfused_heads or self._sharded:
+            return context
+        return max(_FEWEST_PREFILL_ROWS, _SCORES // (self._unfused_heads * context))
 
     def _may_share(self, span: Span) -> bool:
         has_no_state = self.layout.recurrent and not span.state.length
@@ -137,7 +153,12 @@ class GraphRunner(LocalRunner):
 
     def _rehearse(self) -> tuple[int, list[object]]:
         """Build a prefill and a decode step with mlx-lm's own caches. Return the logits' width and those caches."""
-        with self.building():
+
+        def note_heads(queries: mx.array, keys: mx.array, values: mx.array, **_: object) -> None:
+            if queries.shape[-1] not in _FUSED_HEAD_SIZES or queries.shape[-1] != values.shape[-1]:
+                self._unfused_heads = max(self._unfused_heads, queries.shape[1])
+
+        with self.building(), hooks.overriding({hooks.ATTENTION: note_heads} if self.lazy else {}):
             for count in (2, 1):
                 caches = make_prompt_cache(self.model)
                 logits = self.model(mx.zeros((1, count), mx.int32), cache=caches)
@@ -151,7 +172,8 @@ class GraphRunner(LocalRunner):
         no_ragged = self._refusal(ragged_pass, [1, 1] if self.layout.recurrent else [2, 1])
         # With our CPU kernels a row's result must not depend on the other rows, and padding would change its sums.
         stacked = self.lazy and not self._sharded and not self._refuses_stacks()
-        padded = stacked and not self._refusal(stacked_pass, [3, 1])
+        # Some models' recurrent layers take padding into their state without any error, as Nemotron-H's do.
+        padded = stacked and not self.layout.recurrent and not self._refusal(stacked_pass, [3, 1])
         self.why_no_batching = "" if stacked else no_ragged
         return Batching(not no_ragged, stacked, padded)
 

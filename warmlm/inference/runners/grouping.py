@@ -51,6 +51,8 @@ def _split_by_length(spans: list[Span]) -> list[list[Span]]:
 
 
 def _split_by_tokens(spans: list[Span]) -> list[list[Span]]:
-    """Keep the spans of one token together, and give each other span a pass of its own."""
-    plain = [span for span in spans if len(span.tokens) == 1]
-    return [plain, *([span] for span in spans if len(span.tokens) > 1)]
+    """Keep the spans with the same number of tokens together. If that is all of them, part them all."""
+    counts = sorted({len(span.tokens) for span in spans})
+    if len(counts) == 1:
+        return [[span] for span in spans]
+    return [[span for span in spans if len(span.tokens) == count] for count in counts]
