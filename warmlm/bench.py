@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 
 from warmlm import machine
@@ -23,7 +24,7 @@ from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.inference.served import ServedModel
 from warmlm.models.locate import open_model
 from warmlm.settings import Settings
-from warmlm.version import __version__
+from warmlm.version import VERSION
 
 _SECONDS_EACH = 10  # a slow machine gets fewer tokens, so that the whole takes under a minute
 _BANDWIDTH_BYTES = 2**30  # far more than any cache holds
@@ -107,15 +108,11 @@ class _MlxLm:
         try:
             self._model = load_model(folder, trust_remote_code=trust_remote_code)[0]
         except (OSError, ValueError, TypeError) as error:
-            raise StartupError(
-                f"mlx-lm can't load this model, so there is nothing to compare: {one_line(error)}"
-            ) from None
+            raise StartupError(f"mlx-lm can't load this model to compare with: {one_line(error)}") from None
 
     @classmethod
     @contextmanager
     def loaded(cls, folder: Path, on_gpu: bool, trust_remote_code: bool) -> Iterator["_MlxLm"]:
-        import mlx.core as mx
-
         from warmlm.kernels import hooks
 
         device = mx.Device(mx.gpu if on_gpu else mx.cpu)
@@ -123,7 +120,6 @@ class _MlxLm:
             yield cls(folder, trust_remote_code)
 
     def generate(self, prompts: list[list[int]], count: int) -> None:
-        import mlx.core as mx
         from mlx_lm.generate import BatchGenerator
 
         if len(prompts) == 1:
@@ -137,28 +133,25 @@ class _MlxLm:
 
     def check(self, prompt: list[int], ours: list[int]) -> str:
         """Return a sentence on whether mlx-lm's greedy reply to `prompt` is `ours`."""
-        for index, (token, logprob_of) in enumerate(self._steps(prompt, len(ours))):
+        for index, (token, logprobs) in enumerate(self._steps(prompt, len(ours))):
             if token != ours[index]:
-                gap = logprob_of(token) - logprob_of(ours[index])
+                gap = float(logprobs[token] - logprobs[ours[index]])
                 cause = "a tie, which rounding explains" if gap <= _TIE else "NOT A TIE: please report this"
                 return f"the first {index} of {len(ours)} agree; the next two are {gap:.2f} apart, {cause}."
         return f"all {len(ours)} agree."
 
-    def _steps(self, prompt: list[int], count: int) -> Iterator[tuple[int, Callable[[int], float]]]:
-        import mlx.core as mx
+    def _steps(self, prompt: list[int], count: int) -> Iterator[tuple[int, mx.array]]:
         from mlx_lm.generate import generate_step
 
         stream = mx.default_stream(mx.default_device())
-        for token, logprobs in generate_step(mx.array(prompt), self._model, stream, max_tokens=count):
-            yield token, lambda other, logprobs=logprobs: float(logprobs[other])  # type: ignore[misc]
+        yield from generate_step(mx.array(prompt), self._model, stream, max_tokens=count)
 
 
 def _workload(served: ServedModel, on_gpu: bool) -> _Workload:
     room = served.prompter.maximum // 2
     questions = [served.prompter.text(question).tokens[:room] for question in _QUESTIONS]
-    return _Workload(
-        _random_tokens(served, min(512 if on_gpu else 16, room)), questions, min(64 if on_gpu else 8, room)
-    )
+    prompt_tokens, reply_tokens = (512, 64) if on_gpu else (16, 8)
+    return _Workload(_random_tokens(served, min(prompt_tokens, room)), questions, min(reply_tokens, room))
 
 
 def _speeds(generate: _Generate, work: _Workload) -> list[float]:
@@ -177,10 +170,8 @@ def _speeds(generate: _Generate, work: _Workload) -> list[float]:
 
 
 def _describe_machine(on_gpu: bool) -> str:
-    import mlx.core as mx
-
     processor = mx.device_info()["device_name"] if on_gpu else f"{machine.cpu_count()} cores"
-    versions = f"warmlm {__version__}, mlx {version('mlx')}, mlx-lm {version('mlx-lm')}"
+    versions = f"warmlm {VERSION}, mlx {version('mlx')}, mlx-lm {version('mlx-lm')}"
     return f"{processor!s}, {machine.memory_bytes() / 2**30:.0f} GB, {platform.platform(terse=True)}; {versions}"
 
 
@@ -193,8 +184,6 @@ def cpu_bandwidth(threads: int) -> float:
 
 
 def _gpu_bandwidth() -> float:
-    import mlx.core as mx
-
     data = mx.ones(_BANDWIDTH_BYTES // 4)
     return _BANDWIDTH_BYTES / min(_seconds(lambda: mx.eval(mx.sum(data))) for _ in range(5))
 

@@ -13,7 +13,7 @@ def edits_for(prompt, replies, *cached):
     cache = PrefixCache(10**9, None, 0, needs_snapshots=False)
     for tokens in cached:
         cache.keep(tokens, lambda start, end: allocate(end - start, 0))
-    return find_edits(prompt, replies, cache.roots, PIECES.__getitem__)
+    return find_edits(prompt, replies, cache.roots, PIECES.__getitem__, drops_first_space=True)
 
 
 @given(

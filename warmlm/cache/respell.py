@@ -32,14 +32,19 @@ class _Walk:
 
 
 def find_edits(
-    prompt: list[int], replies: Iterable[range], trees: Sequence[Mapping[int, _Node]], text_of: Callable[[int], bytes]
+    prompt: list[int],
+    replies: Iterable[range],
+    trees: Sequence[Mapping[int, _Node]],
+    text_of: Callable[[int], bytes],
+    *,
+    drops_first_space: bool = False,
 ) -> tuple[Edit, ...]:
     """Return the edits, within `replies`, that make the longest part of `prompt` match a path in one of the trees.
 
     `text_of` gives no bytes for a control token, which therefore never stands for text, nor text for it.
-    A cached reply may start with a space that the prompt's lacks, since clients are not sent SentencePiece's first.
+    If the model's format `drops_first_space`, a cached reply may start with a space that the client never got.
     """
-    speller = _Speller(prompt, list(replies), text_of)
+    speller = _Speller(prompt, list(replies), text_of, drops_first_space)
     best = _Walk()
     stack = [(node, best) for roots in trees for node in speller.branches(roots, best)]
     while stack:
@@ -61,10 +66,12 @@ def find_edits(
 
 
 class _Speller:
-    def __init__(self, prompt: list[int], replies: list[range], text_of: Callable[[int], bytes]) -> None:
+    def __init__(
+        self, prompt: list[int], replies: list[range], text_of: Callable[[int], bytes], drops_first_space: bool
+    ) -> None:
         self._prompt = prompt
         self._text_of = text_of
-        self._reply_starts = {reply.start for reply in replies}
+        self._lost_spaces = {reply.start for reply in replies if drops_first_space}
         self._editable = bytearray(len(prompt) + 1)
         for reply in replies:
             self._editable[reply.start : reply.stop] = b"\1" * len(reply)
@@ -82,7 +89,7 @@ class _Speller:
             return None
         further = self._spell(walk, token, text)
         is_first = not walk.unmatched and not (walk.edits and walk.edits[-1].start == walk.read)
-        if not further and is_first and walk.read in self._reply_starts and text.startswith(b" "):
+        if not further and is_first and walk.read in self._lost_spaces and text.startswith(b" "):
             return self._spell(walk, token, text[1:])
         return further
 
