@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -20,6 +21,15 @@ BetweenSteps = Callable[[], object]
 CheckSize = Callable[[int, int | None], object]
 
 
+@dataclass(frozen=True)
+class ReadOptions:
+    kind: Kind  # the job to build the model for
+    trust_remote_code: bool
+    own_kernels: bool  # whether our CPU kernels will run it, which take more formats than MLX does
+    check_size: CheckSize
+    between_steps: BetweenSteps
+
+
 class Fingerprinted(Protocol):
     def fingerprint(self) -> bytes:
         """Return bytes that change whenever these files do."""
@@ -31,6 +41,7 @@ class Checkpoint(Fingerprinted, Protocol):
     name: str  # as the user gave it
     path: Path  # a folder, or a GGUF file
     format: str  # "safetensors" or "gguf"
+    reads_lazily: bool  # if not, `read_model` brings the weights into memory, and so checks their size itself
     config: ModelConfig
 
     @property
@@ -49,13 +60,13 @@ class Checkpoint(Fingerprinted, Protocol):
         """Return a digest that is the same for a copy of the files on another machine."""
 
     def tensors(self) -> dict[str, "mx.array"]:
-        """Return the tensors under their stored names, as lazy arrays."""
+        """Return the tensors that have transformers' names, as lazy arrays."""
 
     def tokenizer_folder(self) -> AbstractContextManager[Path]:
         """Provide the tokenizer and the chat template as a folder that transformers can read."""
 
-    def read_model(self, kind: Kind, *, trust_remote_code: bool, between_steps: BetweenSteps) -> "nn.Module":
-        """Build the model for one kind of job, with the checkpoint's weights as lazy arrays."""
+    def read_model(self, options: ReadOptions) -> "nn.Module":
+        """Build the model around the checkpoint's weights."""
 
 
 def files_digest(parts: Iterable[Fingerprinted], overrides: Mapping[str, object] | None = None) -> str:

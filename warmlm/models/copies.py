@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from warmlm.cache.folder import quantized_folder
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint import BetweenSteps, Checkpoint, files_digest
+from warmlm.models.checkpoint import BetweenSteps, Checkpoint, ReadOptions, files_digest
 from warmlm.models.config import BERT_TYPES
 from warmlm.models.files import read_json
 from warmlm.models.folder import SMALL_FILES, FolderCheckpoint, sentence_modules
@@ -52,13 +52,13 @@ class QuantizedCopy(FolderCheckpoint):
     def fingerprint(self) -> bytes:
         return (self.path / _SOURCE_FINGERPRINT).read_bytes() if self._as_original else super().fingerprint()
 
-    def read_model(self, kind: Kind, *, trust_remote_code: bool, between_steps: BetweenSteps) -> "nn.Module":
+    def read_model(self, options: ReadOptions) -> "nn.Module":
         expected = read_json(self.path / _MANIFEST).get("crc32")
-        if expected is not None and expected != _checksum(self.path / WEIGHTS, between_steps):
+        if expected is not None and expected != _checksum(self.path / WEIGHTS, options.between_steps):
             raise StartupError(
                 f"the quantised weights in {self.path} are damaged; remove them, and quantise the original again."
             )
-        return super().read_model(kind, trust_remote_code=trust_remote_code, between_steps=between_steps)
+        return super().read_model(options)
 
 
 def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int) -> Path:

@@ -47,7 +47,7 @@ class EmbeddingRecipe:
             raise StartupError(
                 f"{self.name} has a {min(unknown)} module, which warmlm lacks; pick another embedding model."
             )
-        self._normalizes = "Normalize" in modules
+        self._normalizes = "Normalize" in modules or checkpoint.format == "gguf"  # as llama.cpp does
         self._lowers = read_json(checkpoint.path / "sentence_bert_config.json").get("do_lower_case")
         prompt = default_prompt(checkpoint)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmlm.errors import StartupError, one_line
-from warmlm.models.checkpoint import BetweenSteps
+from warmlm.models.checkpoint import ReadOptions
 from warmlm.models.config import ModelConfig
 from warmlm.models.files import fingerprint, read_json, read_json_list, sample, tidy_view
 from warmlm.models.kinds import Kind, kind_of
@@ -30,6 +30,7 @@ _SHARD = re.compile(r"model-\d+-of-(\d{1,5})\.safetensors")
 
 class FolderCheckpoint:
     format = "safetensors"
+    reads_lazily = True
 
     def __init__(self, name: str, path: Path, overrides: Mapping[str, object] | None = None) -> None:
         self.name = name
@@ -67,12 +68,12 @@ class FolderCheckpoint:
     def tokenizer_folder(self) -> AbstractContextManager[Path]:
         return tidy_view(self.path)
 
-    def read_model(self, kind: Kind, *, trust_remote_code: bool, between_steps: BetweenSteps) -> "nn.Module":
+    def read_model(self, options: ReadOptions) -> "nn.Module":
         from mlx_lm.utils import load_model
 
         from warmlm.models.families.table import classes_for
 
-        if self.config.values.get("model_file") and not trust_remote_code:
+        if self.config.values.get("model_file") and not options.trust_remote_code:
             raise StartupError(f"{self.name} brings its own Python code; pass --trust-remote-code if you trust it.")
         config = with_output_layer(copy.deepcopy(self.config.values), self.tensors())  # mlx-lm changes it in place
         try:
@@ -81,8 +82,8 @@ class FolderCheckpoint:
                     folder,
                     lazy=True,
                     model_config=config,
-                    get_model_classes=partial(classes_for, kind=kind),
-                    trust_remote_code=trust_remote_code,
+                    get_model_classes=partial(classes_for, kind=options.kind),
+                    trust_remote_code=options.trust_remote_code,
                 )
         except StartupError:
             raise

@@ -1,25 +1,21 @@
 """Finds a model in the Hugging Face cache, or downloads it once the Hub's metadata shows that it will fit."""
 
-import hashlib
-import shutil
-from collections.abc import Callable
+import glob
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, hf_hub_url, snapshot_download
-from huggingface_hub.file_download import http_get, repo_folder_name
+from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from warmlm.errors import StartupError, one_line
 from warmlm.models import fit
 from warmlm.models.config import ModelConfig
 from warmlm.models.files import read_json as read_json
 from warmlm.models.folder import SMALL_FILES, is_whole
-
-Progress = Callable[[int, int], None]  # takes the bytes that are here, and those of the whole download
+from warmlm.models.gguf import names as gguf_names
+from warmlm.models.transfer import Cancelled, Progress, SilentBar, fetch_large_files
 
 _WEIGHT_FILES = "model*.safetensors"
 
@@ -50,29 +46,61 @@ def fetch_missing_template(repo: str, folder: Path) -> None:
         get_cached_repo_tree(repo, revision=folder.name)  # with this listing, `find_download` has seen every file
     except (OSError, errors.CachedRepoTreeNotFoundError):
         with suppress(Exception):
-            snapshot_download(repo, revision=folder.name, allow_patterns=["chat_template.*"], tqdm_class=_Silent)
+            snapshot_download(repo, revision=folder.name, allow_patterns=["chat_template.*"], tqdm_class=SilentBar)
+
+
+def downloaded_ggufs(repo: str, revision: str | None = None) -> list[Path]:
+    """Return the first file of each GGUF model that is wholly downloaded, from the newest snapshot that has it."""
+    snapshots = sorted(repo_folder(repo).glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime)
+    if revision:
+        try:
+            snapshots = [Path(snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))]
+        except (OSError, ValueError):
+            return []
+    found = {}
+    for snapshot in snapshots:
+        present = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
+        whole = [name for name in gguf_names.models_among(present) if present.issuperset(gguf_names.parts_of(name))]
+        found |= {name: snapshot / name for name in whole}
+    return list(found.values())
+
+
+def split_name(name: str) -> tuple[str, str | None]:
+    """Return the repository and the GGUF tag in a name such as owner/repo:Q4_K_M, which may start with hf.co/."""
+    repo, _, tag = name.removeprefix("hf.co/").removeprefix("huggingface.co/").partition(":")
+    return repo, None if tag in ("", "latest") else tag
 
 
 def download(
-    repo: str, revision: str | None, limits: Limits, *, weights: bool = True, progress: Progress | None = None
+    name: str, revision: str | None, limits: Limits, *, weights: bool = True, progress: Progress | None = None
 ) -> Path:
-    """Download a model and return its folder. A download that was interrupted goes on where it stopped."""
+    """Download a model, and return its folder or its GGUF file. An interrupted download goes on where it stopped."""
+    repo, tag = split_name(name)
     try:
         api = HfApi()
         info = api.model_info(repo, revision=revision)
-        listing = [each for each in api.list_repo_tree(repo, revision=info.sha) if isinstance(each, RepoFile)]
-        large = [file for file in listing if weights and fnmatch(file.path, _WEIGHT_FILES)]
-        if weights:
-            if not large or not any(file.path == "config.json" for file in listing):
+        tree = api.list_repo_tree(repo, revision=info.sha, recursive=True)
+        files = {each.path: each for each in tree if isinstance(each, RepoFile)}
+        large = [file for path, file in files.items() if weights and fnmatch(path, _WEIGHT_FILES)]
+        patterns = _patterns(weights)
+        entry = ""  # the file to open, if it is not the folder
+        if tag or (weights and not large and gguf_names.models_among(files)):
+            entry = gguf_names.choose(repo, files, tag)
+            large = [files[part] for part in gguf_names.parts_of(entry) if part in files]
+            patterns = [glob.escape(file.path) for file in large]
+            _refuse_if_too_large(
+                name, large, None, gguf_names.bits_of(gguf_names.tag_of(entry)), replace(limits, quantize=None)
+            )
+        elif weights:
+            if not large or "config.json" not in files:
                 raise StartupError(f"{repo} lacks config.json or its model*.safetensors files, so MLX can't load it.")
             config = ModelConfig(read_json(Path(api.hf_hub_download(repo, "config.json", revision=info.sha))))
-            nbytes = sum(file.size for file in large)
-            parameters = info.safetensors.total if info.safetensors else nbytes // 2
-            _refuse_if_too_large(repo, nbytes, parameters, config.quantized_bits, limits)
-        _fetch_large_files(repo, str(info.sha), large, progress)
+            parameters = info.safetensors.total if info.safetensors else None
+            _refuse_if_too_large(name, large, parameters, config.quantized_bits, limits)
+        fetch_large_files(repo, str(info.sha), large, repo_folder(repo) / "blobs", progress)
         # The large files are in the cache now, so this only links them.
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=_patterns(weights), tqdm_class=_Silent))
-    except _Cancelled as cancelled:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=SilentBar)) / entry
+    except Cancelled as cancelled:
         raise cancelled.reason from None
     except StartupError:
         raise
@@ -82,7 +110,15 @@ def download(
 
 def repo_folder(repo: str) -> Path:
     """Return the folder of the Hugging Face cache that holds every download from one repository."""
-    return Path(constants.HF_HUB_CACHE).expanduser() / repo_folder_name(repo_id=repo, repo_type="model")
+    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo}".replace("/", "--")
+
+
+def repo_of(folder: Path) -> str | None:
+    """Return the repository that a folder in the Hugging Face cache is a snapshot of."""
+    owner = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not owner.startswith("models--"):
+        return None
+    return owner.removeprefix("models--").replace("--", "/")
 
 
 def downloaded_repos() -> list[str]:
@@ -94,85 +130,15 @@ def _patterns(weights: bool) -> list[str]:
     return [*SMALL_FILES, _WEIGHT_FILES] if weights else list(SMALL_FILES)
 
 
-def _refuse_if_too_large(name: str, nbytes: int, parameters: int, bits: int | None, limits: Limits) -> None:
+def _refuse_if_too_large(
+    name: str, files: list[RepoFile], parameters: int | None, bits: int | None, limits: Limits
+) -> None:
+    nbytes = sum(file.size for file in files)
     if limits.quantize and bits is None:
         bits = limits.quantize
-        nbytes = fit.quantized_bytes(parameters, bits)
+        nbytes = fit.quantized_bytes(parameters or nbytes // 2, bits)
     if limits.memory_limit:
         fit.refuse_download_if_too_large(name, nbytes, limits.memory_limit, bits)
-
-
-def _fetch_large_files(repo: str, commit: str, files: list[RepoFile], progress: Progress | None) -> None:
-    """Put files into the cache's blobs. huggingface_hub would start each again from nothing after an interruption."""
-    blobs = repo_folder(repo) / "blobs"
-    blobs.mkdir(parents=True, exist_ok=True)
-    # Plain HTTP does not serve the very largest files, so those are left to huggingface_hub.
-    by_hash = {file.lfs.sha256: file for file in files if file.lfs and file.size <= constants.MAX_HTTP_DOWNLOAD_SIZE}
-    total = sum(file.size for file in files)
-    done = sum(path.stat().st_size for sha in by_hash for path in blobs.glob(f"{sha}*") if path.suffix in ("", ".part"))
-    free = shutil.disk_usage(blobs).free
-    if total - done > free:
-        raise StartupError(
-            f"{repo} needs {fit.readable_size(total - done)} of disk, and {blobs.parent.parent} has "
-            f"{fit.readable_size(free)} free; make room there, or set HF_HUB_CACHE."
-        )
-    bar = _reporting_bar(progress, done, total) if progress else None
-    for sha, file in by_hash.items():
-        with WeakFileLock(blobs / f"{sha}.lock"):
-            if not (blobs / sha).exists():
-                _fetch_blob(hf_hub_url(repo, file.path, revision=commit), file, blobs / sha, bar)
-        (blobs / f"{sha}.lock").unlink(missing_ok=True)
-    if progress:
-        progress(total, total)
-
-
-def _fetch_blob(url: str, file: RepoFile, blob: Path, bar: type[tqdm] | None) -> None:
-    partial = blob.with_suffix(".part")
-    with partial.open("ab") as stream:
-        http_get(
-            url,
-            stream,
-            resume_size=stream.tell(),
-            headers=build_hf_headers(),
-            expected_size=file.size,
-            displayed_filename=file.path,
-            tqdm_class=bar,
-        )
-    with partial.open("rb") as stream:
-        intact = hashlib.file_digest(stream, "sha256").hexdigest() == blob.name
-    if not intact:
-        partial.unlink()
-        raise OSError(f"{file.path} arrived damaged; try again")
-    partial.rename(blob)
-
-
-class _Silent(tqdm):
-    """A progress bar that draws nothing."""
-
-    def __init__(self, *arguments: object, **options: object) -> None:
-        super().__init__(*arguments, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
-
-class _Cancelled(BaseException):
-    """Carries what a progress callback raised past the handlers of network errors."""
-
-    def __init__(self, reason: Exception) -> None:
-        self.reason = reason
-
-
-def _reporting_bar(progress: Progress, done: int, total: int) -> type[tqdm]:
-    """Return a class of progress bar that adds the bytes of every file to one count, and reports that."""
-
-    class Reporting(_Silent):
-        def update(self, n: float | None = 1) -> None:
-            nonlocal done
-            done += int(n or 0)
-            try:
-                progress(done, total)
-            except Exception as error:
-                raise _Cancelled(error) from None
-
-    return Reporting
 
 
 def _explain(repo: str, revision: str | None, error: BaseException) -> str:

@@ -13,8 +13,10 @@ from warmlm.errors import StartupError, one_line
 from warmlm.models import copies, hub
 from warmlm.models.checkpoint import do_nothing
 from warmlm.models.folder import FolderCheckpoint, is_whole
+from warmlm.models.gguf import names as gguf_names
 from warmlm.models.kinds import Kind
 from warmlm.models.locate import is_path
+from warmlm.models.transfer import Progress
 
 Source = Literal["download", "quantized", "local"]
 
@@ -24,7 +26,7 @@ _WRITING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 @dataclass(frozen=True)
 class Entry:
     name: str  # for people, and for a request's `model`
-    location: str  # for `open_checkpoint`, which then downloads nothing
+    location: str  # its path, so that `open_checkpoint` never needs the network
     nbytes: int
     modified: float
     source: Source
@@ -35,9 +37,12 @@ def list_models(cache_root: Path) -> list[Entry]:
     downloads = {repo: hub.find_download(repo, None) for repo in hub.downloaded_repos()}
     entries = {}
     for repo, folder in downloads.items():
-        if folder and _is_language_model(folder):
+        if folder and _is_language_model(repo, folder):
             _adopt_copies(repo, folder, cache_root)
-            entries[repo] = _entry(repo, repo, folder.rglob("*"), "download")
+            entries[repo] = _entry(repo, str(folder), _without_ggufs(folder), "download")
+        for file in hub.downloaded_ggufs(repo):
+            entry = _gguf_download(repo, file)
+            entries[entry.name] = entry
     for folder in copies.list_copies(cache_root):
         name = copies.name_of(folder)
         if name:
@@ -46,13 +51,21 @@ def list_models(cache_root: Path) -> list[Entry]:
 
 
 def list_folder(models_dir: Path) -> list[Entry]:
-    """Return the models in a folder, each under its own folder's name. They may be one level down, as owner/name."""
+    """Return the models in a folder, each under its own folder's or file's name. It looks two folders deep."""
     if not models_dir.is_dir():
         raise StartupError(f"there is no folder {models_dir}.")
-    entries = []
-    for path in _visible(models_dir):
-        found = [path] if _is_model(path) else [each for each in _visible(path) if _is_model(each)]
-        entries += [_entry(each.name, str(each.absolute()), each.iterdir(), "local") for each in found]
+    return _models_in(models_dir.absolute(), depth=2)
+
+
+def _models_in(folder: Path, depth: int) -> list[Entry]:
+    paths = _visible(folder)
+    files = [folder / name for name in gguf_names.models_among(path.name for path in paths if path.is_file())]
+    entries = [_entry(file.name, str(file), _parts(file), "local") for file in files]
+    for path in paths if depth else ():
+        if _is_model(path):
+            entries.append(_entry(path.name, str(path), path.iterdir(), "local"))
+        else:
+            entries += _models_in(path, depth - 1)
     return entries
 
 
@@ -62,13 +75,14 @@ def pull(
     revision: str | None = None,
     memory_limit: int | None = None,
     quantize: int | None = None,
-    progress: hub.Progress | None = None,
+    progress: Progress | None = None,
 ) -> Entry:
     """Download a model, or bring a download up to date. An exception that `progress` raises cancels it."""
     if is_path(name):
         raise StartupError(f"{name} is a path; give a Hub id such as owner/name.")
-    folder = hub.download(name, revision, hub.Limits(memory_limit, quantize), progress=progress)
-    return _entry(name, name, folder.rglob("*"), "download")
+    path = hub.download(name, revision, hub.Limits(memory_limit, quantize), progress=progress)
+    repo = hub.split_name(name)[0]
+    return _gguf_download(repo, path) if path.is_file() else _entry(repo, str(path), _without_ggufs(path), "download")
 
 
 def remove(name: str, cache_root: Path) -> int:
@@ -77,8 +91,12 @@ def remove(name: str, cache_root: Path) -> int:
         kept = [folder for folder in copies.list_copies(cache_root) if copies.name_of(folder) == name]
         if kept:
             return sum(map(_remove_folder, kept))
-        if name in hub.downloaded_repos():
-            return _remove_download(name, cache_root)
+        repo, tag = hub.split_name(name)
+        if not tag and repo in hub.downloaded_repos():
+            return _remove_download(repo, cache_root)
+        files = gguf_names.with_tag(map(str, hub.downloaded_ggufs(repo)), tag) if tag else []
+        if files:
+            return _remove_gguf(repo, Path(files[0]), cache_root)
     except OSError as error:
         raise StartupError(f"can't remove {name}: {one_line(error)}.") from None
     raise StartupError(f"there is no download or quantised copy named {name}; `warmlm list` shows their names.")
@@ -98,6 +116,17 @@ def _remove_download(repo: str, cache_root: Path) -> int:
     return deletion.expected_freed_size + unfinished
 
 
+def _remove_gguf(repo: str, file: Path, cache_root: Path) -> int:
+    if hub.downloaded_ggufs(repo) == [file] and not hub.find_download(repo, None):
+        return _remove_download(repo, cache_root)
+    nbytes = _gguf_download(repo, file).nbytes
+    for part in _parts(file):
+        if part.is_symlink():
+            (part.parent / part.readlink()).unlink()
+        part.unlink()
+    return nbytes
+
+
 def _remove_folder(folder: Path) -> int:
     nbytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     shutil.rmtree(folder)
@@ -115,6 +144,19 @@ def _adopt_copies(repo: str, snapshot: Path, cache_root: Path) -> None:
                 copies.complete(folder, original, do_nothing)
 
 
+def _gguf_download(repo: str, file: Path) -> Entry:
+    name = f"{repo}:{gguf_names.tag_of(file.name)}"
+    return _entry(name, str(file), _parts(file), "download")
+
+
+def _parts(file: Path) -> list[Path]:
+    return [file.with_name(name) for name in gguf_names.parts_of(file.name)]
+
+
+def _without_ggufs(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.suffix != ".gguf"]
+
+
 def _entry(name: str, location: str, paths: Iterable[Path], source: Source) -> Entry:
     statuses = [path.stat() for path in paths if path.is_file()]
     modified = max((status.st_mtime for status in statuses), default=0.0)
@@ -128,10 +170,10 @@ def _visible(folder: Path) -> list[Path]:
         return []
 
 
-def _is_language_model(folder: Path) -> bool:
+def _is_language_model(repo: str, folder: Path) -> bool:
     """Other programs keep their models of speech, pictures and the like in the same cache."""
     try:
-        checkpoint = FolderCheckpoint(folder.name, folder)
+        checkpoint = FolderCheckpoint(repo, folder)
         if checkpoint.kind is not Kind.CHAT:
             return True
     except StartupError:

@@ -13,9 +13,10 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from warmlm.errors import StartupError, one_line
+from warmlm.kernels.backend import choose_backend
 from warmlm.models import copies
 from warmlm.models import quantize as quantizer
-from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, do_nothing
+from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, ReadOptions, do_nothing
 from warmlm.models.folder import FolderCheckpoint
 from warmlm.models.kinds import Kind, require_kind
 from warmlm.settings import Settings
@@ -33,13 +34,17 @@ def load_model(
     check_size: CheckSize | None = None,
     between_steps: BetweenSteps | None = None,
 ) -> nn.Module:
-    """Return the model, with lazy weights. No weight is kept in memory until `check_size` has accepted them all.
+    """Return the model, whose weights may still be lazy. None is read until `check_size` has accepted them all.
 
     `shard` cuts the model down to this rank's shard. --quantize leaves a checkpoint that is quantised already as it is.
     """
     kind = kind or checkpoint.kind
     require_kind(checkpoint, kind)
-    reader = _Reader(checkpoint, kind, settings, vision, between_steps or do_nothing)
+    own_kernels = choose_backend(settings.device).tier is not None
+    options = ReadOptions(
+        kind, settings.trust_remote_code, own_kernels, check_size or do_nothing, between_steps or do_nothing
+    )
+    reader = _Reader(checkpoint, options, settings.cache_root, vision)
     copies.remove_abandoned(settings.cache_root)
     stored_bits = checkpoint.config.quantized_bits
     new_bits = settings.quantize if stored_bits is None else None
@@ -51,7 +56,7 @@ def load_model(
         quantizer.quantize(model.language_model if vision else model, new_bits)
     if shard:
         shard(model)
-    if check_size:
+    if check_size and checkpoint.reads_lazily:
         check_size(sum(array.nbytes for array in weights_of(model).values()), new_bits or stored_bits)
     # Writing a copy takes the whole model in memory, which a rank need not have room for.
     if new_bits and folder and not kept and not shard and reader.write_copy(model, new_bits, folder):
@@ -83,19 +88,17 @@ class _Reader:
     """Reads one checkpoint, or its quantised copy, for one kind of job."""
 
     original: Checkpoint
-    kind: Kind
-    settings: Settings
+    options: ReadOptions
+    cache_root: Path
     vision: bool
-    between_steps: BetweenSteps
 
     def read(self, source: Checkpoint) -> nn.Module:
-        trusted = self.settings.trust_remote_code
         if not self.vision:
-            return source.read_model(self.kind, trust_remote_code=trusted, between_steps=self.between_steps)
+            return source.read_model(self.options)
         from warmlm.models.vision.model import read_vision_model
 
         try:
-            return read_vision_model(source.path, trusted)[0]
+            return read_vision_model(source.path, self.options.trust_remote_code)[0]
         except Exception as error:
             raise StartupError(f"mlx-vlm can't load {source.name}: {one_line(error)}.") from None
 
@@ -103,7 +106,7 @@ class _Reader:
         """Return where the copy belongs, or None for a model whose own code or format can't be kept with it."""
         if self.original.format != "safetensors" or self.original.config.values.get("model_file"):
             return None
-        return copies.copy_folder(self.settings.cache_root, self.original, self.kind, bits)
+        return copies.copy_folder(self.cache_root, self.original, self.options.kind, bits)
 
     def read_copy(self, folder: Path) -> nn.Module | None:
         """Return the kept model. A damaged copy is removed, so that it is made again."""
@@ -117,7 +120,7 @@ class _Reader:
             shutil.rmtree(folder, ignore_errors=True)
             return None
         with suppress(OSError):  # a read-only cache still serves
-            copies.complete(folder, self.original, self.between_steps)
+            copies.complete(folder, self.original, self.options.between_steps)
         return model
 
     def write_copy(self, model: nn.Module, bits: int, folder: Path) -> bool:
@@ -127,10 +130,10 @@ class _Reader:
         quantization = {"group_size": quantizer.GROUP_SIZE, "bits": bits}
 
         def fill(unfinished: Path) -> None:
-            read_weights(model, self.between_steps)
+            read_weights(model, self.options.between_steps)
             mx.save_safetensors(str(unfinished / copies.WEIGHTS), weights, {"format": "mlx"})
             (unfinished / "config.json").write_text(json.dumps(config.values | {"quantization": quantization}))
-            copies.complete(unfinished, self.original, self.between_steps)
+            copies.complete(unfinished, self.original, self.options.between_steps)
 
         try:
             copies.write_copy(folder, sum(array.nbytes for array in weights.values()), fill)

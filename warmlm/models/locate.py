@@ -1,6 +1,7 @@
 """Turns the name of a model into a checkpoint. Importing this module is cheap.
 
-A name is a path, a kept copy such as owner/name:4bit, or a Hub id, and is tried in that order.
+A name is tried as a path, as a kept copy (owner/name:4bit), as a download (owner/name, or owner/name:Q4_K_M), as a
+model in Ollama's store, and only then on the Hub.
 """
 
 import os
@@ -12,12 +13,14 @@ from warmlm import machine
 from warmlm.errors import StartupError
 from warmlm.models import copies, hub
 from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.files import Json
 from warmlm.models.folder import FolderCheckpoint, is_whole
+from warmlm.models.gguf import names as gguf_names
+from warmlm.models.gguf import ollama
 from warmlm.models.kinds import Kind
 from warmlm.settings import Settings
 
 _COPY_NAME = re.compile(r"(.+):(\d)bit")
-_GGUF = "{} is GGUF, which warmlm does not read; give it the model's safetensors version, with --quantize 4."
 
 
 def open_model(settings: Settings) -> Checkpoint:
@@ -47,36 +50,78 @@ def open_checkpoint(
     if is_path(name):
         if revision:
             raise StartupError(f"--revision is for a Hub id, and {name} is a path.")
-        return _open_path(name, machine.user_path(name), overrides, weights)
+        path = machine.user_path(name)
+        return _open_path(hub.repo_of(path) or name, path, overrides, weights)
     if _COPY_NAME.fullmatch(name):
         return _open_copy(name, cache_root, overrides)
 
-    folder = hub.find_download(name, revision, weights=weights)
-    if folder:
-        checkpoint = FolderCheckpoint(name, folder, overrides)
-        if checkpoint.kind is Kind.CHAT:
-            hub.fetch_missing_template(name, folder)
-        return checkpoint
-    copy = copies.find_copy(cache_root, f"{name}:{limits.quantize}bit") if limits.quantize and not revision else None
-    if copy:
-        return copies.QuantizedCopy(name, copy, overrides, as_original=True)
+    downloaded = _open_download(name, revision, overrides, weights)
+    if downloaded:
+        return downloaded
+    if not revision:
+        copy = copies.find_copy(cache_root, f"{name}:{limits.quantize}bit") if limits.quantize else None
+        if copy:
+            return copies.QuantizedCopy(name, copy, overrides, as_original=True)
+        in_store = ollama.find_model(name)
+        if in_store:
+            return _open_gguf(name, in_store.layers["model"], overrides, in_store.sampling())
+    if ":" in name and "/" not in name:
+        raise StartupError(f"{name} is not among Ollama's models on this machine; pull it there, or give a Hub id.")
     return _open_path(name, hub.download(name, revision, limits, weights=weights), overrides, weights)
 
 
 def is_path(name: str) -> bool:
     """Return whether a name stands for something on this machine's disk, even if nothing is there."""
-    looks_like_one = name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.lower().endswith(".gguf")
+    repo = hub.split_name(name)[0]
+    looks_like_one = repo.startswith(("/", ".", "~")) or repo.count("/") > 1 or repo.endswith(".gguf")
     return looks_like_one or os.path.exists(machine.user_path(name))
 
 
+def _open_download(
+    name: str, revision: str | None, overrides: Mapping[str, object] | None, weights: bool
+) -> Checkpoint | None:
+    repo, tag = hub.split_name(name)
+    folder = None if tag else hub.find_download(repo, revision, weights=weights)
+    if folder:
+        checkpoint = FolderCheckpoint(name, folder, overrides)
+        if checkpoint.kind is Kind.CHAT:
+            hub.fetch_missing_template(repo, folder)
+        return checkpoint
+    if not tag and "gguf" not in repo.lower():
+        return None
+    try:
+        file = gguf_names.choose(repo, map(str, hub.downloaded_ggufs(repo, revision)), tag)
+    except StartupError:  # the Hub may have the file that this machine lacks
+        return None
+    return _open_gguf(name, Path(file), overrides)
+
+
 def _open_path(name: str, path: Path, overrides: Mapping[str, object] | None, weights: bool) -> Checkpoint:
+    if os.path.isfile(path):
+        if path.suffix in (".safetensors", ".json"):
+            raise StartupError(f"{name} is one file of a model; give the folder that it is in.")
+        return _open_gguf(name, path, overrides)
     if not os.path.isdir(path):
-        if name.lower().endswith(".gguf"):
-            raise StartupError(_GGUF.format(name))
-        raise StartupError(f"there is no folder {name}; give a model's folder, or a Hub id such as owner/name.")
-    if weights and not is_whole(path):
+        missing = "GGUF file" if name.endswith(".gguf") else "folder"
+        raise StartupError(f"there is no {missing} {name}; give a model's path, or a Hub id such as owner/name.")
+    if is_whole(path):
+        return (copies.QuantizedCopy if copies.is_copy(path) else FolderCheckpoint)(name, path, overrides)
+    files = gguf_names.models_among(os.listdir(path))
+    if len(files) > 1:
+        raise StartupError(f"{name} has several GGUF models; give the path of one, such as {path / files[0]}.")
+    if files:
+        return _open_gguf(name, path / files[0], overrides)
+    if weights:
         raise StartupError(f"{name} lacks config.json or its model*.safetensors files, so MLX can't load it.")
-    return (copies.QuantizedCopy if copies.is_copy(path) else FolderCheckpoint)(name, path, overrides)
+    return FolderCheckpoint(name, path, overrides)
+
+
+def _open_gguf(
+    name: str, path: Path, overrides: Mapping[str, object] | None, sampling: Json | None = None
+) -> Checkpoint:
+    from warmlm.models.gguf.checkpoint import GGUFCheckpoint  # the gguf package is slow to import
+
+    return GGUFCheckpoint(name, path, overrides, sampling)
 
 
 def _open_copy(name: str, cache_root: Path, overrides: Mapping[str, object] | None) -> Checkpoint:

@@ -122,7 +122,7 @@ def _checked(path: str, down: mx.array, up: mx.array, scale: float) -> LoRAWeigh
 def _shape_of(layer: nn.Module) -> tuple[int, int]:
     """Return a linear layer's outputs and inputs."""
     outputs, stored = layer.weight.shape
-    return outputs, stored * 32 // getattr(layer, "bits", 32)
+    return outputs, getattr(layer, "gguf_columns", stored * 32 // getattr(layer, "bits", 32))
 
 
 def apply_adapter(model: nn.Module, adapter: Adapter) -> None:

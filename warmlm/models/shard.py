@@ -61,6 +61,8 @@ def check_rank_count(checkpoint: Checkpoint, settings: Settings, ranks: int) -> 
             return False
         return True
 
+    if not checkpoint.reads_lazily:  # each rank would need the memory for all of it
+        raise StartupError(f"--workers can't share the GGUF model {checkpoint.name}; give its safetensors version.")
     load_model(checkpoint, settings, shard=refuse_unless_shardable)
     if ranks > MAX_RANKS or not divides(ranks):
         counts = ", ".join(str(count) for count in range(1, MAX_RANKS + 1) if count == 1 or divides(count))

@@ -1,0 +1,1 @@
+"""Reads GGUF files, the format of llama.cpp and Ollama, in place."""

@@ -1,0 +1,150 @@
+"""A checkpoint in a GGUF file, or in the parts of a split one."""
+
+import hashlib
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from warmlm.errors import StartupError, one_line
+from warmlm.models.checkpoint import ReadOptions
+from warmlm.models.config import ModelConfig
+from warmlm.models.files import Json, fingerprint, sample
+from warmlm.models.gguf import metadata
+from warmlm.models.gguf.architectures import ARCHITECTURES
+from warmlm.models.gguf.header import TensorInfo, read_header
+from warmlm.models.gguf.names import bits_of, parts_of
+from warmlm.models.kinds import Kind, kind_of
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+    from mlx import nn
+
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+_LAST_TOKEN_POOLING = 3
+_MAX_SIZE = 2**31  # MLX counts along an axis in 32 bits
+
+
+class GGUFCheckpoint:
+    format = "gguf"
+    reads_lazily = False
+
+    def __init__(
+        self, name: str, path: Path, overrides: Mapping[str, object] | None = None, sampling: Json | None = None
+    ) -> None:
+        """`sampling` holds defaults from outside the file, such as an Ollama model's parameters."""
+        self.name = name
+        self._parts = [path.with_name(part) for part in parts_of(path.name)]
+        self.path = self._parts[0]
+        with self._explained():
+            self._metadata, tensors = self._read_headers()
+            family = self._metadata.get("general.architecture")
+            if self._metadata.get("general.type") == "adapter":
+                raise ValueError("it is an adapter, and --adapter takes the folders of mlx-lm and PEFT")
+            if family not in ARCHITECTURES:
+                known = ", ".join(ARCHITECTURES)
+                raise ValueError(f"its architecture is {str(family)[:30]!r}, and the GGUF ones here are {known}")
+            self._architecture = ARCHITECTURES[family]
+            own = {key: value for key, value in self._metadata.items() if key.startswith(f"{family}.")}
+            self._source = metadata.Source({key.removeprefix(f"{family}."): own[key] for key in own}, tensors)
+            generation = metadata.generation_config(self._metadata) | (sampling or {})
+            self.config = ModelConfig(self._stated_config(), generation, overrides or {})
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.name, self.config, ["Pooling"] if self._source.keys.get("pooling_type") else [])
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._source.tensors.values())
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self._source.tensors.values())
+
+    def fingerprint(self) -> bytes:
+        return b"".join(map(fingerprint, self._parts))
+
+    def contents_digest(self) -> str:
+        return hashlib.sha256(b"".join(map(sample, self._parts))).hexdigest()
+
+    def tensors(self) -> dict[str, "mx.array"]:
+        return {}  # none has transformers' name, so a draft head or a vision encoder in the file is not used
+
+    @contextmanager
+    def tokenizer_folder(self) -> Iterator[Path]:
+        from warmlm.models.gguf.tokenizer import write_tokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            with self._explained():
+                write_tokenizer(self._metadata, Path(folder))
+            yield Path(folder)
+
+    def read_model(self, options: ReadOptions) -> "nn.Module":
+        from mlx.utils import tree_flatten
+
+        from warmlm.models.gguf.model import Builder
+
+        with self._explained():
+            builder = Builder(self._architecture, self._source, self.config.values, options)
+            builder.check_types()
+            outline = builder.build(placeholders=True)
+        options.check_size(
+            sum(array.nbytes for _, array in tree_flatten(outline.parameters())), self.config.quantized_bits
+        )
+        with self._explained():
+            return builder.build(placeholders=False)
+
+    def _read_headers(self) -> tuple[Json, dict[str, TensorInfo]]:
+        for part in self._parts:
+            if not part.is_file():
+                raise ValueError(f"the file {part.name} is missing")
+        headers = [read_header(part) for part in self._parts]
+        first = headers[0].metadata
+        if (first.get("split.count") or 1) != len(headers):
+            raise ValueError(
+                f"it has {first.get('split.count')} parts, whose names must end as in -00001-of-00002.gguf"
+            )
+        return first, {tensor.name: tensor for header in headers for tensor in header.tensors}
+
+    def _stated_config(self) -> Json:
+        source = self._source
+        if source.keys.get("pooling_type") not in (None, 0, _LAST_TOKEN_POOLING):
+            raise ValueError("it is a reranker or an embedder of a kind that warmlm reads only from safetensors")
+        # A size that no tensor backs could make the model's own code allocate without bound.
+        longest_axis = max(size for tensor in source.tensors.values() for size in tensor.shape)
+        for key, value in source.keys.items():
+            largest = _MAX_SIZE if key.endswith(("context_length", "sliding_window")) else max(longest_axis, 2**16)
+            numbers = value if isinstance(value, list) else [value]
+            if any(isinstance(each, int) and each > largest for each in numbers):
+                raise ValueError(f"its {key[:100]!r} is too large to be true")
+        config = {"model_type": self._architecture.model_type, **metadata.common_config(source)}
+        if self._architecture.rule:
+            self._architecture.rule(source, config)
+        return config | self._quantization()
+
+    def _quantization(self) -> Json:
+        """Describe the quantised type that holds the most bytes."""
+        sizes: Counter[str] = Counter()
+        for tensor in self._source.tensors.values():
+            if tensor.type not in _FLOAT_TYPES:
+                sizes[tensor.type] += tensor.nbytes
+        if not sizes:
+            return {}
+        main_type = sizes.most_common(1)[0][0]
+        return {"quantization": {"bits": bits_of(main_type) or 0, "mode": main_type}}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turn what a file's contents make go wrong into one sentence. Any of its values may have any type."""
+        try:
+            yield
+        except StartupError:
+            raise
+        except KeyError as error:
+            raise StartupError(f"can't load {self.name}: it lacks {one_line(error)}.") from None
+        except Exception as error:
+            raise StartupError(f"can't load {self.name}: {one_line(error)}.") from None
