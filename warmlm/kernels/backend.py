@@ -21,11 +21,20 @@ _REBUILD = "install a C++ compiler and Python's headers, then reinstall warmlm w
 
 
 @dataclass(frozen=True)
+class WeightsKey:
+    """Says where one model's packed weights may be kept, so that they can be mapped."""
+
+    folder: Path
+    digest: str  # changes whenever the model's weights do
+
+
+@dataclass(frozen=True)
 class Backend:
     name: str  # as /health gives it
     device: mx.Device
     tier: Any = None  # our kernels for one instruction set
     advice: str | None = None  # why this is the slow path, and how to get the fast one
+    weights_key: WeightsKey | None = None  # for one model; without it, packed weights are private memory
 
 
 class KernelsUnavailable(Exception):

@@ -7,59 +7,74 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from warmlm.kernels.backend import WeightsKey, native
 from warmlm.kernels.formats import FLOAT_MODES, Source, UnsupportedFormat, source_of
+from warmlm.kernels.mapped import Packer, mapped_weights
 from warmlm.kernels.packed import PARTS, REPLACEMENTS, Storage, Weights
 
 log = logging.getLogger(__name__)
 
 
 def repack(
-    model: nn.Module, tier: Any, rehearse: Callable[[], object], between_steps: Callable[[], None] = lambda: None
+    model: nn.Module,
+    tier: Any,
+    rehearse: Callable[[], object],
+    between_steps: Callable[[], None] = lambda: None,
+    key: WeightsKey | None = None,
 ) -> int:
     """Pack the model's layers for `tier`, and return the bytes that they take.
 
     `rehearse` builds, and does not evaluate, the graphs that the model will run. `between_steps` is called after
-    each layer. With lazily loaded weights, each layer is read, packed and freed in turn, so there is never a second
-    copy of the model.
+    each layer. With a `key`, the packed weights are kept in a file and mapped. If the weights were loaded lazily,
+    each layer is read, packed and freed in turn, so there is never a second copy of the model.
     """
     layers = _layers_with_weights(model)
     left_to_mlx: dict[str, str] = {}  # the reason for each layer
-    sources: dict[str, Source] = {}
+    packers: dict[str, Packer] = {}
     for path, layer in layers.items():
         try:
-            sources[path] = _adopt(layer)
+            packers[path] = _adopt(layer, tier)
         except UnsupportedFormat as error:
             left_to_mlx[path] = str(error)
     model.set_dtype(mx.float32)
     rehearse()
-
-    packed_bytes = 0
-    for path in list(sources):
-        layer = layers[path]
-        if layer.storage.written_by_model:  # a packed copy would go stale
-            _restore(layer)
+    for path in list(packers):
+        if layers[path].storage.written_by_model:  # a packed copy would go stale
+            del packers[path]
+            _restore(layers[path])
             left_to_mlx[path] = "the model changes its weights as it runs"
-            continue
-        packed = pack(tier, sources.pop(path))
-        _install(layer.storage, packed)
-        packed_bytes += packed.nbytes
-        between_steps()
+        else:
+            _drop_originals(layers[path].storage)
     _warn_of(left_to_mlx)
-    return packed_bytes
 
-
-def pack(tier: Any, source: Source) -> Weights:
-    """Read one layer's weights, and pack them."""
-    arrays = (source.weight, source.scales, source.biases)
-    packed: Weights = tier.pack(source.format.index, source.columns, *arrays, source.gains())
-    return packed
+    weights = _pack_all(list(packers.values()), key, between_steps)
+    for path, packed in zip(packers, weights, strict=True):
+        layers[path].storage.packed = packed
+    return sum(packed.nbytes for packed in weights)
 
 
 def pack_floats(tier: Any, weight: mx.array) -> Weights:
     """Pack a float matrix, or a stack of them, that belongs to no layer."""
     holder = nn.Module()
     holder.weight = weight
-    return pack(tier, source_of(holder))
+    return _packer_for(tier, source_of(holder)).pack()
+
+
+def _packer_for(tier: Any, source: Source) -> Packer:
+    arrays = (source.weight, source.scales, source.biases)
+    packer: Packer = native().Packer(tier, source.format.index, source.columns, *arrays, source.gains())
+    return packer
+
+
+def _pack_all(packers: list[Packer], key: WeightsKey | None, between_steps: Callable[[], None]) -> list[Weights]:
+    mapped = mapped_weights(packers, key, between_steps) if key else None
+    if mapped is not None:
+        return mapped
+    weights = []
+    for packer in packers:
+        weights.append(packer.pack())
+        between_steps()
+    return weights
 
 
 def _layers_with_weights(model: nn.Module) -> dict[str, nn.Module]:
@@ -69,7 +84,7 @@ def _layers_with_weights(model: nn.Module) -> dict[str, nn.Module]:
     return {path: layer for path, layer in found.values() if "weight" in layer and layer["weight"].size}
 
 
-def _adopt(layer: nn.Module) -> Source:
+def _adopt(layer: nn.Module, tier: Any) -> Packer:
     """Take a layer's weights out of it, and give it the class that will call the kernels."""
     if type(layer) not in REPLACEMENTS:
         raise UnsupportedFormat(f"its class, {type(layer).__name__}, has arithmetic of its own")
@@ -77,7 +92,7 @@ def _adopt(layer: nn.Module) -> Source:
     originals = {name: layer.pop(name) for name in PARTS if layer.get(name) is not None}
     layer.storage = Storage(type(layer), originals, source.count, source.rows, source.columns)
     layer.__class__ = REPLACEMENTS[type(layer)]
-    return source
+    return _packer_for(tier, source)
 
 
 def _restore(layer: nn.Module) -> None:
@@ -85,8 +100,7 @@ def _restore(layer: nn.Module) -> None:
     dict.update(layer, layer.storage.originals)
 
 
-def _install(storage: Storage, packed: Weights) -> None:
-    storage.packed = packed
+def _drop_originals(storage: Storage) -> None:
     weight = storage.originals["weight"]
     if not storage.read_by_model:
         storage.originals = {}

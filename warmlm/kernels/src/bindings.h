@@ -29,7 +29,7 @@ inline std::vector<mx::array> with_optional(std::vector<mx::array> inputs, Maybe
   return inputs;
 }
 
-void bind_weights(nb::module_& m, nb::class_<Tier>& tier_class);
+void bind_weights(nb::module_& m);
 void bind_plan(nb::module_& m, nb::class_<Tier>& tier_class);
 
 }  // namespace warmlm

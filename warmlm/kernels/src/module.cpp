@@ -23,6 +23,6 @@ NB_MODULE(_native, m) {
 
   nb::class_<Tier> tier_class(m, "Tier");
   tier_class.def_ro("name", &Tier::name).def_ro("variant", &Tier::variant);
-  bind_weights(m, tier_class);
+  bind_weights(m);
   bind_plan(m, tier_class);
 }

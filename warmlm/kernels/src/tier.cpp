@@ -12,12 +12,19 @@ namespace warmlm {
 #ifdef __aarch64__
 
 extern const RowKernels neon_rows;
-extern const MatmulKernels neon_matmul, neon_dot_matmul;
+extern const MatmulKernels neon_matmul, neon_dot_matmul, neon_i8mm_matmul;
 
 std::vector<const Tier*> supported_tiers() {
-  static const Tier neon = {neon_rows, &neon_matmul, "neon", "neon"};
+  static const Tier neon = {neon_rows, &neon_matmul, "neon", "neon_plain"};
   static const Tier neon_dot = {neon_rows, &neon_dot_matmul, "neon", "neon_dot"};
-  return {getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &neon_dot : &neon};
+  static const Tier neon_i8mm = {neon_rows, &neon_i8mm_matmul, "neon", "neon_i8mm"};
+  std::vector<const Tier*> tiers;
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) tiers.push_back(&neon_i8mm);
+    tiers.push_back(&neon_dot);
+  }
+  tiers.push_back(&neon);
+  return tiers;
 }
 
 #else

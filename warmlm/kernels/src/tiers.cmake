@@ -5,6 +5,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   add_kernels(neon rows neon.h)
   add_kernels(neon matmul neon.h)
   add_kernels(neon_dot matmul neon.h -march=armv8.2-a+dotprod)
+  add_kernels(neon_i8mm matmul neon.h -march=armv8.2-a+dotprod+i8mm)
 else()
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vnni

@@ -11,6 +11,8 @@ constexpr int kPanelVectors = 2;
 // Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
 constexpr int kStoredRows = 4;
 constexpr int kFloatRows = 6;
+// Over more tiles than this, it is quicker to unpack a panel's 4-bit codes once.
+constexpr int kStoredTiles = 4;
 
 using F32 = __m256;
 using I32 = int32_t __attribute__((vector_size(32)));

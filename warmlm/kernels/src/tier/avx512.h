@@ -10,6 +10,8 @@ constexpr int kPanelVectors = 2;
 // Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
 constexpr int kStoredRows = 8;
 constexpr int kFloatRows = 8;
+// Over more tiles than this, it is quicker to unpack a panel's 4-bit codes once.
+constexpr int kStoredTiles = 8;
 
 using F32 = __m512;
 using I32 = int32_t __attribute__((vector_size(64)));

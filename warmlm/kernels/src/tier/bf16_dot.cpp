@@ -47,7 +47,10 @@ template <int Rows>
 }
 
 void multiply_bf16(const PanelJob& job) {
-  Prefetcher prefetcher(job, job.geometry->steps * kPairs / kPairsAPrefetch, job.tiles == 1);
+  // With so little arithmetic, the CPU's own prefetcher does best when it is left every other line.
+  const int stride = job.rows <= 2 ? 2 * kCacheLine : kCacheLine;
+  Prefetcher prefetcher(job, job.geometry->steps * kPairs / kPairsAPrefetch, job.tiles == 1,
+                        stride);
   for_each_tile<kTileRows>(
       job, [&](auto rows, int first) { bf16_tile<decltype(rows)::value>(job, first, prefetcher); });
 }

@@ -4,101 +4,15 @@
 // follow are added in the order of the groups. So all of the kernels here give the same bits.
 #pragma once
 
+#include "activations.h"
+#include "panels.h"
 #include "tiles.h"
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#include "i8mm.h"
+#endif
+
 namespace {
-
-// Follows the int8 codes of each group of quantised activations.
-struct BlockTail {
-  float scale;
-  float sum;      // of the values before rounding
-  int32_t start;  // the dot product's initial value, which centres the weights' codes on zero
-  int32_t unused;
-};
-
-// `Offset` is what has been added to the weights that `Dot` will be given.
-template <int Group, class Dot, int Offset>
-void quantize_row(const float* row, int columns, uint8_t* blocks) {
-  for (const float* x = row; x < row + columns; x += Group, blocks += Group + sizeof(BlockTail)) {
-    F32 largest = splat(1e-30f);
-    F32 sum = splat(0);
-    for (int i = 0; i < Group; i += kLanes) {
-      largest = max(largest, abs(load(x + i)));
-      sum += load(x + i);
-    }
-    const float scale = max_of(largest) / 127;
-    const F32 inverse = splat(1 / scale);
-    I32 totals = {};
-    for (int i = 0; i < Group; i += kLanes) {
-      const I32 codes = nearest(load(x + i) * inverse);
-      store((int8_t*)blocks + i, codes);
-      totals += codes;
-    }
-    const auto quad = fold<int32_t>(totals, [](auto a, auto b) { return a + b; });
-    const int32_t start = Dot::start(-Offset * (quad[0] + quad[1]), -Offset * (quad[2] + quad[3]));
-    const BlockTail tail = {scale, sum_of(sum), start, 0};
-    __builtin_memcpy(blocks + Group, &tail, sizeof tail);
-  }
-}
-
-// A panel as it is stored. Its codes are unpacked in registers, again for each tile.
-template <Layout L>
-class StoredPanel : public Reader<L> {
-  static constexpr int kCentre = Reader<L>::kCentre;
-  static constexpr CodeRange kRange = kCentre == 128             ? CodeRange::byte
-                                      : kCentre * L.group <= 512 ? CodeRange::narrow
-                                                                 : CodeRange::medium;
-  static constexpr bool kSigned = kRange == CodeRange::byte && kTakesSignedWeights;
-
- public:
-  using Dot = DotFor<kRange>;
-  static constexpr int kGroup = L.group;
-  static constexpr int kStepGroups = L.step_groups();
-  static constexpr bool kHasBias = L.has_bias();
-  static constexpr int kOffset = kSigned ? 0 : kCentre;
-
-  using Reader<L>::Reader;
-
-  [[gnu::always_inline]] I32 operand(int quad, int vector) const {
-    const I32 codes = this->codes(quad, vector);
-    return kSigned ? codes ^ int32_t(0x80808080) : codes;
-  }
-
-  // Returns the scaling of codes that are centred on zero.
-  [[gnu::always_inline]] Scaling centred(int group, int vector) const {
-    Scaling result = this->scaling(group, vector);
-    if constexpr (kHasBias) result.bias = fma(result.scale, splat(kCentre), result.bias);
-    return result;
-  }
-};
-
-// A panel that was unpacked once for all of its tiles, to a byte for each code and f32 scales. Many
-// formats become the same one of these, so few kernels need compiling for every height of tile.
-template <int Group, bool HasBias, class GroupDot>
-class WidenedPanel {
- public:
-  using Dot = GroupDot;
-  static constexpr int kGroup = Group;
-  static constexpr int kStepGroups = 1;
-  static constexpr bool kHasBias = HasBias;
-
-  struct Step {
-    I32 operands[Group / 4][kPanelVectors];
-    F32 scalings[HasBias ? 2 : 1][kPanelVectors];
-  };
-  static_assert(sizeof(Step) <= Group * kPanelRows * kScratchBytesAWeight);
-
-  explicit WidenedPanel(const uint8_t* steps) : step_((const Step*)steps) {}
-
-  void advance() { ++step_; }
-  I32 operand(int quad, int vector) const { return step_->operands[quad][vector]; }
-  Scaling centred(int, int vector) const {
-    return {step_->scalings[0][vector], step_->scalings[HasBias][vector]};
-  }
-
- private:
-  const Step* step_;
-};
 
 template <class Stored, class Widened>
 void widen_panel(const PanelJob& job) {
@@ -113,6 +27,9 @@ void widen_panel(const PanelJob& job) {
           operands[quad] = panel.operand(group * kQuads + quad, v);
         }
         const Scaling scaling = panel.centred(group, v);
+#ifdef __ARM_FEATURE_MATMUL_INT8
+        arrange_for_i8mm(operands);
+#endif
         WARMLM_UNROLL for (int quad = 0; quad < kQuads; ++quad) out->operands[quad][v] =
             operands[quad];
         out->scalings[0][v] = scaling.scale;
@@ -123,7 +40,7 @@ void widen_panel(const PanelJob& job) {
 }
 
 // Computes the dot products of one group, for each input row and each row of the panel.
-template <class Panel, int Rows>
+template <int Rows, class Panel>
 [[gnu::always_inline]] inline void dot_group(const Panel& panel, int group, const uint8_t* blocks,
                                              I32 (&dots)[Rows][kPanelVectors]) {
   constexpr int kBlock = Panel::kGroup + sizeof(BlockTail);
@@ -158,10 +75,12 @@ template <class Panel, int Rows>
   for (int left = groups; left > 0; left -= Panel::kStepGroups, panel.advance()) {
     WARMLM_UNROLL for (int group = 0; group < Panel::kStepGroups; ++group) {
       prefetcher.step();
+      Scaling scalings[kPanelVectors];  // read first, as they are first in memory
+      WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) scalings[v] = panel.centred(group, v);
       I32 dots[Rows][kPanelVectors];
-      dot_group<Panel, Rows>(panel, group, blocks, dots);
+      dot_group(panel, group, blocks, dots);
       WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Scaling scaling = panel.centred(group, v);
+        const Scaling& scaling = scalings[v];
         WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
           const auto* tail = (const BlockTail*)(blocks + r * kBlock + Panel::kGroup);
           if constexpr (Panel::kHasBias)
@@ -190,11 +109,11 @@ struct IntegerKernel {
   using Stored = StoredPanel<L>;
   using Widened = WidenedPanel<L.group, Stored::kHasBias, typename Stored::Dot>;
 
-  // Widening pays only over several tiles, but kernels that do without it take long to compile. So
-  // only the commonest layout has them for more than one row.
-  static constexpr bool kCommon = L.bits == 4 && L.group == 64;
-  static constexpr int kStoredTileRows = kCommon ? kStoredRows : 1;
-  static constexpr int kMostStoredRows = kCommon ? 16 : 1;
+  // Widening pays only over several tiles. But kernels that do without it are compiled for each
+  // layout and each height of tile, which takes long. So the commoner a layout, the taller they go.
+  static constexpr bool kCommonest = L.bits == 4 && L.group == 64;
+  static constexpr int kStoredTileRows = kCommonest ? kStoredRows : L.bits == 4 ? 4 : 2;
+  static constexpr int kMostStoredRows = kStoredTileRows * (kCommonest ? kStoredTiles : 2);
 
   static int tile_rows(int rows) {
     return rows <= kMostStoredRows ? kStoredTileRows : Stored::Dot::kWidenedRows;

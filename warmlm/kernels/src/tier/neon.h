@@ -1,4 +1,5 @@
-// The vector layer for 64-bit Arm, with the dot product instruction (Raspberry Pi 5) or without.
+// The vector layer for 64-bit Arm, plain (Raspberry Pi 4), with the dot product instruction (Pi 5),
+// or with i8mm too (Graviton 3).
 #pragma once
 
 #include <arm_neon.h>
@@ -10,6 +11,8 @@ constexpr int kPanelVectors = 4;
 // Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
 constexpr int kStoredRows = 4;
 constexpr int kFloatRows = 5;
+// Over more tiles than this, it is quicker to unpack a panel's 4-bit codes once.
+constexpr int kStoredTiles = 2;
 
 using F32 = float32x4_t;
 using I32 = int32x4_t;
@@ -59,7 +62,11 @@ constexpr bool kTakesSignedWeights = true;
 
 // Adds four products of a weight and an activation to each lane.
 struct SignedDot {
+#ifdef __ARM_FEATURE_MATMUL_INT8
+  static constexpr int kWidenedRows = 4;  // it takes them in pairs
+#else
   static constexpr int kWidenedRows = 5;
+#endif
   static int32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
   static I32 add(I32 sum, I32 weights, I32 inputs) {
     const int8x16_t a = (int8x16_t)weights;

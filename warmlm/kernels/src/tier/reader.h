@@ -53,9 +53,17 @@ class Reader {
 
   // Returns the codes of four columns, one in each byte of a lane.
   [[gnu::always_inline]] I32 codes(int quad, int vector) const {
-    I32 codes = plane<kLowBits, 0>(step_, quad, vector);
-    if constexpr (L.bits > kLowBits) {
-      codes |= plane<L.bits - kLowBits, kLowBits>(step_ + kLowPlaneBytes, quad, vector);
+    constexpr int kHighBits = L.bits - kLowBits;
+    const uint8_t* words = step_ + kFactorBytes;
+    I32 codes = {};
+    if constexpr (kHighBits == 0) {
+      codes = plane<kLowBits, 0>(words, quad, vector);
+    } else {
+      // A run is one word of the high plane, and the words of the low plane for the same columns.
+      constexpr int kRunQuads = 8 / kHighBits;
+      const uint8_t* run = words + quad / kRunQuads * (L.bits / kHighBits) * kWordBytes;
+      codes = plane<kHighBits, kLowBits>(run, quad % kRunQuads, vector);
+      codes |= plane<kLowBits, 0>(run + kWordBytes, quad % kRunQuads, vector);
     }
     if constexpr (L.codes == Codes::fp4) return look_up(kFp4Values, codes);
     if constexpr (L.codes == Codes::iq4) return look_up(kIq4Values, codes);
@@ -82,7 +90,7 @@ class Reader {
   [[gnu::always_inline]] Scaling scaling(int group, int vector) const {
     const int row = vector * kLanes;
     const Half* halves = (const Half*)header_ + row;
-    const int8_t* factors = (const int8_t*)step_ + kCodeBytes + row;
+    const int8_t* factors = (const int8_t*)step_ + row;
     Scaling result = {};
     if constexpr (L.scales == Scales::affine) {
       with_type(affine_type_, [&]<class T>(T) {
@@ -113,15 +121,15 @@ class Reader {
 
  private:
   static constexpr int kLowBits = L.low_bits();
-  static constexpr int kLowPlaneBytes = kPanelRows * L.step_columns() * kLowBits / 8;
-  static constexpr int kCodeBytes = kPanelRows * L.code_bytes();
+  static constexpr int kFactorBytes = kPanelRows * L.factor_bytes();
   static constexpr int kStepBytes = kPanelRows * L.step_bytes();
 
   // Returns a quad's bits from a plane, moved to bit `To` of each byte.
   template <int Bits, int To>
   [[gnu::always_inline]] static I32 plane(const uint8_t* words, int quad, int vector) {
     constexpr int kQuads = 8 / Bits;
-    const I32 word = read<I32>(words + quad / kQuads * kWordBytes + vector * sizeof(I32));
+    const I32 word =
+        in_register(read<I32>(words + quad / kQuads * kWordBytes + vector * sizeof(I32)));
     if constexpr (Bits == 8) return word;
     const int from = quad % kQuads * Bits;
     const I32 moved = from >= To ? word >> (from - To) : word << (To - from);

@@ -6,7 +6,8 @@
 
 namespace {
 
-constexpr int kPrefetchDistance = 2048;
+// On a Zen 4, a third of this loses a quarter of the memory's bandwidth, and more gains nothing.
+constexpr int kPrefetchDistance = 6144;
 
 // Asks for weights before they are needed, at an even pace over all of a panel's tiles, so that
 // memory is busy for as long as the arithmetic is.
@@ -14,19 +15,21 @@ class Prefetcher {
  public:
   // Each tile calls `step` `steps` times. A job that reads its panel only as it multiplies, and
   // only once, is `streaming`, and runs just ahead. Any other fetches the next panel.
-  Prefetcher(const PanelJob& job, int steps, bool streaming)
+  Prefetcher(const PanelJob& job, int steps, bool streaming, int stride = kCacheLine)
       : next_(job.panel + (streaming ? kPrefetchDistance : job.geometry->panel_bytes)),
         goal_(next_),
-        pace_((uint32_t(job.geometry->panel_bytes) - 1) / uint32_t(steps * job.tiles) + 1) {}
+        pace_((uint32_t(job.geometry->panel_bytes) - 1) / uint32_t(steps * job.tiles) + 1),
+        stride_(stride) {}
 
   void step() {
-    for (goal_ += pace_; next_ < goal_; next_ += kCacheLine) __builtin_prefetch(next_, 0, 2);
+    for (goal_ += pace_; next_ < goal_; next_ += stride_) __builtin_prefetch(next_, 0, 2);
   }
 
  private:
   const uint8_t* next_;
   const uint8_t* goal_;
   size_t pace_;
+  size_t stride_;
 };
 
 // Writes the results of `rows` input rows, from `first` on.

@@ -42,6 +42,16 @@ inline I32 splat_word(const void* p) { return I32{} + read<int32_t>(p); }
 inline F32 to_floats(I32 x) { return __builtin_convertvector(x, F32); }
 inline F32 abs(F32 x) { return (F32)((I32)x & 0x7fffffff); }
 
+// Stops the compiler from loading a value again for each use. Each load that waits for memory takes
+// a place in a queue, so fewer of them let the CPU read further ahead. Only AVX-512 has
+// registers to spare for this, and instructions that tempt the compiler.
+inline I32 in_register(I32 x) {
+#ifdef __AVX512F__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Like `load` and `store`, for when only `count` elements may be left.
 template <class T>
 inline F32 load(const T* p, int count) {

@@ -1,17 +1,42 @@
 // Packed weights, as Python sees them. kernels/layers.py is the caller.
 #include "../bindings.h"
 
-#include "formats.h"
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "../pool.h"
+#include "jobs.h"
+#include "memory.h"
 #include "ops.h"
+#include "pack.h"
 
 namespace warmlm {
 namespace {
 
 using Layer = const std::shared_ptr<Weights>&;
 
-const uint8_t* bytes_of(const std::optional<mx::array>& array) {
-  return array ? array->data<uint8_t>() : nullptr;
-}
+// The weights share the mapping itself, and not its Python object, which only a thread that holds
+// the GIL could free.
+struct MappedFile {
+  MappedFile(int descriptor, size_t size, bool writable) {
+    try {
+      mapping = std::make_shared<Mapping>(descriptor, size, writable);
+    } catch (const std::system_error& error) {
+      errno = error.code().value();
+      PyErr_SetFromErrno(PyExc_OSError);
+      throw nb::python_error();
+    }
+  }
+
+  // The view must not outlive this object.
+  nb::object view() const {
+    const int access = mapping->writable ? PyBUF_WRITE : PyBUF_READ;
+    return nb::steal(PyMemoryView_FromMemory((char*)mapping->data, mapping->size, access));
+  }
+
+  std::shared_ptr<Mapping> mapping;
+};
 
 // Returns each format's mode, bits, columns in a block, and bytes in a block.
 std::vector<std::tuple<const char*, int, int, int>> formats() {
@@ -22,25 +47,78 @@ std::vector<std::tuple<const char*, int, int, int>> formats() {
   return entries;
 }
 
-// `index` counts the entries of `formats`. kernels/formats.py has checked the arrays against it.
-std::shared_ptr<Weights> pack(const Tier& tier, int index, int columns, mx::array weight,
-                              std::optional<mx::array> scales, std::optional<mx::array> biases,
-                              std::vector<float> gains) {
-  weight = mx::contiguous(weight);
-  if (scales) scales = mx::contiguous(*scales);
-  if (biases) biases = mx::contiguous(*biases);
-  nb::gil_scoped_release unlocked;
-  mx::eval(with_optional(with_optional({weight}, scales), biases));
-  const int rows = weight.shape(-2);
-  const Source source = {.weights = weight.data<uint8_t>(),
-                         .scales = bytes_of(scales),
-                         .biases = bytes_of(biases),
-                         .affine_type = biases ? float_type(*biases) : Float::f16,
-                         .count = int(weight.size() / rows / weight.shape(-1)),
-                         .rows = rows,
-                         .columns = columns};
-  return std::make_shared<Weights>(tier, kFormats[index], source, std::move(gains));
-}
+// One layer's weights, which are read only if they must be packed. kernels/formats.py has checked
+// the arrays against the format, whose `index` counts the entries of `formats`.
+class Packer {
+ public:
+  Packer(const Tier& tier, int index, int columns, Array weight, MaybeArray scales,
+         MaybeArray biases, std::vector<float> gains)
+      : index(index),
+        tier_(tier),
+        source_{.affine_type = biases ? float_type(*biases) : Float::f16,
+                .count = int(weight.size() / weight.shape(-2) / weight.shape(-1)),
+                .rows = weight.shape(-2),
+                .columns = columns},
+        arrays_(with_optional(with_optional({weight}, scales), biases)),
+        gains_(std::move(gains)) {}
+
+  std::tuple<int, int, int> shape() const { return {source_.count, source_.rows, source_.columns}; }
+
+  size_t bytes() const {
+    const int panel_rows = tier_.matmul->panel_rows;
+    const Geometry geometry =
+        geometry_of(kFormats[index], source_.affine_type, source_.columns, panel_rows);
+    return size_t(source_.count) * divide_up(source_.rows, panel_rows) * geometry.panel_bytes;
+  }
+
+  nb::bytes packed_bytes() {
+    std::vector<uint8_t> panels(bytes());
+    warmlm::pack(kFormats[index], read(), tier_.matmul->panel_rows, panels.data());
+    return nb::bytes(panels.data(), panels.size());
+  }
+
+  std::shared_ptr<Weights> pack() { return finish(read(), nullptr); }
+
+  std::shared_ptr<Weights> pack_into(const MappedFile& file, size_t offset) {
+    if (!file.mapping->writable) throw std::invalid_argument("the mapping is read-only");
+    return finish(read(), place_in(file, offset));
+  }
+
+  std::shared_ptr<Weights> find_in(const MappedFile& file, size_t offset) {
+    return finish(source_, place_in(file, offset));
+  }
+
+  const int index;
+
+ private:
+  Source read() {
+    if (arrays_.empty()) throw std::logic_error("these weights are packed already");
+    for (mx::array& array : arrays_) array = mx::contiguous(array);
+    nb::gil_scoped_release unlocked;
+    mx::eval(arrays_);
+    Source source = source_;
+    source.weights = arrays_[0].data<uint8_t>();
+    if (arrays_.size() > 1) source.scales = arrays_[1].data<uint8_t>();
+    if (arrays_.size() > 2) source.biases = arrays_[2].data<uint8_t>();
+    return source;
+  }
+
+  std::shared_ptr<uint8_t> place_in(const MappedFile& file, size_t offset) const {
+    if (offset + bytes() > file.mapping->size) throw std::invalid_argument("the file is too short");
+    return {file.mapping, file.mapping->data + offset};
+  }
+
+  std::shared_ptr<Weights> finish(const Source& source, std::shared_ptr<uint8_t> memory) {
+    const std::vector<mx::array> arrays = std::exchange(arrays_, {});  // freed on return
+    nb::gil_scoped_release unlocked;
+    return std::make_shared<Weights>(tier_, kFormats[index], source, gains_, std::move(memory));
+  }
+
+  const Tier& tier_;
+  const Source source_;  // without its pointers
+  std::vector<mx::array> arrays_;
+  const std::vector<float> gains_;
+};
 
 mx::array embed(Layer weights, Array ids) {
   return apply(EmbeddingOp{weights}, Role::one_row, {ids},
@@ -69,7 +147,7 @@ mx::array transposed_per_head(Layer weights, Array x) {
 
 }  // namespace
 
-void bind_weights(nb::module_& m, nb::class_<Tier>& tier_class) {
+void bind_weights(nb::module_& m) {
   nb::class_<Weights>(m, "Weights")
       .def_prop_ro("nbytes", &Weights::bytes)
       .def_ro("columns", &Weights::columns)
@@ -79,8 +157,22 @@ void bind_weights(nb::module_& m, nb::class_<Tier>& tier_class) {
       .def("per_head", per_head)
       .def("transposed_per_head", transposed_per_head);
   m.def("formats", formats);
-  tier_class.def("pack", pack, "format"_a, "columns"_a, "weight"_a, "scales"_a.none(),
-                 "biases"_a.none(), "gains"_a);
+
+  nb::class_<MappedFile>(m, "Mapping")
+      .def(nb::init<int, size_t, bool>(), "descriptor"_a, "size"_a, "writable"_a)
+      .def("view", &MappedFile::view);
+
+  nb::class_<Packer>(m, "Packer")
+      .def(nb::init<const Tier&, int, int, Array, MaybeArray, MaybeArray, std::vector<float>>(),
+           "tier"_a, "format"_a, "columns"_a, "weight"_a, "scales"_a.none(), "biases"_a.none(),
+           "gains"_a)
+      .def_ro("format", &Packer::index)
+      .def_prop_ro("shape", &Packer::shape)
+      .def_prop_ro("nbytes", &Packer::bytes)
+      .def("packed_bytes", &Packer::packed_bytes)
+      .def("pack", &Packer::pack)
+      .def("pack_into", &Packer::pack_into)
+      .def("find_in", &Packer::find_in);
 }
 
 }  // namespace warmlm

@@ -5,13 +5,15 @@
 //
 //   panel  = record...
 //   record = header, step...      the header has each row's scale, then each row's bias
-//   step   = codes, factors       factors scale each group of a K-quant within its record
+//   step   = factors, codes       factors scale each group of a K-quant within its record
 //
-// Everything is indexed [...][row], so that one load fills a vector.
+// Everything is indexed [...][row], so that one load fills a vector. It lies in the order in which
+// a kernel reads it, since a CPU's prefetcher loses a stream of reads that jumps about.
 //
-// Integer codes are split into *planes* of 8, 4, 2 or 1 bits, low bits first: 6 bits are a plane of
-// 4 and a plane of 2. A plane is [word][row][4 bytes]. The same bits of a word's four bytes hold a
-// *quad* of four columns, so a shift and a mask give the operand of a dot product instruction.
+// Integer codes are split into *planes* of 8, 4, 2 or 1 bits: 6 bits are a low plane of 4 and a
+// high plane of 2. A plane is [word][row][4 bytes]. The same bits of a word's four bytes hold a
+// *quad* of four columns, so a shift and a mask give the operand of a dot product instruction. Each
+// word of a high plane is followed by the low plane's words for the same columns.
 //
 // Floats are [column][row], except that bf16 keeps two columns in each word.
 #pragma once

@@ -3,7 +3,9 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <mutex>
+#include <system_error>
 
 namespace warmlm {
 
@@ -32,5 +34,18 @@ std::shared_ptr<uint8_t> allocate(size_t bytes) {
   next += bytes;
   return {region, next - bytes};
 }
+
+static uint8_t* map_file(int descriptor, size_t size, bool writable) {
+  void* start =
+      mmap(nullptr, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, descriptor, 0);
+  if (start == MAP_FAILED) throw std::system_error(errno, std::generic_category());
+  madvise(start, size, MADV_HUGEPAGE);  // only some file systems can, and the others refuse
+  return (uint8_t*)start;
+}
+
+Mapping::Mapping(int descriptor, size_t size, bool writable)
+    : size(size), writable(writable), data(map_file(descriptor, size, writable)) {}
+
+Mapping::~Mapping() { munmap(data, size); }
 
 }  // namespace warmlm

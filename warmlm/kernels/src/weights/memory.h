@@ -10,4 +10,16 @@ namespace warmlm {
 // Returns zeroed memory, aligned to a cache line.
 std::shared_ptr<uint8_t> allocate(size_t bytes);
 
+// A file in memory, which processes share. Throws `system_error` if it can't be mapped.
+class Mapping {
+ public:
+  Mapping(int descriptor, size_t size, bool writable);
+  Mapping(const Mapping&) = delete;
+  ~Mapping();
+
+  const size_t size;
+  const bool writable;
+  uint8_t* const data;
+};
+
 }  // namespace warmlm

@@ -53,15 +53,21 @@ void write_step(LaneWriter& writer, const Unpacked& values, int step) {
     constexpr int kCell = L.codes == Codes::bf16 ? 4 : L.bits / 8;
     for (int at = 0; at < L.code_bytes(); at += kCell) writer.write<kCell>(values.codes + at);
   } else {
-    constexpr int kHighBits = L.bits - L.low_bits();
-    const uint8_t* codes = values.codes + step * L.step_columns();
-    write_plane<L.step_columns(), L.low_bits(), 0>(writer, codes);
-    if constexpr (kHighBits > 0)
-      write_plane<L.step_columns(), kHighBits, L.low_bits()>(writer, codes);
     for (int i = 0; L.factor_bytes() && i < L.step_groups(); ++i) {
       const int group = step * L.step_groups() + i;
       writer.write<1>(&values.factors[group]);
       if (L.scales == Scales::nested_minimums) writer.write<1>(&values.minimums[group]);
+    }
+    constexpr int kHighBits = L.bits - L.low_bits();
+    const uint8_t* codes = values.codes + step * L.step_columns();
+    if constexpr (kHighBits == 0) {
+      write_plane<L.step_columns(), L.bits, 0>(writer, codes);
+    } else {
+      constexpr int kRunColumns = 32 / kHighBits;
+      for (int first = 0; first < L.step_columns(); first += kRunColumns) {
+        write_plane<kRunColumns, kHighBits, L.low_bits()>(writer, codes + first);
+        write_plane<kRunColumns, L.low_bits(), 0>(writer, codes + first);
+      }
     }
   }
 }

@@ -30,7 +30,7 @@ const Format* find_format(std::string_view mode, int bits, int group) {
 }
 
 Weights::Weights(const Tier& tier, const Format& format, const Source& source,
-                 std::vector<float> gains)
+                 std::vector<float> gains, std::shared_ptr<uint8_t> memory)
     : tier(tier),
       format(format),
       kernel(kernel_for(tier, format, source.rows)),
@@ -41,8 +41,8 @@ Weights::Weights(const Tier& tier, const Format& format, const Source& source,
       panels(divide_up(rows, panel_rows)),
       geometry(geometry_of(format, source.affine_type, columns, panel_rows)),
       gains_(std::move(gains)),
-      data_(allocate(bytes())) {
-  pack(format, source, panel_rows, data_.get());
+      data_(memory ? std::move(memory) : allocate(bytes())) {
+  if (source.weights) pack(format, source, panel_rows, data_.get());
 }
 
 void Weights::read_row(int matrix, int row, float* out) const {

@@ -21,9 +21,10 @@ const Format* find_format(std::string_view mode, int bits = 0, int group = 0);
 // Holds `count` matrices of `rows` by `columns`: one for a linear layer, or one for each expert.
 class Weights {
  public:
-  // `gains` is empty, or has a factor for each matrix.
+  // `gains` is empty, or has a factor for each matrix. The panels go into `memory`, which must be
+  // zeroed, or else into memory of their own. If `source.weights` is null, they are there already.
   Weights(const Tier& tier, const Format& format, const Source& source,
-          std::vector<float> gains = {});
+          std::vector<float> gains = {}, std::shared_ptr<uint8_t> memory = nullptr);
 
   const uint8_t* panel(int matrix, int index) const {
     return data_.get() + (size_t(matrix) * panels + index) * geometry.panel_bytes;

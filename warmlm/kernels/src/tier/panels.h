@@ -1,0 +1,67 @@
+// The two forms in which the integer kernels read a panel. They have the same members.
+#pragma once
+
+#include "reader.h"
+
+namespace {
+
+// A panel as it is stored. Its codes are unpacked in registers, again for each tile.
+template <Layout L>
+class StoredPanel : public Reader<L> {
+  static constexpr int kCentre = Reader<L>::kCentre;
+  static constexpr CodeRange kRange = kCentre == 128             ? CodeRange::byte
+                                      : kCentre * L.group <= 512 ? CodeRange::narrow
+                                                                 : CodeRange::medium;
+  static constexpr bool kSigned = kRange == CodeRange::byte && kTakesSignedWeights;
+
+ public:
+  using Dot = DotFor<kRange>;
+  static constexpr int kGroup = L.group;
+  static constexpr int kStepGroups = L.step_groups();
+  static constexpr bool kHasBias = L.has_bias();
+  static constexpr int kOffset = kSigned ? 0 : kCentre;
+
+  using Reader<L>::Reader;
+
+  [[gnu::always_inline]] I32 operand(int quad, int vector) const {
+    const I32 codes = this->codes(quad, vector);
+    return kSigned ? codes ^ int32_t(0x80808080) : codes;
+  }
+
+  // Returns the scaling of codes that are centred on zero.
+  [[gnu::always_inline]] Scaling centred(int group, int vector) const {
+    Scaling result = this->scaling(group, vector);
+    if constexpr (kHasBias) result.bias = fma(result.scale, splat(kCentre), result.bias);
+    return result;
+  }
+};
+
+// A panel that was unpacked once for all of its tiles, to a byte for each code and f32 scales. Many
+// formats become the same one of these, so few kernels need compiling for every height of tile.
+template <int Group, bool HasBias, class GroupDot>
+class WidenedPanel {
+ public:
+  using Dot = GroupDot;
+  static constexpr int kGroup = Group;
+  static constexpr int kStepGroups = 1;
+  static constexpr bool kHasBias = HasBias;
+
+  struct Step {
+    I32 operands[Group / 4][kPanelVectors];
+    F32 scalings[HasBias ? 2 : 1][kPanelVectors];
+  };
+  static_assert(sizeof(Step) <= Group * kPanelRows * kScratchBytesAWeight);
+
+  explicit WidenedPanel(const uint8_t* steps) : step_((const Step*)steps) {}
+
+  void advance() { ++step_; }
+  I32 operand(int quad, int vector) const { return step_->operands[quad][vector]; }
+  Scaling centred(int, int vector) const {
+    return {step_->scalings[0][vector], step_->scalings[HasBias][vector]};
+  }
+
+ private:
+  const Step* step_;
+};
+
+}  // namespace
