@@ -1,14 +1,14 @@
-// Stands in for tier.cpp when AVX-512 is emulated.
+// Stands in for tier.cpp when a tier is built from other instructions than its own.
 #include "tier.h"
 
 namespace warmlm {
 
-extern const RowKernels avx512_rows;
-extern const MatmulKernels avx512_matmul;
+extern const RowKernels emulated_rows;
+extern const MatmulKernels emulated_matmul;
 
 std::vector<const Tier*> supported_tiers() {
-  static const Tier avx512 = {avx512_rows, &avx512_matmul, "avx512", "avx512"};
-  return {&avx512};
+  static const Tier tier = {emulated_rows, &emulated_matmul, TIER_NAME, TIER_NAME};
+  return {&tier};
 }
 
 }  // namespace warmlm
