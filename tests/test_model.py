@@ -1,5 +1,6 @@
 """The Python API, adapters, and what small machines need."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -22,6 +23,7 @@ from support.templates import CALL, FORECAST
 
 import warmlm
 from warmlm.cache import folder as cache_folder
+from warmlm.inference.request import GenerateRequest
 from warmlm.kernels import hooks
 from warmlm.models import quantize as quantized
 
@@ -34,6 +36,10 @@ def model(tiny):
         yield model
 
 
+def served_by(model):
+    return model._served({}, GenerateRequest)
+
+
 def test_whole_streamed_threaded_and_over_http_agree(model):
     expected = model.chat("Hi", **GREEDY)
     with ThreadPoolExecutor(4) as pool:
@@ -44,7 +50,7 @@ def test_whole_streamed_threaded_and_over_http_agree(model):
 
 
 def test_tools_and_errors(model, script):
-    script.say(model._served(), CALL)
+    script.say(served_by(model), CALL)
     reply = model.chat("Hi", tools=[{"type": "function", "function": {"name": "forecast", "parameters": FORECAST}}])
     assert (reply.finish_reason, reply.tool_calls[0]["function"]["name"]) == ("tool_calls", "forecast")
     for options in ({"temperature": "hot"}, {"n": 2}, {"stop": object()}):
@@ -58,12 +64,96 @@ def test_tools_and_errors(model, script):
 
 
 def test_leaving_a_stream_early_cancels_it(model, script):
-    script.say(model._served(), "x" * 3000)
+    script.say(served_by(model), "x" * 3000)
     script.delay = 0.01
     for _ in model.stream_chat("Hi"):
         break
-    wait_until(lambda: not model._served().stats()["running"], 5)
+    wait_until(lambda: not served_by(model).stats()["running"], 5)
     assert len(script.passes) < 50
+
+
+def test_async_replies_are_the_same_and_run_side_by_side(model):
+    async def ask():
+        pieces = [piece async for piece in model.astream_chat("Hi", **GREEDY)]
+        replies = await asyncio.gather(model.achat("Hi", **GREEDY), model.acomplete([5, 6, 7], **GREEDY))
+        with pytest.raises(warmlm.RequestError, match="temperature"):
+            await model.achat("Hi", temperature="hot")
+        return ["".join(pieces), *(reply.text for reply in replies)]
+
+    chat = model.chat("Hi", **GREEDY).text
+    assert asyncio.run(ask()) == [chat, chat, model.complete([5, 6, 7], **GREEDY).text]
+
+
+@pytest.mark.parametrize("waits_in", ["the reply", "the loop's body"])
+def test_cancelling_a_task_stops_its_work(model, script, waits_in):
+    script.say(served_by(model), "x" * 3000)
+    script.delay = 0.01
+    held = []
+
+    async def read():
+        if waits_in == "the reply":
+            await model.achat("Hi")
+        held.append(model.astream_chat("Hi"))
+        async for _ in held[0]:
+            await asyncio.sleep(100)
+
+    async def cancel():
+        task = asyncio.create_task(read())
+        await asyncio.to_thread(wait_until, lambda: len(script.passes) > 5)
+        task.cancel()
+        await asyncio.wait([task])
+        await asyncio.to_thread(wait_until, lambda: not served_by(model).stats()["running"], 10)
+
+    asyncio.run(cancel())
+    assert len(script.passes) < 1000
+
+
+def test_a_system_prompt_sizes_as_text_and_a_warning_for_an_unknown_option(model, tiny):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    expected = model.chat(messages, **GREEDY)
+    assert model.chat("Hi", system="Be brief.", **GREEDY).text == expected.text != model.chat("Hi", **GREEDY).text
+    with warmlm.Model(tiny(), system="Be brief.", cache_memory="2M", memory_limit="8G") as own:
+        assert own.chat("Hi", **GREEDY).text == expected.text
+        assert served_by(own).stats()["cache_memory_budget"] == 2 * 2**20
+    with pytest.raises(warmlm.StartupError, match="memory_limit: expected a size"):
+        warmlm.Model(tiny(), memory_limit="plenty")
+    with pytest.warns(UserWarning, match="temprature") as warned:
+        model.chat("Hi", temprature=0, max_tokens=1)
+    assert warned[0].filename == __file__
+
+
+def test_embeddings_and_reranking_beside_a_chat_model(tiny):
+    encoders = {
+        "embedding_model": "sentence-transformers/all-MiniLM-L6-v2",
+        "rerank_model": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    }
+    texts = ["Berlin has 3.5 million inhabitants.", "Cats purr."]
+    with warmlm.Model(tiny(), **encoders) as model:
+        (query,), vectors = model.embed("How many people live in Berlin?"), model.embed(texts)
+        near, far = (sum(a * b for a, b in zip(query, vector, strict=True)) for vector in vectors)
+        relevant, other = model.rerank("How many people live in Berlin?", texts)
+        assert (len(query), near > 0.6 > 0.2 > far, relevant > 5 > -5 > other) == (384, True, True)
+        assert (model.embed([]), model.rerank("x", [])) == ([], [])
+
+
+def test_a_forked_child_gets_an_error_at_once_and_the_parent_goes_on(tiny):
+    program = """
+import os, signal, sys, warmlm
+model = warmlm.Model(sys.argv[1])
+model.serve()
+if not os.fork():
+    signal.alarm(30)
+    for attempt in (lambda: model.chat("Hi"), lambda: warmlm.Model(sys.argv[1])):
+        try:
+            attempt()
+        except (warmlm.RequestError, warmlm.StartupError) as error:
+            print("spawn" in str(error), flush=True)
+    model.close()
+    os._exit(0)
+print(os.wait()[1], model.chat("Hi", max_tokens=2, ignore_eos=True).completion_tokens)
+"""
+    result = subprocess.run([sys.executable, "-c", program, tiny()], capture_output=True, text=True)
+    assert result.stdout.split() == ["True", "True", "0", "2"], result.stderr
 
 
 def test_the_host_program_is_left_as_it_was(tiny, tmp_path):
@@ -200,6 +290,52 @@ def test_an_adapter_changes_the_output_as_in_mlx_lm_and_has_its_own_cache(tiny, 
         base.tokens != adapted.tokens == [token for token, _ in expected] == LESSON and adapted.usage.cached_tokens == 0
     )
     assert [each.value for each in adapted.logprobs] == pytest.approx([score for _, score in expected], abs=0.02)
+
+
+@pytest.fixture(scope="module")
+def other_adapter(adapter, tmp_path_factory):
+    """It has another rank, and changes only the first layer."""
+    folder = shutil.copytree(adapter, tmp_path_factory.mktemp("other"), dirs_exist_ok=True)
+    tensors = {
+        name: 3 * (tensor[:, :4] if name.endswith("_a") else tensor[:4])
+        for name, tensor in mx.load(str(adapter / "adapters.safetensors")).items()
+        if ".0." in name
+    }
+    mx.save_safetensors(str(folder / "adapters.safetensors"), tensors)
+    return folder
+
+
+@pytest.mark.parametrize("kernels", BACKENDS)
+def test_named_adapters_share_a_batch_and_never_share_kv(tiny, adapter, other_adapter, script, tmp_path, kernels):
+    folders = [None, adapter, other_adapter]
+    alone = [Driven(tiny(), kernels, adapter=folder).run(PROMPT, 4) for folder in folders]
+    assert len({tuple(reply.logprobs) for reply in alone}) == 3
+
+    def together(*named):
+        disk = {"cache_dir": tmp_path, "cache_disk": 10**8}
+        driven = Driven(tiny(), kernels, adapters=tuple((each.name, each) for each in named), **disk)
+        assert (driven.served.runner == "plan") == (kernels != "stock")
+        replies = [driven.submit(PROMPT, 4, adapter=[None, *named].index(folder)) for folder in folders]
+        driven.finish(*replies)
+        driven.close()
+        for reply, expected in zip(replies, alone, strict=True):
+            assert_same(reply, expected, exact=False)
+        return [reply.usage.cached_tokens for reply in replies]
+
+    assert together(adapter, other_adapter) == [0, 0, 0]
+    assert [1, 1, 1] in script.passes
+    assert together(other_adapter, adapter) == [3, 3, 3]
+
+
+def test_a_request_names_an_adapter_as_it_would_a_model(tiny, adapter):
+    with warmlm.Model(tiny(), adapters={"lesson": adapter}) as model:
+        client = Client(model.serve())
+        ask = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0}
+        taught, plain = (client.post("/completions", model=name, **ask) for name in ("lesson", "anything"))
+        lesson = client.post("/detokenize", tokens=LESSON)["text"]
+        assert (taught["model"], taught["choices"][0]["text"]) == ("lesson", lesson)
+        assert plain["choices"][0]["text"] != lesson == model.complete(model="lesson", **ask).text
+        assert client.get("/v1/models")["data"][1]["id"] == "lesson"
 
 
 def test_an_adapter_for_another_model_is_refused(tiny, adapter):

@@ -51,6 +51,8 @@ def _read_toml(path: Path) -> dict[str, object]:
 
 
 def _model(name: str, table: object, folder: Path, parsers: Mapping[str, Parser]) -> ModelChoice:
+    if not name.strip():
+        raise _Mistake("models", "a model's name is empty")
     options: dict[str, object] = {}
     for written, value in _table(f"models.{name}", table).items():
         key = f"models.{name}.{written}"

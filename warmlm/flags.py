@@ -53,11 +53,12 @@ GROUPS = {
         Flag("--rerank-model", "MODEL", str, "serve /v1/rerank with this, beside MODEL or alone"),
         Flag("--tokenizer", "MODEL", str, "take the tokenizer from here"),
         Flag("--revision", "REV", str, "branch, tag or commit on the Hub"),
-        Flag("--adapter", "PATH", user_path, "folder of a LoRA adapter"),
+        Flag("--adapter", "[NAME=]PATH", values.adapter, "LoRA adapter for all requests, or for those that name it"),
         Flag("--idle-unload", "SECONDS", _SECONDS, "free a model after this long without work"),
         Flag("--chat-template", "FILE", user_path, "Jinja template to use in place of the model's"),
         Flag("--quantize", "BITS", one_of(3, 4, 5, 6, 8), "quantise the weights to 3, 4, 5, 6 or 8 bits"),
         Flag("--max-seq-len", "N", within(int, 2), "context length (the model's)"),
+        Flag("--text-only", "", switch, "leave a model's vision encoder unloaded"),
         Flag("--trust-remote-code", "", switch, "run Python code that comes with the model"),
     ],
     "several models": [
@@ -102,27 +103,10 @@ GROUPS = {
 _FLAGS = [flag for flags in GROUPS.values() for flag in flags]
 _NOT_FOR_SERVE = ("bridge",)
 # What a model's table in the configuration file may set.
-_PER_MODEL = [
-    "model",
-    "revision",
-    "tokenizer",
-    "chat_template",
-    "quantize",
-    "max_seq_len",
-    "truncate",
-    "system",
-    "idle_unload",
-    "trust_remote_code",
-    "parallel",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "adapter",
-    "draft",
-    "block_size",
-]
+_PER_MODEL = (
+    "model revision tokenizer chat_template quantize max_seq_len truncate system text_only trust_remote_code "
+    "idle_unload parallel temperature top_p top_k min_p seed adapter draft block_size"
+)
 
 
 def add_flags(parser: argparse.ArgumentParser, only: str | None = None, helps: Mapping[str, str] = {}) -> None:
@@ -161,6 +145,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     if len(set(workers)) < len(workers):
         raise StartupError("--workers names one worker twice; each takes one shard.")
     _choose_models(chosen, given)
+    _choose_adapters(chosen)
     return Settings(**chosen)
 
 
@@ -198,8 +183,19 @@ def _choose_models(chosen: _Values, given: _Values) -> None:
     chosen["models"] = tuple(models)
 
 
+def _choose_adapters(chosen: _Values) -> None:
+    """Set `adapters` to those with a name, and `adapter` to the one without."""
+    given = chosen.pop("adapter", ())
+    unnamed = [path for name, path in given if not name]
+    if unnamed:
+        chosen["adapter"] = unnamed[-1]
+    if len(set(unnamed)) > 1:
+        raise StartupError("--adapter is given twice without a name; write each as NAME=PATH.")
+    chosen["adapters"] = tuple((name, path) for name, path in given if name)
+
+
 def _configured_models(path: Path) -> tuple[ModelChoice, ...]:
     from warmlm.config_file import read_config
 
-    parsers = {flag.field: flag.parse for flag in _FLAGS if flag.field in _PER_MODEL}
+    parsers = {flag.field: flag.parse for flag in _FLAGS if flag.field in _PER_MODEL.split()}
     return read_config(path, parsers | {"adapter": user_path})

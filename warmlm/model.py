@@ -3,98 +3,34 @@
 import atexit
 import os
 import queue
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
-from warmlm import machine
-from warmlm.errors import RequestError
+from warmlm import machine, values
+from warmlm.errors import RequestError, StartupError
+from warmlm.inference.events import Embedding, Event, Failure, Score, Usage
+from warmlm.replies import AsyncStream, Json, Prepare, Reply, Stream
 from warmlm.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
     from warmlm.api.openai.exchange import OpenAIExchange
+    from warmlm.api.parse.fields import Fields
+    from warmlm.inference.request import Request
     from warmlm.inference.served import ServedModel
 
 _PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reply:
-    text: str
-    reasoning: str
-    tool_calls: list[dict[str, Any]]  # as OpenAI has them, so that they can go back into the messages
-    logprobs: dict[str, Any] | None
-    finish_reason: str
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-
-
-class Stream(Iterator[str]):
-    """The pieces of a reply's text. Closing it, or dropping it before its end, cancels the work."""
-
-    def __init__(self, exchange: "OpenAIExchange", served: "ServedModel") -> None:
-        self._exchange, self._queue = exchange, queue.SimpleQueue[Any]()
-        self._events: list[Any] = []
-        self._ended = False
-        self._job = served.submit(exchange.request, self._queue.put)
-
-    def __next__(self) -> str:
-        from warmlm.inference.events import Failure, Text, Usage
-
-        while not self._ended:
-            try:
-                event = self._queue.get()
-            except BaseException:  # Ctrl-C
-                self.close()
-                raise
-            self._events.append(event)
-            self._ended = isinstance(event, Usage | Failure)
-            if isinstance(event, Failure) and not self._job.cancelled:
-                raise event.error
-            if isinstance(event, Text) and event.text:
-                return event.text
-        raise StopIteration
-
-    def reply(self) -> Reply:
-        """Waits for the end, and gives the whole."""
-        from warmlm.inference.events import Usage
-
-        for _ in self:
-            pass
-        if not self._events or not isinstance(usage := self._events[-1], Usage):
-            raise RequestError("the stream ended before the reply did")
-        choice = self._exchange.collect(0, self._events[:-1])
-        message = choice.get("message", {})
-        return Reply(
-            text=choice.get("text") or message.get("content") or "",
-            reasoning=message.get("reasoning_content", ""),
-            tool_calls=message.get("tool_calls", []),
-            logprobs=choice["logprobs"],
-            finish_reason=choice["finish_reason"],
-            prompt_tokens=usage.prompt_tokens,
-            cached_tokens=usage.cached_tokens,
-            completion_tokens=usage.completion_tokens,
-        )
-
-    def close(self) -> None:
-        self._ended = True
-        if job := getattr(self, "_job", None):  # there is none if it was refused
-            job.cancel()
-
-    __del__ = close
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+_Size = int | str  # bytes, or text such as "2G"
+_Messages = str | Sequence[Mapping[str, object]]
+_Prompt = str | Sequence[int]
+_CALLER = 4  # the stack level of the user's code, from where an option is warned of
 
 
 class Model:
-    """A loaded model, for any thread to use. The arguments are those of `warmlm serve`.
+    """A loaded model, for any thread to use. The arguments are the flags of `warmlm serve`.
 
     No conversation is written to disk unless `cache_dir` is given. Raises `StartupError`.
     """
@@ -105,14 +41,19 @@ class Model:
         *,
         revision: str | None = None,
         adapter: _PathLike | None = None,
-        quantize: Literal[4, 8] | None = None,
+        adapters: Mapping[str, _PathLike] | None = None,
+        embedding_model: _PathLike | None = None,
+        rerank_model: _PathLike | None = None,
+        quantize: Literal[3, 4, 5, 6, 8] | None = None,
         max_seq_len: int | None = None,
+        truncate: bool = False,
+        system: str | None = None,
         threads: int | None = None,
-        memory_limit: int | None = None,
+        memory_limit: _Size | None = None,
         draft: str = "lookup",
-        cache_memory: int | None = None,
+        cache_memory: _Size | None = None,
         cache_dir: _PathLike | None = None,
-        cache_disk: int = Settings.cache_disk,
+        cache_disk: _Size = Settings.cache_disk,
         idle_unload: float | None = None,
         trust_remote_code: bool = False,
     ) -> None:
@@ -122,14 +63,19 @@ class Model:
             model=os.fspath(model),
             revision=revision,
             adapter=None if adapter is None else Path(adapter),
+            adapters=tuple((name, Path(path)) for name, path in (adapters or {}).items()),
+            embedding_model=None if embedding_model is None else os.fspath(embedding_model),
+            rerank_model=None if rerank_model is None else os.fspath(rerank_model),
             quantize=quantize,
             max_seq_len=max_seq_len,
+            truncate=truncate,
+            system=system,
             threads=threads,
-            memory_limit=machine.usable_bytes() if memory_limit is None else memory_limit,
+            memory_limit=machine.usable_bytes() if memory_limit is None else _bytes("memory_limit", memory_limit),
             draft=draft,
-            cache_memory=cache_memory,
+            cache_memory=None if cache_memory is None else _bytes("cache_memory", cache_memory),
             cache_dir=None if cache_dir is None else Path(cache_dir),
-            cache_disk=0 if cache_dir is None else cache_disk,
+            cache_disk=0 if cache_dir is None else _bytes("cache_disk", cache_disk),
             idle_unload=idle_unload,
             trust_remote_code=trust_remote_code,
         )
@@ -137,45 +83,76 @@ class Model:
         with ExitStack() as opened:
             opened.callback(self._catalog.stop)
             self._catalog.start()
-            self._catalog.loaded.result()
+            self._catalog.ready.result()
             self._opened = opened.pop_all()
         # A thread that is still inside MLX when the interpreter ends would abort the process.
         atexit.register(self._opened.close)
         self._opened.callback(atexit.unregister, self._opened.close)
 
-    def chat(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Reply:
-        """The options are those of /v1/chat/completions. A string is one user message. Raises `RequestError`."""
-        return self.stream_chat(messages, **options).reply()
+    def chat(self, messages: _Messages, **options: object) -> Reply:
+        """Reply to a conversation, or to one user message. Raises `RequestError`.
 
-    def complete(self, prompt: str | Sequence[int], **options: Any) -> Reply:
-        """The options are those of /v1/completions."""
-        return self.stream_complete(prompt, **options).reply()
+        The options are those of /v1/chat/completions, and `system` for a system prompt.
+        """
+        return Stream(self._chat(messages, options)).reply()
 
-    def stream_chat(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> Stream:
-        from warmlm.api.openai.chat import ChatExchange
+    def complete(self, prompt: _Prompt, **options: object) -> Reply:
+        """Continue a text, or a list of token ids. The options are those of /v1/completions."""
+        return Stream(self._completion(prompt, options)).reply()
 
-        listed = (
-            [{"role": "user", "content": messages}] if isinstance(messages, str) else [dict(each) for each in messages]
-        )
-        return self._stream(ChatExchange, {**options, "messages": listed})
+    def stream_chat(self, messages: _Messages, **options: object) -> Stream:
+        return Stream(self._chat(messages, options))
 
-    def stream_complete(self, prompt: str | Sequence[int], **options: Any) -> Stream:
-        from warmlm.api.openai.completions import CompletionExchange
+    def stream_complete(self, prompt: _Prompt, **options: object) -> Stream:
+        return Stream(self._completion(prompt, options))
 
-        return self._stream(
-            CompletionExchange, {**options, "prompt": [prompt if isinstance(prompt, str) else list(prompt)]}
-        )
+    async def achat(self, messages: _Messages, **options: object) -> Reply:
+        """Do as `chat` does, under asyncio. Cancelling the task stops the work."""
+        return await AsyncStream(self._chat(messages, options)).reply()
+
+    async def acomplete(self, prompt: _Prompt, **options: object) -> Reply:
+        return await AsyncStream(self._completion(prompt, options)).reply()
+
+    def astream_chat(self, messages: _Messages, **options: object) -> AsyncStream:
+        return AsyncStream(self._chat(messages, options))
+
+    def astream_complete(self, prompt: _Prompt, **options: object) -> AsyncStream:
+        return AsyncStream(self._completion(prompt, options))
+
+    def embed(self, texts: str | Sequence[str], **options: object) -> list[list[float]]:
+        """Return a vector for each text; a string is one text. The options are those of /v1/embeddings."""
+        from warmlm.api.openai.embeddings import EmbeddingExchange
+        from warmlm.inference.request import EmbedRequest
+
+        inputs = [texts] if isinstance(texts, str) else list(texts)
+        fields = _fields("embeddings", options, {"input": inputs}, _CALLER - 1)
+        served = self._served(options, EmbedRequest)
+        events = _run(served, EmbeddingExchange(fields, served).request) if inputs else []
+        vectors = {event.choice: event.vector.tolist() for event in events if isinstance(event, Embedding)}
+        return [vectors[index] for index in range(len(inputs))]
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool | None = None) -> list[float]:
+        """Return each document's relevance to the query, in the documents' order. Higher is better."""
+        from warmlm.api.openai.rerank import RerankExchange
+        from warmlm.inference.request import ScoreRequest
+
+        listed = [documents] if isinstance(documents, str) else list(documents)
+        fields = _fields("rerank", {"truncate": truncate}, {"query": query, "documents": listed}, _CALLER - 1)
+        served = self._served({}, ScoreRequest)
+        events = _run(served, RerankExchange(fields, served).request) if listed else []
+        scores = {event.choice: event.value for event in events if isinstance(event, Score)}
+        return [scores[index] for index in range(len(listed))]
 
     def serve(self, host: str = "127.0.0.1", port: int = 0, *, api_key: str | None = None) -> str:
-        """Serves HTTP from a background thread until the model is closed. Returns the URL, without /v1."""
+        """Serve HTTP from a background thread until the model is closed. Return the URL, without /v1."""
         from warmlm.server import in_background, listening
 
-        self._served()
+        self._refuse_if_closed()
         settings = replace(self._settings, host=host, port=port, api_key=api_key)
         return self._opened.enter_context(in_background(listening(settings, self._catalog)))
 
     def close(self) -> None:
-        """Ends open requests, flushes the cache, and returns the threads and the memory."""
+        """End open requests, flush the cache, and give back the threads and the memory."""
         from warmlm.inference.catalog import Catalog
         from warmlm.inference.device import release_memory
 
@@ -189,19 +166,73 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _served(self) -> "ServedModel":
-        if self._catalog.ended.done() or not (served := self._catalog.main):
-            raise RequestError("the model is closed", status=503)
-        return served
+    def _chat(self, messages: _Messages, options: Json) -> Prepare:
+        from warmlm.api.openai.chat import ChatExchange
 
-    def _stream(self, dialect: "type[OpenAIExchange]", body: dict[str, Any]) -> Stream:
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
+        system = options.pop("system", None)
+        if system is not None:
+            listed.insert(0, {"role": "system", "content": system})
+        return self._preparer(ChatExchange, _fields("chat", options, {"messages": listed}, _CALLER))
+
+    def _completion(self, prompt: _Prompt, options: Json) -> Prepare:
+        from warmlm.api.openai.completions import CompletionExchange
+
+        prompts = [prompt if isinstance(prompt, str) else list(prompt)]
+        return self._preparer(CompletionExchange, _fields("completions", options, {"prompt": prompts}, _CALLER))
+
+    def _preparer(self, exchange_class: "type[OpenAIExchange]", fields: "Fields") -> Prepare:
         from warmlm.api.parse.conversation import single
-        from warmlm.api.parse.fields import Fields
+        from warmlm.inference.request import GenerateRequest
 
-        fields, served = (
-            Fields({name: list(each) if isinstance(each, tuple) else each for name, each in body.items()}),
-            self._served(),
-        )
-        exchange = dialect(fields, served)
-        single(fields, exchange.request)
-        return Stream(exchange, served)
+        def prepare() -> "tuple[OpenAIExchange, ServedModel]":
+            served = self._served(fields.values, GenerateRequest)
+            exchange = exchange_class(fields, served)
+            single(fields, exchange.request)
+            return exchange, served
+
+        return prepare
+
+    def _served(self, options: Mapping[str, object], asks: "type[Request]") -> "ServedModel":
+        """Return the model that does what is asked. The option `model` picks an adapter by its name."""
+        self._refuse_if_closed()
+        name = options.get("model")
+        entry = self._catalog.find(name if isinstance(name, str) else None, asks)
+        return self._catalog.open(entry).result()
+
+    def _refuse_if_closed(self) -> None:
+        if self._catalog.ended.done() or not self._catalog.ready.done():
+            raise RequestError("the model is closed", status=503)
+
+
+def _bytes(name: str, size: _Size) -> int:
+    try:
+        return values.size(size) if isinstance(size, str) else size
+    except values.BadValue as error:
+        raise StartupError(f"{name}: {error}.") from None
+
+
+def _fields(route: str, options: Mapping[str, object], inputs: Json, caller: int) -> "Fields":
+    """Return a request's fields, and warn of options that the route does not have."""
+    from warmlm.api.parse.field_table import unknown_fields
+    from warmlm.api.parse.fields import Fields
+
+    for name in unknown_fields(route, options):
+        warnings.warn(f"warmlm has no option {name!r}, and ignores it", stacklevel=caller)
+    listed = {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
+    return Fields(listed | inputs)
+
+
+def _run(served: "ServedModel", request: "Request") -> list[Event]:
+    """Submit a request, and return all its events. Ctrl-C cancels it."""
+    arrived: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    job = served.submit(request, arrived.put)
+    try:
+        events = [arrived.get()]
+        while not isinstance(events[-1], Usage | Failure):
+            events.append(arrived.get())
+    finally:
+        job.cancel()
+    if isinstance(events[-1], Failure):
+        raise events[-1].error
+    return events

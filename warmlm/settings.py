@@ -112,7 +112,7 @@ class Settings:
             "draft_model": "--draft",
             "adapters": "--adapter",
             "model_config": "model_config",
-            "text_only": "vlm: false",
+            "text_only": "--text-only (vlm: false, on the bridge)",
         }
         for name in names:
             if getattr(self, name):

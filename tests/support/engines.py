@@ -1,6 +1,7 @@
 """An engine that the test steps itself, on its own thread."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -71,7 +72,7 @@ class Driven:
             "cache_dir": Path(os.environ["WARMLM_CACHE_DIR"]),
             **settings,
         }
-        (entry,) = named_entries(Settings(model=str(folder), **{"device": "cpu", **settings}))
+        entry, *_ = named_entries(Settings(model=str(folder), **{"device": "cpu", **settings}))
         with mock.patch.dict(os.environ, WARMLM_KERNELS=kernels):
             loader = choose_loader(entry.settings, entry.checkpoint, entry.kind)
         loader.prepare()
@@ -100,12 +101,12 @@ class Driven:
         messages = [Message(("user", "assistant")[index % 2], text) for index, text in enumerate(turns)]
         return self.served.prompter.chat(Conversation((*([Message("system", system)] if system else []), *messages)))
 
-    def submit(self, prompt, max_tokens=8, sampling=None, **options):
+    def submit(self, prompt, max_tokens=8, sampling=None, adapter=0, **options):
         prompt = prompt if isinstance(prompt, Prompt) else self.served.prompter.text(prompt)
         options = {"top_logprobs": 3, "ignore_eos": True, **options}
         reply = Reply()
         request = GenerateRequest((prompt,), sampling or Sampling(temperature=0), max_tokens=max_tokens, **options)
-        reply.job = self.served.submit(request, reply.events.append)
+        reply.job = replace(self.served, adapter=adapter).submit(request, reply.events.append)
         return reply
 
     def finish(self, *replies):

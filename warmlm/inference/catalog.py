@@ -119,6 +119,8 @@ class Catalog:
 
     def open(self, entry: Entry) -> Future[ServedModel]:
         """Return a model, which is loaded first if it has never been. The future may fail with `StartupError`."""
+        if entry.base:
+            return _then(self.open(entry.base), entry.adapted)
         with self._lock:
             if entry.opening is None or (entry.opening.done() and entry.opening.exception()):
                 opening: Future[ServedModel] = _pending()
@@ -142,9 +144,9 @@ class Catalog:
     def withdraw(self, entry: Entry) -> None:
         """Stop offering a model, and unload it. Its open requests end. It blocks."""
         with self._lock:
-            self._entries = [each for each in self._entries if each is not entry]
+            self._entries = [each for each in self._entries if entry not in (each, each.base)]
             self._found.pop(entry.name, None)
-        if entry.served:
+        if entry.served and not entry.base:
             self._remove_instances([entry.served.instance])
 
     def _scan(self) -> None:
@@ -171,7 +173,7 @@ class Catalog:
         try:
             # Before the slow imports, so that a typo is reported at once.
             self._entries = named_entries(self._settings)
-            at_once = self._entries[:1] if self.several else self._entries[:]
+            at_once = self._entries[:1] if self.several else [each for each in self._entries if not each.base]
             self._scan()
             import_mlx_lm()
             self._join_manager()
@@ -281,6 +283,19 @@ def _pending() -> Future[_T]:
     future: Future[_T] = Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+def _then(first: Future[ServedModel], change: Callable[[ServedModel], ServedModel]) -> Future[ServedModel]:
+    second: Future[ServedModel] = _pending()
+
+    def follow(_: object) -> None:
+        if first.exception():
+            second.set_exception(first.exception())
+        else:
+            second.set_result(change(first.result()))
+
+    first.add_done_callback(follow)
+    return second
 
 
 def _as_startup_error(settings: Settings, error: Exception) -> StartupError:

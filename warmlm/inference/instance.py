@@ -144,6 +144,7 @@ class ModelInstance(Generic[RequestT]):
                     engine.close()
         finally:
             self.engine = None
+            self.keep_alive = self.settings.idle_unload or math.inf
             self._resources.close()
 
     def _mark_used(self) -> None:

@@ -28,11 +28,16 @@ class Entry:
     checkpoint: Checkpoint
     kind: Kind
     named: bool = True  # by the user, and not just found in a folder or the library
+    base: "Entry | None" = None  # for a LoRA adapter, the model whose weights it shares
+    adapter: int = 0
     opening: Future[ServedModel] | None = field(default=None, repr=False)  # from its first use on
 
     @property
     def served(self) -> ServedModel | None:
         """The model, once it has been loaded for the first time."""
+        if self.base:
+            served = self.base.served
+            return self.adapted(served) if served else None
         opening = self.opening
         return opening.result() if opening and opening.done() and not opening.exception() else None
 
@@ -40,6 +45,10 @@ class Entry:
     def loaded(self) -> bool:
         served = self.served
         return served is not None and served.loaded
+
+    def adapted(self, base: ServedModel) -> ServedModel:
+        """Return this adapter as a model of its own."""
+        return replace(base, name=self.name, adapter=self.adapter)
 
 
 def named_entries(settings: Settings) -> list[Entry]:
@@ -49,6 +58,7 @@ def named_entries(settings: Settings) -> list[Entry]:
         entries = [_one_of_several(settings, choice) for choice in settings.models]
     else:
         entries = [_only_model(settings)]
+    entries += [adapter for entry in entries for adapter in _adapter_entries(entry)]
     for name, kind in ((settings.embedding_model, Kind.EMBEDDER), (settings.rerank_model, Kind.RERANKER)):
         if name and not any(entry.settings.model == name and entry.kind is kind for entry in entries):
             entries.append(_entry(_for_encoder(settings, name), kind))
@@ -82,6 +92,11 @@ def found_entry(settings: Settings, name: str, location: str) -> Entry | None:
 def open_draft(settings: Settings) -> Checkpoint | None:
     """Open the draft model, if the settings name one."""
     return open_checkpoint(settings.draft_model, cache_root=settings.cache_root) if settings.draft_model else None
+
+
+def _adapter_entries(base: Entry) -> list[Entry]:
+    named = enumerate(base.settings.adapters, 1)
+    return [replace(base, name=name, base=base, adapter=number) for number, (name, _) in named]
 
 
 def _only_model(settings: Settings) -> Entry:
@@ -138,8 +153,8 @@ def _entry(settings: Settings, kind: Kind | None) -> Entry:
 def _refuse_clashes(entries: list[Entry], *, several: bool) -> None:
     for index, entry in enumerate(entries):
         for earlier in entries[:index]:
-            if several and earlier.name == entry.name:
-                raise StartupError(f"two models would be called {entry.name}; give each its own name in --config.")
-            if not several and earlier.kind is entry.kind:
+            if (several or entry.base or earlier.base) and earlier.name == entry.name:
+                raise StartupError(f"two models would be called {entry.name}; give each its own name.")
+            if not (several or entry.base or earlier.base) and earlier.kind is entry.kind:
                 first = public_name(earlier.settings.model)
                 raise StartupError(f"{first} is that kind of model too; name both as MODEL, or give a chat model.")

@@ -53,6 +53,7 @@ class GenerateRequest:
     thinking_budget: int | None = None  # tokens, after which a think block is closed for the model
     score_prompt: bool = False  # needs the logits of every prompt token, so the prefix cache can't help
     unmasking: Unmasking = field(default_factory=Unmasking)
+    adapter: int = 0  # the number of a LoRA adapter, from 1 in the order of the settings
 
     @property
     def choices(self) -> int:

@@ -42,6 +42,7 @@ class ServedModel:
     runner: str | None = "graph"
     mode: str = "baseline"
 
+    adapter: int = 0  # for a model that is another's weights with a LoRA adapter
     serves: type[Request] = GenerateRequest
     refuse: Callable[[GenerateRequest], None] | None = None  # raises for what the engine can't honour
     outside: bool = False  # whether another process generates
@@ -81,14 +82,16 @@ class ServedModel:
             raise RequestError("no model that can do this is served here", "model")
         if not all(prompt.tokens for prompt in request.prompts):
             raise RequestError("the prompt has no tokens, so the model has nothing to go on from")
-        if self.refuse and isinstance(request, GenerateRequest):
-            self.refuse(request)
+        if isinstance(request, GenerateRequest):
+            request = replace(request, adapter=self.adapter)
+            if self.refuse:
+                self.refuse(request)
         return self.instance.submit(request, sink)
 
     def prefill_when_idle(self, prompt: Prompt) -> None:
         """Have a prompt that is likely to come computed and cached, while no client is waiting."""
         if self.loaded and not self.problem:
-            request = GenerateRequest((replace(prompt, grammar=None),), Sampling(temperature=0), max_tokens=0)
+            request = GenerateRequest((prompt,), Sampling(temperature=0), max_tokens=0, adapter=self.adapter)
             self.instance.submit(request, lambda event: None, background=True)
 
     def load(self) -> Future[None]:

@@ -79,6 +79,7 @@ class DecodeLoader(Loader[GenerateRequest]):
 
     def describe(self, instance: ModelInstance[GenerateRequest]) -> ServedModel:
         assert self._facts
+        self.prompter.log_formats(self.settings.model_name)
         capabilities = (*CHAT_CAPABILITIES, "structured_output", *(["vision"] if self._processor else []))
         served = self._served(instance, capabilities, self._facts.width)
         return replace(
@@ -113,7 +114,7 @@ class TensorParallelLoader(DecodeLoader):
     """The weights and the KV cache are in the ranks' processes, and only the scheduler is in this one."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, backend: Backend) -> None:
-        settings.refuse("a model that --workers share", "adapter", "draft_model")
+        settings.refuse("a model that --workers share", "adapter", "adapters", "draft_model")
         if settings.cache_disk not in (0, Settings.cache_disk):
             raise StartupError("a model that --workers share has its cache in memory only; drop --cache-disk.")
         super().__init__(settings, checkpoint, backend)

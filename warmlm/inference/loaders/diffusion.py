@@ -18,7 +18,7 @@ class DiffusionLoader(Loader[GenerateRequest]):
     _width: int
 
     def prepare(self) -> None:
-        self.settings.refuse("a masked-diffusion model", "adapter", "draft_model", "block_size", "workers")
+        self.settings.refuse("a masked-diffusion model", "adapter", "adapters", "draft_model", "block_size", "workers")
         config = self.checkpoint.config
         tokenizer = self.prompter.vocabulary.tokenizer
         mask = config.values.get("mask_token_id", tokenizer.mask_token_id)
@@ -36,6 +36,7 @@ class DiffusionLoader(Loader[GenerateRequest]):
         return DiffusionEngine(model, self.prompter, self._mask, context)
 
     def describe(self, instance: ModelInstance[GenerateRequest]) -> ServedModel:
+        self.prompter.log_formats(self.settings.model_name)
         served = self._served(instance, (*CHAT_CAPABILITIES, "diffusion"), self._width)
         # LLaDA's files state no temperature, and it is made to be run at 0.
         defaults = replace(served.defaults, temperature=self._chosen_sampling().get("temperature", 0.0))

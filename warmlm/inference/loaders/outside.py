@@ -12,7 +12,7 @@ from warmlm.inference.served import ServedModel
 
 class OutsideLoader(Loader[GenerateRequest]):
     def prepare(self) -> None:
-        unused = ("adapter", "quantize", "draft_model", "temperature", "idle_unload", "workers")
+        unused = ("adapter", "adapters", "quantize", "draft_model", "temperature", "idle_unload", "workers")
         self.settings.refuse("an outside engine, which --sock names", *unused, "embedding_model", "rerank_model")
         super().prepare()
 
@@ -21,6 +21,7 @@ class OutsideLoader(Loader[GenerateRequest]):
         return OutsideEngine(self.settings.sock, self.prompter, context)
 
     def describe(self, instance: ModelInstance[GenerateRequest]) -> ServedModel:
+        self.prompter.log_formats(self.settings.model_name)
         return replace(
             self._served(instance, CHAT_CAPABILITIES),
             mode="socket",

@@ -29,6 +29,7 @@ class Span:
     positions: NDArray[np.int32] | None = None  # [token, 3]: time, row and column for multi-section RoPE
     blocks: tuple[range, ...] = ()  # positions in the sequence that attend both ways; each ends inside this span
     blocks_in_full_layers: bool = True  # if not, the layers without a window stay causal
+    adapter: int = 0  # the number of its LoRA adapter, or 0 for none
 
 
 class Runner(Protocol):

@@ -19,6 +19,7 @@ from warmlm.inference.kv.stack import is_one_stack, stack_layers
 from warmlm.inference.kv.state import caches_with
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.batching import RaggedLayer
+from warmlm.models.adapters import selecting
 
 # Takes the model and the spans. Advances their states, and returns the wanted logits of each.
 Pass = Callable[[nn.Module, list[Span]], list[mx.array]]
@@ -109,7 +110,8 @@ def _forward(
         positions = np.concatenate([_positions(span, padded_to) for span in spans])
         options = {**options, "positions": [mx.array(np.ascontiguousarray(section)) for section in positions.T]}
     caches = spans[0].state.foreign or caches_with(model, iter(layers), iter(opened))
-    logits: mx.array = model(tokens, cache=caches, **options)
+    with selecting(_adapters(spans, tokens, padded_to)):
+        logits: mx.array = model(tokens, cache=caches, **options)
     for own, cache in zip(recurrent, opened, strict=True):
         if padded_to and not cache.asked and any(slot is not None for slot in cache.cache):
             raise ValueError("the model's recurrent layers would read the padding")
@@ -135,6 +137,14 @@ def _joined_tokens(spans: list[Span], padded_to: int) -> mx.array:
             known += span.tokens
         known += [0] * (padded_to - len(span.tokens))
     return join([*pieces, mx.array(known, mx.uint32)] if known else pieces)
+
+
+def _adapters(spans: list[Span], tokens: mx.array, padded_to: int) -> mx.array | None:
+    """Return each token's adapter, in the shape of `tokens`, or None if no span has one."""
+    if not any(span.adapter for span in spans):
+        return None
+    numbers = [span.adapter for span in spans for _ in range(max(len(span.tokens), padded_to))]
+    return mx.array(numbers, mx.uint32).reshape(tokens.shape)
 
 
 def _positions(span: Span, padded_to: int) -> NDArray[np.int32]:

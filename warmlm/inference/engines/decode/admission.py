@@ -1,23 +1,26 @@
 """Makes a sequence of each choice that the scheduler admits."""
 
+import hashlib
 from dataclasses import replace
 
 from warmlm.cache.respell import Edit, apply_edits, find_edits, move_positions
 from warmlm.chat.prompt import Prompt
 from warmlm.chat.vocabulary import Vocabulary
+from warmlm.inference.engines.decode.parts import DecodeParts
 from warmlm.inference.engines.decode.sequence import Sequence, SequenceKV
 from warmlm.inference.job import Job
-from warmlm.inference.kv.store import KVStore
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.runners.base import Runner
 from warmlm.inference.sampling.sampler import Sampler
 from warmlm.inference.sampling.stop import StopDetector
 
+_ADAPTER_IDS = 2**30  # past any vocabulary
+
 
 class SequenceFactory:
-    def __init__(self, runner: Runner, store: KVStore, vocabulary: Vocabulary, context_length: int) -> None:
-        self._runner = runner
-        self._store = store
+    def __init__(self, parts: DecodeParts, vocabulary: Vocabulary, context_length: int) -> None:
+        self._runner = parts.runner
+        self._store = parts.store
+        self._adapters = parts.adapters
         self._vocabulary = vocabulary
         self._context_length = context_length
 
@@ -25,12 +28,13 @@ class SequenceFactory:
         request = job.request
         prompt_index, sibling = divmod(choice, request.n)
         if sibling == 0:
-            job.prompts[prompt_index] = self._spelled_as_cached(job.prompts[prompt_index])
+            job.prompts[prompt_index] = self._spelled_as_cached(job.prompts[prompt_index], request.adapter)
         prompt = job.prompts[prompt_index]
 
         constraint = request.constraint.copy() if request.constraint else None
         sampler = Sampler(self._runner.xp, request.sampling, sibling, prompt.tokens, self._runner.width, constraint)
         closing = prompt.reply_format.end_of_thinking if request.thinking_budget else ""
+        checkpoints = list(prompt.checkpoints) if self._runner.layout.needs_snapshots else []
         return Sequence(
             job=job,
             choice=choice,
@@ -40,14 +44,22 @@ class SequenceFactory:
             sampler=sampler,
             detector=StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink),
             end_of_thinking=self._vocabulary.encode_continuation(closing) if closing else [],
-            kv=SequenceKV(list(prompt.checkpoints) if self._runner.layout.needs_snapshots else []),
+            kv=SequenceKV(self._cache_key(prompt, request.adapter), checkpoints),
         )
 
-    def _spelled_as_cached(self, prompt: Prompt) -> Prompt:
+    def _cache_key(self, prompt: Prompt, adapter: int) -> list[int]:
+        """Name the first token after the adapter's files, which gives each adapter a branch of the cache to itself."""
+        if not adapter:
+            return prompt.key
+        digest = hashlib.sha256(f"{self._adapters[adapter - 1]} {prompt.key[0]}".encode()).digest()
+        return [_ADAPTER_IDS + int.from_bytes(digest) % _ADAPTER_IDS, *prompt.key[1:]]
+
+    def _spelled_as_cached(self, prompt: Prompt, adapter: int) -> Prompt:
         """Spell past replies with the tokens that the model wrote, where the tokenizer splits their text otherwise."""
         if not prompt.replies:
             return prompt
-        edits = find_edits(prompt.key, prompt.replies, self._store.cache.roots, self._vocabulary.text_bytes_of)
+        key = self._cache_key(prompt, adapter)
+        edits = find_edits(key, prompt.replies, self._store.cache.roots, self._vocabulary.text_bytes_of)
         if not edits:
             return prompt
         respelled = _respelled(prompt, edits)

@@ -29,12 +29,13 @@ class DecodeEngine(Engine):
         self._drafter = parts.drafter
         self._images = parts.images
         self._context = context
+        self._context_length = prompter.maximum + 1
         self._costs = CostModel(parts.step_seconds, parts.runner.max_rows, on_gpu=parts.on_gpu)
         self._executor = Executor(parts.runner, parts.drafter)
 
         sequences: list[Sequence] = []
         self._kv = KVManager(parts.store, parts.runner.layout, parts.footprint, context.memory, sequences, context.wake)
-        new_sequence = SequenceFactory(parts.runner, parts.store, prompter.vocabulary, prompter.maximum + 1)
+        new_sequence = SequenceFactory(parts, prompter.vocabulary, self._context_length)
         limits = BatchLimits(context.settings.parallel, scored_rows(parts.runner.width))
         self.scheduler = Scheduler(context.queue, sequences, new_sequence, self._kv, self._costs, parts.drafter, limits)
 
@@ -47,9 +48,11 @@ class DecodeEngine(Engine):
         return any(not sequence.job.background for sequence in self.scheduler.sequences)
 
     def step(self) -> bool:
-        if not self._images:
-            return self._step_safely()
-        return self._time_share.step({"text": self._step_safely, "images": self._encode_images})
+        if self._images:
+            worked = self._time_share.step({"text": self._step_safely, "images": self._encode_images})
+        else:
+            worked = self._step_safely()
+        return worked or self._recompute_outdated()
 
     def _step(self) -> bool:
         """Advance the running sequences by one forward pass. Return False when there is nothing to do."""
@@ -171,6 +174,13 @@ class DecodeEngine(Engine):
         except Exception as error:
             self.scheduler.fail([sequence], error)
             return True
+
+    def _recompute_outdated(self) -> bool:
+        """While nothing else waits, recompute conversations that an earlier release stored with other arithmetic."""
+        if self.scheduler.sequences or len(self._context.queue):
+            return False
+        longest = self._parts.footprint.tokens_within(self._context.memory.pool, self._context_length)
+        return self.store.recompute_outdated(longest, self._context.wake)
 
     def stats(self) -> dict[str, int]:
         sequences = [each for each in list(self.scheduler.sequences) if not each.job.background]

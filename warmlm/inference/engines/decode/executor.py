@@ -100,7 +100,8 @@ class Executor:
 
 def _span(sequence: Sequence, tokens: list[int] | mx.array, wanted: int) -> Span:
     start = sequence.computed
-    return Span(sequence.state, tokens, wanted, sequence.image_embeddings(start, start + len(tokens)))
+    embeddings = sequence.image_embeddings(start, start + len(tokens))
+    return Span(sequence.state, tokens, wanted, embeddings, adapter=sequence.job.request.adapter)
 
 
 def _draws(output: Output, logits: Array) -> list[Draw]:

@@ -26,6 +26,7 @@ from warmlm.inference.request import GenerateRequest
 from warmlm.inference.runners.base import LocalRunner, Runner, Span
 from warmlm.inference.runners.choose import choose_runner
 from warmlm.kernels.backend import Backend
+from warmlm.models.adapters import add_adapters
 from warmlm.models.checkpoint import Checkpoint, Fingerprinted, files_digest
 from warmlm.models.kinds import Kind
 from warmlm.models.lora import apply_adapter, read_adapter
@@ -52,6 +53,7 @@ class DecodeParts:
     step_seconds: float  # of a pass over one token
     on_gpu: bool = False
     images: "ImageEncoding | None" = None
+    adapters: tuple[str, ...] = ()  # a digest of each adapter that a request may name
 
     def close(self) -> None:
         self.store.close()
@@ -84,10 +86,7 @@ class PartsLoader:
         settings = self._settings
         model = self._context.load_model(self._checkpoint, vision=self._processor is not None)
         model, images = self._split_off_vision(model)
-        if settings.adapter:
-            adapter = read_adapter(settings.adapter)
-            apply_adapter(model, adapter)
-            self._sources.append(adapter)
+        adapters = self._add_adapters(model)
         draft_model = self._draft if self._draft and self._draft.kind is not Kind.DRAFTER else None
         if self._draft and not draft_model:
             model = TargetWithDFlash(model, self._context.load_model(self._draft))
@@ -113,7 +112,22 @@ class PartsLoader:
         elif isinstance(model, TargetWithDFlash):
             drafter = DFlashDrafter(model, runner, settings.block_size)
         self._settle_memory(drafter)
-        return DecodeParts(runner, store, drafter, footprint, step_seconds, self._backend.device == mx.gpu, images)
+        on_gpu = self._backend.device == mx.gpu
+        return DecodeParts(runner, store, drafter, footprint, step_seconds, on_gpu, images, adapters)
+
+    def _add_adapters(self, model: nn.Module) -> tuple[str, ...]:
+        """Put the LoRA adapters into the model. Return the digests of those that a request may name."""
+        settings = self._settings
+        if settings.adapter and settings.adapters:
+            raise StartupError("an --adapter without a name is for every request; give it a name, as the others have.")
+        if settings.adapter:
+            adapter = read_adapter(settings.adapter)
+            apply_adapter(model, adapter)
+            self._sources.append(adapter)
+        named = [read_adapter(path) for _, path in settings.adapters]
+        if named:
+            add_adapters(model, named)
+        return tuple(files_digest([adapter]) for adapter in named)
 
     def _split_off_vision(self, model: nn.Module) -> tuple[nn.Module, "ImageEncoding | None"]:
         if not self._processor:

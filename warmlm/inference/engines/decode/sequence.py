@@ -31,6 +31,7 @@ class Status(Enum):
 class SequenceKV:
     """Where a sequence's KV cache stands."""
 
+    prompt_key: list[int]  # the prompt as the prefix cache knows it
     checkpoints: list[int]  # the positions at which prefill pauses, for a snapshot
     reserved: int = 0  # how many tokens memory is set aside for
     hit: Hit | None = None  # the prefix cache's hit, while it is being read from disk
@@ -78,10 +79,10 @@ class Sequence:
 
     @property
     def key(self) -> list[int]:
-        """Its tokens as the prefix cache knows them, where an image's placeholders are named after its content."""
-        if self.prompt.key is self.prompt.tokens:
+        """Its tokens as the prefix cache knows them. Images and adapters give some of them other ids there."""
+        if self.kv.prompt_key is self.prompt.tokens:
             return self.tokens
-        return self.prompt.key + self.tokens[len(self.prompt.tokens) :]
+        return self.kv.prompt_key + self.tokens[len(self.prompt.tokens) :]
 
     @property
     def scores_prompt(self) -> bool:
