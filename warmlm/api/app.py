@@ -34,10 +34,7 @@ def build_app(catalog: Catalog, settings: Settings, limits: Limits) -> "App":
 class App:
     """The application that `httpcore` calls for each request."""
 
-    def __init__(self, service: Service, access: Access, *old) -> None:
-        if old:  # TEMP
-            service.settings = access  # TEMP
-            access = old[-1]  # TEMP
+    def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
         own_routes = {dialect: _prefixed_routes(dialect, service) for dialect in DIALECTS}

@@ -69,10 +69,10 @@ def in_deltas(text: str) -> Iterator[str]:
         yield text[start : start + _DELTA_CHARACTERS]
 
 
-def truncation_notice(request: GenerateRequest) -> JsonObject:
+def truncation_notice(request: Request) -> JsonObject:
     """Return the field by which a reply says that its prompt was cut, or no field if it was whole."""
-    messages = sum(getattr(prompt, "dropped_messages", 0) for prompt in request.prompts)
-    tokens = sum(getattr(prompt, "dropped_tokens", 0) for prompt in request.prompts)
+    messages = sum(prompt.dropped_messages for prompt in request.prompts)
+    tokens = sum(prompt.dropped_tokens for prompt in request.prompts)
     if messages or tokens:
         return {"truncated": {"messages": messages, "tokens": tokens}}
     return {}

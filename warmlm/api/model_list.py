@@ -1,48 +1,81 @@
-"""Describes the models that are served, for each dialect's list of them. It never waits for a model."""
+"""Describes the models that are served, for each dialect's list of them. It never waits for a model to load."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 
+from warmlm.api.parse.fields import shown
 from warmlm.api.service import Service
 from warmlm.errors import RequestError
 from warmlm.httpcore.messages import Request
-from warmlm.settings import public_name
+from warmlm.inference.listing import Entry
+from warmlm.models.kinds import Kind
+from warmlm.settings import Settings, public_name
+
+# What a model's kind tells of it before it has been loaded.
+_LEAST_CAPABILITIES = {
+    Kind.CHAT: ("chat", "completions", "tools"),
+    Kind.DIFFUSION: ("chat", "completions", "tools", "diffusion"),
+    Kind.EMBEDDER: ("embeddings",),
+    Kind.RERANKER: ("rerank",),
+}
 
 
 @dataclass(frozen=True)
 class ModelCard:
-    """What is known of a model. Until it has been opened, that is only its name."""
+    """What is known of a model. Its context is known once it has been loaded, since memory may shorten it."""
 
     name: str
     created: int
-    context: int | None = None
+    loaded: bool = False
     capabilities: tuple[str, ...] = ()
+    context: int | None = None
     dimensions: int | None = None
 
 
 class ModelList:
     def __init__(self, service: Service) -> None:
         self._catalog = service.catalog
-        given = filter(None, (service.settings.model, service.settings.embedding_model))
-        self._names = list(dict.fromkeys(map(public_name, given)))
+        self._names_at_start = _names_in(service.settings)
         self._created = int(time.time())
 
-    def cards(self) -> list[ModelCard]:
-        return [self._card(name) for name in self._names]
+    async def cards(self) -> list[ModelCard]:
+        if not self._catalog.ready.done():
+            return [ModelCard(name, self._created) for name in self._names_at_start]
+        if self._catalog.several:
+            await asyncio.to_thread(self._catalog.rescan)
+        cards: dict[str, ModelCard] = {}
+        for entry in self._catalog.entries:  # One model may be served in two roles, and is then listed in its first.
+            cards.setdefault(entry.name, self._card(entry))
+        return list(cards.values())
 
-    def named_by(self, request: Request) -> ModelCard:
+    async def named_by(self, request: Request) -> ModelCard:
         """Return the card of the model whose name ends the request's path."""
         name = request.path.partition("/models/")[2].rstrip("/")
-        if name not in self._names:
-            message = f"{name} is not served here; {self._names[0]} is"
-            raise RequestError(message, "model", status=404, code="model_not_found")
-        return self._card(name)
+        for card in await self.cards():
+            if card.name == name:
+                return card
+        message = f"the model {shown(name)} is not served here; GET /v1/models lists those that are"
+        raise RequestError(message, "model", status=404, code="model_not_found")
 
-    def _card(self, name: str) -> ModelCard:
-        served = self._catalog.main
+    def _card(self, entry: Entry) -> ModelCard:
+        served = entry.served
         if not served:
-            return ModelCard(name, self._created)
-        recipe = self._catalog.embedder.embedding if self._catalog.embedder else None
-        if recipe and not (served.generates and name == served.name):
-            return ModelCard(name, self._created, recipe.maximum, ("embeddings",), recipe.size)
-        return ModelCard(name, self._created, served.prompter.maximum + 1, served.capabilities)
+            return ModelCard(entry.name, self._created, capabilities=_LEAST_CAPABILITIES[entry.kind])
+        recipe = served.embedding or served.reranking
+        return ModelCard(
+            entry.name,
+            self._created,
+            served.loaded,
+            served.capabilities,
+            context=recipe.maximum if recipe else served.prompter.maximum + 1,
+            dimensions=served.embedding.size if served.embedding else None,
+        )
+
+
+def _names_in(settings: Settings) -> list[str]:
+    names = [choice.alias or public_name(choice.model) for choice in settings.models]
+    if not names and not settings.serves_several:
+        names = [settings.model_name]
+    names += [public_name(name) for name in (settings.embedding_model, settings.rerank_model) if name]
+    return list(dict.fromkeys(names))

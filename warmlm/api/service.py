@@ -9,6 +9,7 @@ from typing import TypeVar
 from warmlm.api.exchange import Exchange, Query
 from warmlm.api.inbox import Inbox
 from warmlm.api.lazy_json import iter_json
+from warmlm.api.next_turn import IdleWorker, NextTurn
 from warmlm.api.parse.fields import Fields
 from warmlm.api.recall import CallMemory
 from warmlm.chat.messages import Json
@@ -18,7 +19,8 @@ from warmlm.httpcore.json_body import read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.events import Event, Failure, Usage
-from warmlm.inference.request import Request
+from warmlm.inference.listing import Entry
+from warmlm.inference.request import GenerateRequest, Request
 from warmlm.inference.served import ServedModel
 from warmlm.settings import Settings
 
@@ -37,8 +39,6 @@ class Service:
     """Makes HTTP handlers out of a dialect's readers."""
 
     def __init__(self, catalog: Catalog, settings: Settings, limits: Limits) -> None:
-        if isinstance(settings, Limits):  # TEMP
-            limits = settings  # TEMP
         self.catalog = catalog
         self.settings = settings
         self.calls = CallMemory()
@@ -46,6 +46,7 @@ class Service:
         self._workers = ThreadPoolExecutor(4, "warmlm-request")
         # Parsed, a body may take many times its size. In single file, large ones also leave the other workers free.
         self._large_worker = ThreadPoolExecutor(1, "warmlm-large-request")
+        self._idle_worker = IdleWorker()
         self._open: set[Inbox] = set()
 
     def interrupt(self) -> None:
@@ -56,22 +57,23 @@ class Service:
     def close(self) -> None:
         for workers in (self._workers, self._large_worker):
             workers.shutdown(cancel_futures=True)
+        self._idle_worker.close()
 
-    def plain(self, answer: Reader[Json]) -> http.Handler:
+    def plain(self, answer: Reader[Json], asks: type[Request] | None = GenerateRequest) -> http.Handler:
         """Make a handler for a request that needs a model's tokenizer, and no forward pass."""
 
         async def handle(request: http.Request) -> http.Response:
-            reply, _ = await self._read(request, answer)
+            reply, _ = await self._read(request, answer, asks)
             return await self.json_reply(lambda: reply)
 
         return handle
 
-    def computing(self, read: Reader[Query]) -> http.Handler:
-        """Make a handler for a request to an embedding model."""
+    def computing(self, read: Reader[Query], asks: type[Request]) -> http.Handler:
+        """Make a handler for a request to an embedding model or a reranker."""
 
         async def handle(request: http.Request) -> http.Response:
-            query, served = await self._read(request, read, embeds=True)
-            events = await self._collect(query.request, served)
+            query, served = await self._read(request, read, asks)
+            events = await self.collect(query.request, served)
             return await self.json_reply(lambda: query.whole(events))
 
         return handle
@@ -80,48 +82,37 @@ class Service:
         """Make a handler for a request to generate text."""
 
         async def handle(request: http.Request) -> http.Response:
-            exchange, served = await self._read(request, read)
-            if exchange.stream:
-                return await self._open_stream(exchange, served)
-            events = await self._collect(exchange.request, served)
-            return await self.json_reply(lambda: exchange.whole(events))
+            exchange, served = await self._read(request, read, GenerateRequest)
+            return await self.reply(exchange, served)
 
         return handle
 
-    async def json_reply(self, build: Callable[[], Json]) -> http.Response:
-        """Build a reply and encode it, both off the event loop."""
-
-        def start() -> tuple[bytes, Iterator[bytes]]:
-            pieces = iter_json(build())
-            return _next_chunk(pieces), pieces
-
-        first, rest = await self._in_worker(start)
-        if len(first) < _REPLY_CHUNK_BYTES:
-            return http.Response(200, first, _JSON_HEADERS)
-        return http.Response(200, self._chunks(first, rest), _JSON_HEADERS)
-
-    async def _chunks(self, chunk: bytes, rest: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
-        while chunk:
-            yield chunk
-            chunk = await self._in_worker(lambda: _next_chunk(rest))
-
-    async def _read(
-        self, request: http.Request, read: Reader[_Result], *, embeds: bool = False
-    ) -> tuple[_Result, ServedModel]:
-        """Parse and validate a request. One that comes while its model loads waits for it."""
+    async def ready(self) -> None:
+        """Wait until the server has started, so that its models are known."""
+        if self.catalog.ready.done() and not self.catalog.ready.exception():
+            return
         try:
-            served = self.catalog.main or await asyncio.wrap_future(self.catalog.loaded)
+            await asyncio.wrap_future(self.catalog.ready)
         except StartupError:
             raise RequestError("the model failed to load", status=503) from None
-        if embeds:
-            served = self.catalog.embedder or served
-        lane = self._large_worker if len(request.body) > _LARGE_BODY_BYTES else self._workers
-        result = await asyncio.get_running_loop().run_in_executor(
-            lane, lambda: read(Fields(read_object(request.body, self._limits)), served)
-        )
-        return result, served
 
-    async def _collect(self, request: Request, served: ServedModel) -> list[Event]:
+    async def open(self, entry: Entry) -> ServedModel:
+        """Return a model, waiting for it if this is its first use."""
+        try:
+            return entry.served or await asyncio.wrap_future(self.catalog.open(entry))
+        except StartupError:  # Its message may have paths, which clients are not shown.
+            raise RequestError(f"{entry.name} failed to load; the server's log says why", status=503) from None
+
+    async def prepare(self, request: http.Request, read: Callable[[Fields], _Result]) -> _Result:
+        """Parse a request's body and read it, off the event loop."""
+        lane = self._large_worker if len(request.body) > _LARGE_BODY_BYTES else self._workers
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(lane, lambda: read(Fields(read_object(request.body, self._limits))))
+
+    async def in_worker(self, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+    async def collect(self, request: Request, served: ServedModel) -> list[Event]:
         """Run a request to its end, and return all of its events."""
         inbox = Inbox(self._limits.all_bodies_bytes, streams=False)
         with self._submit(request, served, inbox):
@@ -131,21 +122,68 @@ class Service:
             raise events[-1].error
         return events
 
-    async def _open_stream(self, exchange: Exchange, served: ServedModel) -> http.Response:
+    async def reply(self, exchange: Exchange, served: ServedModel) -> http.Response:
+        """Run an exchange's request, and answer with a stream or in one piece."""
+        next_turn = NextTurn(exchange.conversation, served) if exchange.conversation and not served.outside else None
+        if exchange.stream:
+            return await self._open_stream(exchange, served, next_turn)
+        events = await self.collect(exchange.request, served)
+        self._follow(next_turn, events)
+        return await self.json_reply(lambda: exchange.whole(events))
+
+    async def json_reply(self, build: Callable[[], Json]) -> http.Response:
+        """Build a reply and encode it, both off the event loop."""
+
+        def start() -> tuple[bytes, Iterator[bytes]]:
+            pieces = iter_json(build())
+            return _next_chunk(pieces), pieces
+
+        first, rest = await self.in_worker(start)
+        if len(first) < _REPLY_CHUNK_BYTES:
+            return http.Response(200, first, _JSON_HEADERS)
+        return http.Response(200, self._chunks(first, rest), _JSON_HEADERS)
+
+    async def _chunks(self, chunk: bytes, rest: Iterator[bytes]) -> AsyncGenerator[bytes, None]:
+        while chunk:
+            yield chunk
+            chunk = await self.in_worker(lambda: _next_chunk(rest))
+
+    async def _read(
+        self, request: http.Request, read: Reader[_Result], asks: type[Request] | None
+    ) -> tuple[_Result, ServedModel]:
+        """Find the model that a request names, and validate the request for it. It waits if the model is loading."""
+
+        def read_if_open(fields: Fields) -> Entry | tuple[_Result, ServedModel]:
+            # With one model any `model` will do, even one that is not a string.
+            name = fields.string("model") if self.catalog.several else None
+            entry = self.catalog.find(name, asks)
+            return (read(fields, entry.served), entry.served) if entry.served else entry
+
+        await self.ready()
+        outcome = await self.prepare(request, read_if_open)
+        if not isinstance(outcome, Entry):
+            return outcome
+        # The body is parsed again afterwards, since parsed it takes too much memory to keep while a model loads.
+        served = await self.open(outcome)
+        return await self.prepare(request, lambda fields: read(fields, served)), served
+
+    async def _open_stream(self, exchange: Exchange, served: ServedModel, next_turn: NextTurn | None) -> http.Response:
         inbox = Inbox(self._limits.all_bodies_bytes, streams=True)
         headers = {"Content-Type": exchange.stream_type, **_STREAM_HEADERS}
         if exchange.refusal:
             inbox.put(Failure(exchange.refusal))
-            return http.Response(200, self._stream(exchange, inbox), headers)
+            return http.Response(200, self._stream(exchange, inbox, None), headers)
         with self._submit(exchange.request, served, inbox) as running:
             # An outside engine has no stream to lose, and by waiting we can give its faults their status.
-            if self.settings.sock:
+            if served.outside:
                 first = await inbox.wait(HEARTBEAT_SECONDS)
                 if isinstance(first, Failure):
                     raise first.error
-            return http.Response(200, self._stream(exchange, inbox), headers, running.pop_all().close)
+            return http.Response(200, self._stream(exchange, inbox, next_turn), headers, running.pop_all().close)
 
-    async def _stream(self, exchange: Exchange, inbox: Inbox) -> AsyncGenerator[bytes, None]:
+    async def _stream(
+        self, exchange: Exchange, inbox: Inbox, next_turn: NextTurn | None
+    ) -> AsyncGenerator[bytes, None]:
         opening = b"".join(exchange.opening())
         if opening:
             yield opening
@@ -156,6 +194,7 @@ class Service:
             if await inbox.wait(heartbeat_due - now()):
                 events = inbox.take(_EVENTS_PER_WRITE)
                 ended = isinstance(events[-1], Usage | Failure)
+                self._follow(next_turn, events)
                 data = await self._translate(exchange, events)
             else:
                 data = exchange.heartbeat()
@@ -170,7 +209,7 @@ class Service:
 
         # One event may hold the log-probabilities of a whole prompt, which take seconds to encode.
         if exchange.request.top_logprobs is not None:
-            return await self._in_worker(frames)
+            return await self.in_worker(frames)
         return frames()
 
     def _submit(self, request: Request, served: ServedModel, inbox: Inbox) -> ExitStack:
@@ -187,8 +226,12 @@ class Service:
             running.callback(timer.cancel)
         return running
 
-    async def _in_worker(self, work: Callable[[], _Result]) -> _Result:
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+    def _follow(self, next_turn: NextTurn | None, events: list[Event]) -> None:
+        """Note a reply's events. After the last, have the next turn prefilled."""
+        if next_turn:
+            next_turn.follow(events)
+            if next_turn.is_users and isinstance(events[-1], Usage):
+                self._idle_worker.offer(next_turn.prefill)
 
 
 def _next_chunk(pieces: Iterator[bytes]) -> bytes:

@@ -10,13 +10,13 @@ from warmlm.httpcore.messages import Request, Response
 
 async def list_models(models: ModelList, request: Request) -> Response:
     """List every model on one page."""
-    data = [_model(card) for card in models.cards()]
+    data = [_model(card) for card in await models.cards()]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return json_response({"object": "list", "data": data, "has_more": False, **ends})
 
 
 async def retrieve_model(models: ModelList, request: Request) -> Response:
-    return json_response(_model(models.named_by(request)))
+    return json_response(_model(await models.named_by(request)))
 
 
 def _model(card: ModelCard) -> JsonObject:

@@ -10,7 +10,7 @@ from warmlm.api.exchange import truncation_notice
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import MAX_IMAGES, ImageReader
-from warmlm.api.parse.options import read_request, single
+from warmlm.api.parse.options import read_request, read_truncate, single
 from warmlm.chat.messages import Image, JsonObject
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage
 from warmlm.inference.request import GenerateRequest, Sampling
@@ -43,7 +43,7 @@ class Generation:
     def start(self, params: Fields, session: Session) -> None:
         try:
             served = session.served()
-            request = _read_request(params, served, ignores_kv_size=False)  # TEMP
+            request = _read_request(params, served, ignores_kv_size=session.settings.ignore_max_kv_size)
             self._notice = truncation_notice(request)
             self._job = served.submit(request, self._on_event)
         except BaseException:
@@ -104,7 +104,7 @@ def _read_request(params: Fields, served: ServedModel, *, ignores_kv_size: bool)
     cap = _read_cap(params)
     kv_size = params.integer("max_kv_size", 2)
     images = _read_images(params, served)
-    prompt = served.prompter.text(params.required_string("prompt"), images)  # TEMP
+    prompt = served.prompter.text(params.required_string("prompt"), images, truncate=read_truncate(params, served))
     # A prompt that is longer than max_kv_size is read whole, and then nothing is left for that size to cap.
     room = kv_size - len(prompt.tokens) if kv_size and not ignores_kv_size else 0
     if room > 0:

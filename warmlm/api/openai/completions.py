@@ -7,6 +7,7 @@ from warmlm.api.lazy_json import LazyList
 from warmlm.api.openai.exchange import OpenAIExchange
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.infill import infill_prompt
 from warmlm.api.parse.options import (
     MAX_TOP_LOGPROBS,
     read_request,
@@ -33,13 +34,14 @@ class CompletionExchange(OpenAIExchange):
     def __init__(self, fields: Fields, served: ServedModel) -> None:
         super().__init__(fields, served)
         refuse_unsupported("completions", fields)
-        if fields.get("suffix"):  # TEMP
-            fields.refuse("suffix", "is not supported")  # TEMP
         request = read_request(fields, served)
         if (fields.integer("best_of", 1) or 1) > request.n:
             fields.refuse("best_of", "above n is not supported; ask for n choices with logprobs, and pick one")
         given = _read_prompts(fields, served.token_count, MAX_CHOICES // request.n)
         echo = fields.flag("echo")
+        self._suffix = fields.string("suffix")
+        if self._suffix and echo:
+            fields.refuse("echo", "can't be used with suffix, since the model then reads the text out of order")
         top_logprobs = None if fields.get("logprobs") is False else fields.integer("logprobs", 0, MAX_TOP_LOGPROBS)
         cap = read_token_cap(fields, self.default_cap)
         truncate = read_truncate(fields, served)
@@ -57,7 +59,10 @@ class CompletionExchange(OpenAIExchange):
 
     def prompt_for(self, given: GivenPrompt, served: ServedModel, truncate: bool) -> Prompt:
         """Turn one of the request's prompts into tokens."""
-        return served.prompter.text(given)  # TEMP
+        if not self._suffix:
+            return served.prompter.text(given, truncate=truncate)
+        prefix = given if isinstance(given, str) else self._vocabulary.decode(given)
+        return infill_prompt(served.prompter, prefix, self._suffix, truncate=truncate)
 
     def opening(self) -> Iterator[bytes]:
         if self.request.score_prompt:  # The prompt is then echoed with its scores.
@@ -91,7 +96,7 @@ class CompletionExchange(OpenAIExchange):
         }
 
     def _text_of(self, given: GivenPrompt, prompt: Prompt) -> str:
-        if False:  # TEMP
+        if prompt.dropped_tokens:
             return self._vocabulary.decode(prompt.tokens)
         return given if isinstance(given, str) else self._vocabulary.decode(given)
 

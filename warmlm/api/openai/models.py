@@ -7,11 +7,11 @@ from warmlm.httpcore.messages import Request, Response
 
 
 async def list_models(models: ModelList, request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model(card) for card in models.cards()]})
+    return json_response({"object": "list", "data": [_model(card) for card in await models.cards()]})
 
 
 async def retrieve_model(models: ModelList, request: Request) -> Response:
-    return json_response(_model(models.named_by(request)))
+    return json_response(_model(await models.named_by(request)))
 
 
 def _model(card: ModelCard) -> JsonObject:
@@ -21,5 +21,6 @@ def _model(card: ModelCard) -> JsonObject:
         "object": "model",
         "created": card.created,
         "owned_by": "warmlm",
+        "loaded": card.loaded,
         **{name: value for name, value in known.items() if value},
     }

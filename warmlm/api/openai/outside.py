@@ -23,7 +23,7 @@ class OutsideCompletionExchange(CompletionExchange):
         super().__init__(fields, served)
 
     def prompt_for(self, given: GivenPrompt, served: ServedModel, truncate: bool) -> Prompt:
-        if not isinstance(given, str):
+        if self._suffix or not isinstance(given, str):
             return super().prompt_for(given, served, truncate)
         return served.prompter.chat(Conversation((*self._system, Message("user", given)), truncate=truncate))
 

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from warmlm.api.parse.fields import Fields
-from warmlm.api.parse.options import read_request, single, suggesting_truncation
+from warmlm.api.parse.options import read_request, suggesting_truncation
 from warmlm.chat.messages import Conversation, Json, JsonObject, Message, join_parts
 from warmlm.chat.schema import blaming
 from warmlm.errors import ContextOverflow
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.served import ServedModel
-
-__all__ = ["chat_request", "count_tokens", "read_schema", "read_variables", "single", "with_verbosity"]  # TEMP
 
 # Local models have no control for verbosity, so they are asked in words.
 _VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give thorough, detailed answers."}

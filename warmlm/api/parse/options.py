@@ -16,6 +16,7 @@ MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_MESSAGES = 20_000
 MAX_PARTS = 20_000
+TRUNCATION_HINT = 'to have it cut, send "truncate": true or start warmlm with --truncate'
 
 _MAX_WINDOW = 2**31
 _RANDOM_SEED = -1  # as llama.cpp has it
@@ -26,10 +27,11 @@ def read_request(
 ) -> GenerateRequest:
     """Read the options into a request that has no prompt yet. `defaults` replace the model's own."""
     if not served.generates:
-        raise RequestError(f"{served.name} makes embeddings, and can't write; ask a chat model", "model")
+        job = "makes embeddings" if served.embedding else "ranks documents"
+        raise RequestError(f"{served.name} {job}, and can't write; start warmlm with a chat model too", "model")
     return GenerateRequest(
         (),
-        _read_sampling(fields, served, defaults or served.defaults),
+        _read_sampling(fields, served, defaults or _defaults_for(fields, served)),
         n=fields.integer(fields.first_of("n", "n_cmpl"), 1, MAX_N) or 1,
         stop=_read_stops(fields, stop_name),
         ignore_eos=fields.flag("ignore_eos"),
@@ -57,9 +59,11 @@ def read_truncate(fields: Fields, served: ServedModel) -> bool:
     """Tell whether a prompt that is too long may be cut. The request decides, and otherwise `--truncate` does."""
     if "truncate" in fields:
         return fields.flag("truncate")
+    if isinstance(fields.get("truncation"), bool):  # as Jina's clients send it
+        return fields.flag("truncation")
     if "truncation" in fields:
         return fields.one_of("truncation", ("auto", "disabled")) == "auto"
-    return fields.get("truncate_prompt_tokens") == -1 or getattr(served, "truncate", False)  # TEMP
+    return fields.get("truncate_prompt_tokens") == -1 or served.truncate
 
 
 @contextmanager
@@ -69,8 +73,14 @@ def suggesting_truncation(truncate: bool) -> Iterator[None]:
         yield
     except ContextOverflow as overflow:
         if not truncate:
-            overflow.args = (f'{overflow}; to have it cut, send "truncate": true or start warmlm with --truncate',)
+            overflow.args = (f"{overflow}; {TRUNCATION_HINT}",)
         raise
+
+
+def _defaults_for(fields: Fields, served: ServedModel) -> Sampling:
+    """Return the sampling that fills in for a request. One that shapes its own sampling gets no cut that it lacks."""
+    shapes_its_own = any(name in fields for name in ("temperature", "top_p", "top_k", "min_p"))
+    return served.defaults if shapes_its_own else served.house_sampling or served.defaults
 
 
 def _read_sampling(fields: Fields, served: ServedModel, defaults: Sampling) -> Sampling:

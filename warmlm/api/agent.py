@@ -1,5 +1,0 @@
-"""This module has moved."""
-
-from warmlm.api.parse.conversation import single
-
-__all__ = ["single"]

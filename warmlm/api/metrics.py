@@ -1,5 +1,0 @@
-"""This module has moved."""
-
-from warmlm.api.monitor.metrics import MetricsRoute
-
-__all__ = ["MetricsRoute"]

@@ -1,0 +1,131 @@
+"""Answers POST /infill, which is llama.cpp's route for filling in the middle of a file."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from warmlm.api.exchange import Exchange, final_usage, truncation_notice
+from warmlm.api.openai.errors import error_body
+from warmlm.api.parse.field_table import refuse_unsupported
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.infill import infill_prompt
+from warmlm.api.parse.options import read_request, read_token_cap, read_truncate, single, suggesting_truncation
+from warmlm.chat.messages import JsonObject
+from warmlm.httpcore import sse
+from warmlm.httpcore.json_body import dump_json
+from warmlm.inference.events import Event, Failure, Finish, Text, Usage
+from warmlm.inference.served import ServedModel
+
+MAX_FILES = 1024
+_MAX_INDENT = 4096
+
+
+class InfillExchange(Exchange):
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
+        refuse_unsupported("infill", fields)
+        self.stream = fields.flag("stream")
+        request = single(fields, read_request(fields, served))
+        cap = read_token_cap(fields)
+        self._indent = _IndentGuard(fields.integer("n_indent", 0, _MAX_INDENT) or 0)
+        # Editors send the cursor's line as `prompt`, and the lines above it as `input_prefix`.
+        prefix = fields.required_string("input_prefix") + (fields.string("prompt") or "")
+        suffix = fields.required_string("input_suffix")
+        files = [_read_file(file) for file in fields.objects("input_extra", MAX_FILES)]
+        truncate = read_truncate(fields, served)
+        with suggesting_truncation(truncate):
+            prompt = infill_prompt(served.prompter, prefix, suffix, files, truncate=truncate)
+        self.request = replace(request, prompts=(prompt,), max_tokens=cap)
+        self._model = served.name
+        self._finish: Finish | None = None
+
+    def whole(self, events: list[Event]) -> JsonObject:
+        content = "".join(map(self._take, events))
+        return self._ending(final_usage(events), content)
+
+    def translate(self, event: Event) -> Iterator[bytes]:
+        text = self._take(event)
+        if text:
+            yield _piece(text)
+        elif isinstance(event, Usage):
+            yield sse.event(dump_json(self._ending(event, "")))
+        elif isinstance(event, Failure):
+            yield sse.event(dump_json(error_body(event.error)))
+
+    def heartbeat(self) -> bytes:
+        return _piece("")
+
+    def _take(self, event: Event) -> str:
+        """Note an event, and return the text that it adds to the reply."""
+        if isinstance(event, Finish):
+            self._finish = event
+        return self._indent.feed(event.text) if isinstance(event, Text) else ""
+
+    def _ending(self, usage: Usage, content: str) -> JsonObject:
+        assert self._finish
+        word = self._finish.stop if self._finish.stop in self.request.stop else None
+        if self._indent.has_ended or self._finish.reason == "length":
+            stop_type = "limit"
+        else:
+            stop_type = "word" if word else "eos"
+        return {
+            "index": 0,
+            "content": content,
+            "stop": True,
+            "stop_type": stop_type,
+            "stopping_word": word if stop_type == "word" else "",
+            "model": self._model,
+            "tokens_evaluated": usage.prompt_tokens,
+            "tokens_cached": usage.cached_tokens,
+            "tokens_predicted": usage.completion_tokens,
+            "truncated": bool(truncation_notice(self.request)),
+            "timings": _timings(usage),
+        }
+
+
+class _IndentGuard:
+    """Ends the text at the first line that is indented less than `n_indent`, where the cursor's block ends."""
+
+    def __init__(self, least: int) -> None:
+        self._shallow_line = re.compile(rf"\n[ \t]{{0,{least - 1}}}(?=[^ \t\r\n])") if least else None
+        self._tail_length = least
+        self._tail = ""  # the end of the text so far, in which a match may have begun
+        self.has_ended = False
+
+    def feed(self, text: str) -> str:
+        """Return the part of the next piece of text that belongs to the reply."""
+        if self._shallow_line is None:
+            return text
+        if self.has_ended:
+            return ""
+        seen = self._tail + text
+        match = self._shallow_line.search(seen)
+        if match:
+            self.has_ended = True
+            return seen[len(self._tail) : match.end()]
+        self._tail = seen[-self._tail_length :]
+        return text
+
+
+def _read_file(file: Fields) -> tuple[str, str]:
+    return file.string("filename") or "", file.required_string("text")
+
+
+def _piece(text: str) -> bytes:
+    return sse.event(dump_json({"index": 0, "content": text, "stop": False}))
+
+
+def _timings(usage: Usage) -> JsonObject:
+    prefilled = usage.prompt_tokens - usage.cached_tokens
+    return {
+        "cache_n": usage.cached_tokens,
+        "prompt_n": prefilled,
+        "prompt_ms": _milliseconds(prefilled, usage.prefill_tps),
+        "prompt_per_second": usage.prefill_tps,
+        "predicted_n": usage.completion_tokens,
+        "predicted_ms": _milliseconds(usage.completion_tokens, usage.decode_tps),
+        "predicted_per_second": usage.decode_tps,
+    }
+
+
+def _milliseconds(tokens: int, per_second: float) -> float:
+    return round(1000 * tokens / per_second, 1) if per_second else 0.0

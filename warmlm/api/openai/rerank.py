@@ -1,0 +1,82 @@
+"""Answers POST /v1/rerank, in the shape that Cohere's and Jina's clients share."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from warmlm.api.exchange import final_usage, new_id, truncation_notice
+from warmlm.api.parse.encoder_input import fit_input
+from warmlm.api.parse.field_table import refuse_unsupported
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.options import read_truncate
+from warmlm.chat.messages import Json, JsonObject
+from warmlm.errors import RequestError
+from warmlm.inference.events import Event, Score
+from warmlm.inference.request import ScoreRequest
+from warmlm.inference.served import ServedModel
+
+if TYPE_CHECKING:
+    from warmlm.models.rerank import RerankRecipe
+
+MAX_DOCUMENTS = 2048
+_MOST_CHARACTERS_A_TOKEN = 64
+
+
+class RerankExchange:
+    """One request to score documents against a query, and its reply."""
+
+    def __init__(self, fields: Fields, served: ServedModel) -> None:
+        recipe = served.reranking
+        if not recipe:
+            raise RequestError(f"{served.name} is not a reranker; start warmlm with --rerank-model", "model")
+        refuse_unsupported("rerank", fields)
+        self._name = served.name
+        self._top_n = fields.integer("top_n", 1)
+        self._returns_documents = fields.flag("return_documents")
+        document_limit = fields.integer("max_tokens_per_doc", 1)
+        truncate = read_truncate(fields, served) or document_limit is not None
+        query = fields.required_string("query")
+        documents = fields.members("documents", MAX_DOCUMENTS)
+        if not documents.values:
+            fields.invalid("documents", "a list of at least one document")
+        self._texts = [_read_document(documents, name) for name in documents.values]
+
+        prompts = []
+        for name, text in zip(documents.values, self._texts, strict=True):
+            start = _start_of(text, document_limit, recipe) if document_limit else text
+            prompts.append(fit_input(name, partial(recipe.tokens_of, query, start, name), truncate))
+        self.request = ScoreRequest(tuple(prompts))
+
+    def whole(self, events: list[Event]) -> JsonObject:
+        scores = [event for event in events if isinstance(event, Score)]
+        scores.sort(key=lambda score: (-score.value, score.choice))
+        tokens = final_usage(events).prompt_tokens
+        return {
+            "id": new_id("rerank-"),
+            "object": "list",
+            "model": self._name,
+            "results": [self._result(score) for score in scores[: self._top_n]],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+            **truncation_notice(self.request),
+        }
+
+    def _result(self, score: Score) -> JsonObject:
+        result: dict[str, Json] = {"index": score.choice, "relevance_score": score.value}
+        if self._returns_documents:
+            result["document"] = {"text": self._texts[score.choice]}
+        if self.request.prompts[score.choice].dropped_tokens:
+            result["truncated"] = True
+        return result
+
+
+def _read_document(documents: Fields, name: str) -> str:
+    if isinstance(documents.get(name), dict):
+        return documents.object(name).required_string("text")
+    return documents.required_string(name)
+
+
+def _start_of(text: str, limit: int, recipe: "RerankRecipe") -> str:
+    """Return the text of a document's first `limit` tokens."""
+    if limit >= recipe.maximum:
+        return text
+    tokens = recipe.vocabulary.encode(text[: limit * _MOST_CHARACTERS_A_TOKEN])
+    return recipe.vocabulary.decode(tokens[:limit]) if len(tokens) > limit else text

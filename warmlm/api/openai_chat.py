@@ -1,5 +1,0 @@
-"""This module has moved."""
-
-from warmlm.api.openai.chat import ChatExchange
-
-__all__ = ["ChatExchange"]

@@ -1,5 +1,0 @@
-"""This module has moved."""
-
-from warmlm.api.openai.completions import CompletionExchange
-
-__all__ = ["CompletionExchange"]

@@ -1,5 +1,0 @@
-"""This module has moved."""
-
-
-def Status(catalog, settings):
-    return settings
