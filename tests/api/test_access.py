@@ -87,3 +87,17 @@ def test_off_loopback_our_own_page_is_allowed_unless_its_name_could_be_a_strange
 def test_the_pages_files_need_no_key_and_metrics_do(guarded):
     paths = ("/", "/page/chat.js", "/page/../metrics", "/page/%2e%2e/cli.py", "/metrics")
     assert [guarded.send("GET", path).status for path in paths] == [200, 200, 404, 404, 401]
+
+
+def test_each_refusal_is_logged_on_one_line_with_its_route_status_and_reason(tiny, caplog):
+    with in_process(tiny(), start=False, api_key="secret") as own:
+        own.send("GET", "/v1/models", headers={"Authorization": "Bearer wrong"})
+        own.send("GET", "/a%0Aforged%1B", headers={"Authorization": "Bearer secret"})
+    unauthorised, unknown = [record.getMessage() for record in caplog.records if record.name == "warmlm"]
+    assert unauthorised.startswith("GET /v1/models got 401: ") and "wrong" not in unauthorised
+    assert unknown == r"GET /a\nforged\x1b got 404: there is no route /a\nforged\x1b"
+
+
+def test_a_bad_request_is_logged_with_its_reason(client, caplog):
+    client.chat(400, top_p=7)
+    assert "POST /v1/chat/completions got 400: top_p must be a number from 0 to 1, got 7" in caplog.text

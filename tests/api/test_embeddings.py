@@ -130,3 +130,21 @@ def test_alone_it_pools_as_its_files_say_refuses_chat_and_comes_back_from_idling
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
     with pytest.raises(StartupError, match="Dense"), in_process(folder):
         pass
+
+
+def test_token_ids_give_the_vector_of_their_text(client):
+    text = TEXTS[0]
+    bare = client.catalog.embedder.embedding.vocabulary.encode(text)
+    framed = client.catalog.embedder.embedding.tokens_of(text, "input")
+    expected = vectors(client, text)[0]
+    for vector in (*vectors(client, [bare, framed]), *vectors(client, framed)):
+        assert vector == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_long_input_is_cut_on_request_and_the_reply_says_which(client):
+    texts = ["fine", "word " * 400]
+    assert "--truncate" in client.post("/v1/embeddings", 400, input=texts)["error"]["message"]
+    reply = client.post("/v1/embeddings", input=texts, truncate=True)
+    assert [entry.get("truncated") for entry in reply["data"]] == [None, True]
+    assert reply["truncated"]["tokens"] == 402 - 256
+    assert reply["data"][1]["embedding"] == pytest.approx(vectors(client, "word " * 254)[0], abs=1e-6)

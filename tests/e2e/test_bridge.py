@@ -12,8 +12,10 @@ COMMAND = [sys.executable, "-m", "warmlm", "bridge"]
 
 
 class Bridge(subprocess.Popen):
-    def __init__(self, **environment):
-        super().__init__(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment)
+    def __init__(self, *flags, **environment):
+        super().__init__(
+            [*COMMAND, *flags], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment
+        )
         assert self.read() == {"id": "__init__", "result": {"ready": True, "pid": self.pid}}
 
     def write(self, data):
@@ -82,6 +84,41 @@ def test_generate(bridge):
         == 3
     )
     assert "image" in bridge.call("generate", prompt="Hello", image=["a.png"])
+
+
+def test_mlx_lms_meanings_of_the_options(bridge):
+    def text(**options):
+        return bridge.call("generate", prompt="abcdefghij" * 8, max_tokens=60, ignore_eos=True, **options)["text"]
+
+    assert text(repetition_penalty=0) == text() == text(max_kv_size=4)
+    penalised = text(repetition_penalty=9)
+    assert penalised == text(repetition_penalty=9, repetition_context_size=20)
+    assert penalised != text(repetition_penalty=9, repetition_context_size=0)
+    endless = bridge.call("generate", prompt="x" * 3700, max_tokens=-1, ignore_eos=True)
+    assert endless["generation_tokens"] == 4096 - 3700
+
+
+def test_the_flag_lets_a_reply_run_past_max_kv_size(tiny):
+    with Bridge("--ignore-max-kv-size") as own:
+        own.call("load", model=str(tiny()))
+        result = own.call("generate", prompt="Hello", max_kv_size=8, max_tokens=9, ignore_eos=True)
+    assert result["generation_tokens"] == 9
+
+
+def test_apply_chat_template_takes_the_arguments_of_transformers(bridge):
+    def apply(**arguments):
+        return bridge.call("apply_chat_template", messages=messages, **arguments)
+
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel"}]
+    assert apply()["text"].endswith("Hel<|im_end|>\n<|im_start|>assistant\n")
+    assert apply(continue_final_message=True, tokenize=False, return_dict=False)["text"].endswith("assistant\nHel")
+    assert "add_generation_prompt" in apply(continue_final_message=True, add_generation_prompt=True)
+    own = "{% for m in messages %}{{ m.content }}{% endfor %}{{ documents[0].text if documents }}{{ mark }}"
+    assert apply(chat_template=own, documents=[{"text": "doc"}], mark="!") == {"text": "HiHeldoc!"}
+    assert "template" in apply(chat_template="{% if")
+    tokens = bridge.call("tokenize", text=apply()["text"])["tokens"]
+    assert apply(tokenize=True)["tokens"] == tokens
+    assert apply(tokenize=True, truncation=True, max_length=3)["tokens"] == tokens[:3]
 
 
 def test_generations_run_together_and_can_be_cancelled_in_prefill_too(bridge):

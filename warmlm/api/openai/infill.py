@@ -63,10 +63,9 @@ class InfillExchange(Exchange):
     def _ending(self, usage: Usage, content: str) -> JsonObject:
         assert self._finish
         word = self._finish.stop if self._finish.stop in self.request.stop else None
+        stop_type = "word" if word else "eos"
         if self._indent.has_ended or self._finish.reason == "length":
             stop_type = "limit"
-        else:
-            stop_type = "word" if word else "eos"
         return {
             "index": 0,
             "content": content,

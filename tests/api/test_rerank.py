@@ -1,0 +1,54 @@
+import pytest
+from support.servers import in_process
+
+MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+PATH = "/v1/rerank"
+QUERY = "How many people live in Berlin?"
+DOCUMENTS = ["Cats sleep a lot.", "Berlin has a population of 3.5 million people.", "Berlin is known for its museums."]
+
+
+@pytest.fixture(scope="module")
+def ranker():
+    with in_process(MODEL, rerank_model=MODEL) as client:
+        yield client
+
+
+def test_documents_come_back_best_first_with_their_indexes(ranker):
+    results = ranker.post(PATH, query=QUERY, documents=DOCUMENTS)["results"]
+    assert [result["index"] for result in results] == [1, 2, 0]
+    assert results[0].keys() == {"index", "relevance_score"}
+    objects = [{"text": text} for text in DOCUMENTS]
+    best = ranker.post("/v2/rerank", query=QUERY, documents=objects, top_n=1, return_documents=True)["results"]
+    assert best == [results[0] | {"document": objects[1]}]
+
+
+def test_a_long_document_is_refused_with_the_remedy_or_cut_with_a_notice(ranker):
+    ask = {"query": QUERY, "documents": [DOCUMENTS[1], "word " * 600]}
+    error = ranker.post(PATH, 400, **ask)["error"]
+    assert error["param"] == "documents[1]" and "--truncate" in error["message"]
+    results = ranker.post(PATH, **ask, truncate=True)["results"]
+    assert [result.get("truncated") for result in results] == [None, True]
+    assert ranker.post(PATH, **ask, max_tokens_per_doc=4)["usage"]["total_tokens"] == 2 * (7 + 4 + 3)
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"query": None}, "query"),
+        ({"documents": []}, "documents"),
+        ({"documents": "a"}, "documents"),
+        ({"documents": ["a"] * 2049}, "documents"),
+        ({"documents": ["a", 1]}, "documents[1]"),
+        ({"documents": [{"title": "a"}]}, "documents[0].text"),
+        ({"top_n": 0}, "top_n"),
+        ({"rank_fields": ["title"]}, "rank_fields"),
+    ],
+)
+def test_bad_input_names_its_parameter(ranker, body, param):
+    assert ranker.post(PATH, 400, **{"query": "a", "documents": ["b"], **body})["error"]["param"] == param
+
+
+def test_each_kind_of_model_refuses_the_others_job(ranker, client):
+    assert "--rerank-model" in client.post(PATH, 400, query="a", documents=["b"])["error"]["message"]
+    assert "ranks documents" in ranker.chat(400)["error"]["message"]
+    assert ranker.get("/v1/models")["data"][0]["capabilities"] == ["rerank"]
