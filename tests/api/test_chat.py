@@ -72,7 +72,7 @@ def test_n_choices_each_finish_once_and_usage_comes_last(client):
         ({"messages": "Hi"}, "messages"),
         ({"messages": [None]}, "messages[0]"),
         ({"messages": [{"role": ["user"]}]}, "messages[0].role"),
-        ({"messages": [user([{"type": "image_url"}])]}, "messages[0].content[0].type"),
+        ({"messages": [user([{"type": "hologram"}])]}, "messages[0].content[0].type"),
         ({"typical_p": 0.5}, "typical_p"),
         ({"steps": 8}, "steps"),
         ({"tool_choice": "required"}, "tool_choice"),

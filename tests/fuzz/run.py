@@ -19,7 +19,7 @@ from fuzz.targets import TARGETS, lines_of
 
 import warmlm
 
-_WATCHED = ("warmlm.api", "warmlm.chat", "warmlm.httpcore", "warmlm.inference.sampling.grammar", "mlx_lm.tool_parsers")
+_WATCHED = ("warmlm.api", "warmlm.chat", "warmlm.httpcore", "warmlm.inference.sampling.grammar")
 _SOURCE = "".join(path.read_text() for part in ("api", "chat") for path in Path(warmlm.__path__[0], part).glob("*.py"))
 WORDS = sorted({*re.findall(r'"([\w$<|>/.-]{1,30})"', _SOURCE), "$defs", "items", "pattern", "minimum", "maxLength"})
 ODD = [None, True, False, 0, 1, -1, 2, 0.5, 1e-320, 1e308, 2**31, 2**63, 10**400, 49279, [], {}, [[]], [None], [{}]]

@@ -27,6 +27,7 @@ from warmlm.api.openai.responses.exchange import ResponseExchange
 from warmlm.api.openai.responses.store import ResponseStore
 from warmlm.api.parse.fields import Fields
 from warmlm.api.recall import CallMemory
+from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.messages import ToolCall
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import dump_json, read_object
@@ -91,14 +92,9 @@ class Http(Target):
 
 class Splitter(Target):
     seeds = tuple(
-        bytes([index, 0, 3]) + f"<think>a</think>b{form.start}{body}{form.end}c".encode()
+        bytes([index, 0, 3])
+        + f"<think>a</think>b{write_calls(form, [ToolCall('c', 'f', {'n': 1, 's': 'a'})])}c".encode()
         for index, form in enumerate(FORMATS.values())
-        for body in (
-            '{"n": 1.0, "s": "a"}'.join(form.around).replace("NAME", "f"),
-            "<function=f><parameter=n>1</parameter></function>",
-            "f<arg_key>n</arg_key><arg_value>1</arg_value>",
-            "[f(n=1, s='a')]",
-        )
     )
 
     def __call__(self, data):

@@ -55,7 +55,9 @@ class CompletionExchange(OpenAIExchange):
             score_prompt=echo and top_logprobs is not None,
         )
         self._echoes = [self._text_of(*pair) if echo else "" for pair in zip(given, prompts, strict=True)]
-        self._offsets = [0] * self.request.choices  # in characters, of each choice's next token
+        # Where each choice's next token starts in its text, in characters.
+        starts = [self._start_offset(*pair) for pair in zip(prompts, self._echoes, strict=True)]
+        self._offsets = [start for start in starts for _ in range(request.n)]
 
     def prompt_for(self, given: GivenPrompt, served: ServedModel, truncate: bool) -> Prompt:
         """Turn one of the request's prompts into tokens."""
@@ -100,6 +102,15 @@ class CompletionExchange(OpenAIExchange):
             return self._vocabulary.decode(prompt.tokens)
         return given if isinstance(given, str) else self._vocabulary.decode(given)
 
+    def _start_offset(self, prompt: Prompt, echo: str) -> int:
+        """Return the offset of a prompt's first token.
+
+        It is negative if the tokenizer put something before the text: a start token, or SentencePiece's space.
+        """
+        if not self.request.score_prompt:
+            return 0
+        return min(0, len(echo) - sum(map(self._characters_in, prompt.tokens)))
+
     def _echo(self, choice: int) -> str:
         return self._echoes[choice // self.request.n]
 
@@ -116,11 +127,19 @@ class CompletionExchange(OpenAIExchange):
             if isinstance(event, PromptScores | Text):
                 tokens += [logprob.token for logprob in event.logprobs]
                 scores += event.logprobs
+        labels = []
+        offsets = []
+        for token in tokens:
+            offset = self._offsets[choice]
+            label = self._vocabulary.label_of(token)
+            labels.append(label.removeprefix(" ") if offset == -1 else label)
+            offsets.append(max(0, offset))
+            self._offsets[choice] += self._characters_in(token)
         return {
-            "tokens": [self._vocabulary.label_of(token) for token in tokens],
+            "tokens": labels,
             "token_logprobs": [score.value if score else None for score in scores],
             "top_logprobs": LazyList(scores, self._alternatives),
-            "text_offset": [self._advance_offset(choice, token) for token in tokens],
+            "text_offset": offsets,
         }
 
     def _alternatives(self, score: Logprob | None) -> JsonObject | None:
@@ -129,12 +148,9 @@ class CompletionExchange(OpenAIExchange):
         pairs = (*score.top, (score.token, score.value))
         return {self._vocabulary.label_of(token): value for token, value in pairs}
 
-    def _advance_offset(self, choice: int, token: int) -> int:
-        """Return the offset at which a choice's next token starts, and move past it."""
-        offset = self._offsets[choice]
-        # Each character is counted at its first byte. In UTF-8, the other bytes start with the bits 10.
-        self._offsets[choice] += sum(byte >> 6 != 0b10 for byte in self._vocabulary.bytes_of(token))
-        return offset
+    def _characters_in(self, token: int) -> int:
+        """Count the characters that begin in a token. In UTF-8, a byte that starts with the bits 10 begins none."""
+        return sum(byte >> 6 != 0b10 for byte in self._vocabulary.bytes_of(token))
 
 
 def _read_prompts(fields: Fields, token_count: int, limit: int) -> list[GivenPrompt]:

@@ -193,8 +193,8 @@ _RESPONSES = merged(
 )
 
 _MESSAGES_BLOCKS = merged(
-    honoured("=text =image =document =search_result text title context source content"),
-    honoured_whole("source=base64 source=url source=file source=text source=content"),
+    honoured("=text =image =document =search_result text title context source"),
+    honoured_whole("content source=base64 source=url source=file source=text source=content"),
     harmless("citations", "the text reaches the model, and its reply cites nothing"),
     harmless("transformations", "an image is always scaled to what the model takes"),
 )
@@ -248,7 +248,8 @@ _MESSAGES = merged(
     under(
         "messages.content",
         _MESSAGES_BLOCKS,
-        honoured("=thinking =tool_use =tool_result thinking signature id name input tool_use_id is_error status"),
+        honoured("=thinking =tool_use =tool_result thinking signature id name input"),
+        honoured("tool_use_id content is_error status"),
         honoured_whole("=tool_addition =tool_removal =compaction =container_upload =server_tool_use =mcp_tool_use"),
         honoured_whole("=web_search_tool_result =web_fetch_tool_result =advisor_tool_result =mcp_tool_result"),
         honoured_whole("=code_execution_tool_result =bash_code_execution_tool_result =tool_search_tool_result"),
