@@ -10,10 +10,10 @@ from warmlm.api.anthropic.errors import error_body
 from warmlm.api.anthropic.input import read_conversation
 from warmlm.api.anthropic.threads import Threads
 from warmlm.api.exchange import Exchange, new_id, truncation_notice
-from warmlm.api.parse.conversation import chat_request, count_tokens
+from warmlm.api.parse.conversation import chat_request, count_tokens, single
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
-from warmlm.api.parse.options import read_truncate, single
+from warmlm.api.parse.options import read_truncate
 from warmlm.api.recall import CallMemory
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.httpcore import sse

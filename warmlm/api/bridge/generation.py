@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from warmlm import machine
 from warmlm.api.bridge.session import Session
 from warmlm.api.exchange import truncation_notice
+from warmlm.api.parse.conversation import single
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import MAX_IMAGES, ImageReader
-from warmlm.api.parse.options import read_request, read_truncate, single
+from warmlm.api.parse.options import read_request, read_truncate
 from warmlm.chat.messages import Image, JsonObject
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage
 from warmlm.inference.request import GenerateRequest, Sampling

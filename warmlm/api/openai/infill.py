@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from warmlm.api.exchange import Exchange, final_usage, truncation_notice
 from warmlm.api.openai.errors import error_body
+from warmlm.api.parse.conversation import single
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.infill import infill_prompt
-from warmlm.api.parse.options import read_request, read_token_cap, read_truncate, single, suggesting_truncation
+from warmlm.api.parse.options import read_request, read_token_cap, read_truncate, suggesting_truncation
 from warmlm.chat.messages import JsonObject
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json

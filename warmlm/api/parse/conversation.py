@@ -63,6 +63,13 @@ def chat_request(
     return replace(request, prompts=(prompt,), constraint=constraint)
 
 
+def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:
+    """Refuse a request for several choices, where the reply has room for one."""
+    if request.n > 1:
+        fields.refuse("n", "must be 1 here, since a reply in this dialect has one choice")
+    return request
+
+
 def count_tokens(served: ServedModel, conversation: Conversation) -> int:
     """Count a conversation's tokens, even if they don't fit: agents ask in order to find that out."""
     try:

@@ -39,13 +39,6 @@ def read_request(
     )
 
 
-def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:
-    """Refuse a request for several choices, where the reply has room for one."""
-    if request.n > 1:
-        fields.refuse("n", "must be 1 here, since a reply in this dialect has one choice")
-    return request
-
-
 def read_token_cap(fields: Fields, default: int | None = None) -> int | None:
     """Read the most tokens of a reply, in OpenAI's or llama.cpp's spelling. None, written as -1, is no cap."""
     name = fields.first_of("max_completion_tokens", "max_tokens", "n_predict")

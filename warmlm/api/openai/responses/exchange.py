@@ -12,10 +12,10 @@ from warmlm.api.openai.responses.input import read_conversation, read_history
 from warmlm.api.openai.responses.output import Output, StreamEvents
 from warmlm.api.openai.responses.store import ResponseStore, Stored, with_id
 from warmlm.api.openai.responses.tools import Toolbox
-from warmlm.api.parse.conversation import chat_request, count_tokens
+from warmlm.api.parse.conversation import chat_request, count_tokens, single
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
-from warmlm.api.parse.options import MAX_TOP_LOGPROBS, read_truncate, single
+from warmlm.api.parse.options import MAX_TOP_LOGPROBS, read_truncate
 from warmlm.api.recall import CallMemory
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import ContextOverflow
