@@ -230,6 +230,13 @@ def test_clear_takes_only_our_files(tmp_path):
     assert [each.exists() for each in (path, *others)] == [False, True, True]
 
 
+def test_packed_weights_are_listed_and_cleared_unless_weights_are_kept(tmp_path):
+    (tmp_path / "packed").mkdir()
+    (tmp_path / "packed" / f"{'0' * 32}.packed").write_bytes(b"12345")
+    assert [(each.model, each.nbytes) for each in folder.summarise(tmp_path)] == [("packed weights", 5)]
+    assert (folder.clear(tmp_path, weights=False), folder.clear(tmp_path), folder.summarise(tmp_path)) == (0, 5, [])
+
+
 def test_reading_the_index_takes_work_in_proportion_to_the_files(tmp_path):
     def calls_to_open(turns):
         root, tokens = tmp_path / str(turns), [index * index % 251 for index in range(2 * turns)]

@@ -15,6 +15,8 @@ UPGRADED = "upgraded"  # an empty file in a model's folder, which has taken over
 
 _QUANTIZED = "quantized"
 _QUANTIZED_FOLDER = re.compile(r"[0-9a-f]{32}-q[0-9](\.\w+)?")  # with a suffix while it is being written
+_PACKED = "packed"  # weights in the CPU kernels' own layout, which are mapped into memory
+_PACKED_FILE = re.compile(r"[0-9a-f]{32}\.packed")
 _MODEL_FOLDER = re.compile(r"kv[0-9]+-[0-9a-f]{16}")
 _FILE = re.compile(rf"[0-9]{{7,}}-[0-9a-f]{{32}}\{files.SUFFIX}|tmp\w+\{files.UNFINISHED_SUFFIX}")
 
@@ -29,7 +31,7 @@ class Listed:
 @dataclass(frozen=True)
 class Summary:
     model: str
-    folder: Path
+    folder: Path  # or the one file, for packed weights
     tokens: int
     nbytes: int
     used: float
@@ -81,11 +83,11 @@ def summarise(root: Path) -> list[Summary]:
         tokens = sum(len(header.tokens) for header in headers if header.tokens != [SNAPSHOT])
         nbytes = sum(file.nbytes for file in listed)
         summaries.append(Summary(model, folder, tokens, nbytes, max(file.used for file in listed)))
-    return summaries + _quantized(root)
+    return summaries + _quantized(root) + _packed(root)
 
 
 def clear(root: Path, *, weights: bool = True) -> int:
-    """Delete all cached KV and, with `weights`, the quantised weights. Return the bytes freed.
+    """Delete all cached KV and, with `weights`, the quantised and packed weights. Return the bytes freed.
 
     A running server only sees misses.
     """
@@ -93,6 +95,9 @@ def clear(root: Path, *, weights: bool = True) -> int:
     for copy in _quantized(root) if weights else ():
         shutil.rmtree(copy.folder)
         freed += copy.nbytes
+    for packed in _packed(root) if weights else ():
+        packed.folder.unlink(missing_ok=True)  # a server that has mapped it goes on reading it
+        freed += packed.nbytes
     return freed + sum(map(delete_files, model_folders(root) + model_folders(root / DRAFTS)))
 
 
@@ -114,6 +119,16 @@ def _quantized(root: Path) -> list[Summary]:
             if _QUANTIZED_FOLDER.fullmatch(folder.name):
                 nbytes = sum(path.stat().st_size for path in _entries(folder))
                 summaries.append(Summary("quantised weights", folder, 0, nbytes, folder.stat().st_mtime))
+    return summaries
+
+
+def _packed(root: Path) -> list[Summary]:
+    summaries = []
+    for path in _entries(root / _PACKED):
+        with suppress(OSError):
+            if _PACKED_FILE.fullmatch(path.name):
+                status = path.stat()
+                summaries.append(Summary("packed weights", path, 0, status.st_size, status.st_mtime))
     return summaries
 
 

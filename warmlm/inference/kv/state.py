@@ -7,7 +7,6 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache, make_prompt_cache
 
-from warmlm.inference.kv.arrays import arrays_in as arrays_in
 from warmlm.inference.kv.attention import KVLayer, LayerShape
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.layer import LayerCache, StateCache

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import mlx.core as mx
+
 from warmlm.cache.disk import DiskCache
 from warmlm.cache.prefix_cache import Hit, PrefixCache
 from warmlm.cache.rows import MemorySegment
 from warmlm.cache.tree import shared_length
 from warmlm.inference.kv.identity import Identity
+from warmlm.inference.kv.source import KVSource
 from warmlm.inference.kv.state import SequenceCache
 from warmlm.inference.kv.transfer import Export, import_rows, import_snapshots
 from warmlm.inference.kv.upgrade import Upgrade
-from warmlm.inference.runners.base import Runner
 
 # A copy starts behind the pass that is in flight. It is done once the pass after that has been waited for.
 _POLLS_UNTIL_COPIED = 3
@@ -41,7 +43,7 @@ class KVStore:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: KVSource,
         cache: PrefixCache,
         identity: Identity | None,
         model: str,
@@ -157,7 +159,7 @@ class KVStore:
             return
         if state.is_stacked:
             state.unstack()
-            self._runner.launch([], state.arrays())  # or the copy, never computed, would keep the whole stack alive
+            mx.async_eval(state.arrays())  # or the copy, never computed, would keep the whole stack alive
         self._spare = _Spare(tokens[: state.length], state, state.nbytes)
         self._share_memory()
 

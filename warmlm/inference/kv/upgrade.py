@@ -21,9 +21,9 @@ from warmlm.cache.outdated import OldFile, OutdatedFolder, Siblings, find_outdat
 from warmlm.cache.prefix_cache import Hit, PrefixCache
 from warmlm.cache.rows import Rows
 from warmlm.inference.kv.arrays import from_bytes
+from warmlm.inference.kv.source import KVSource
 from warmlm.inference.kv.state import SequenceCache
 from warmlm.inference.kv.transfer import Export
-from warmlm.inference.runners.base import Runner, Span
 
 log = logging.getLogger("warmlm")
 
@@ -50,7 +50,9 @@ class _Store(Protocol):
 class Upgrade:
     """Moves the conversations of outdated folders into `store`, a step at a time, and then deletes those folders."""
 
-    def __init__(self, runner: Runner, store: _Store, disk: DiskCache, longest: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, runner: KVSource, store: _Store, disk: DiskCache, longest: int, wake: Callable[[], None]
+    ) -> None:
         """It computes no sequence past `longest` tokens. `wake` is called when a wait for the disk is over."""
         self._runner = runner
         self._store = store
@@ -157,7 +159,7 @@ class Upgrade:
             return _SAME_CHECKPOINT
         state = yield from self._advance(before)
         mark = state.mark()
-        self._forward(state, tokens)
+        self._runner.prefill(state, tokens)
         export = Export(state)
         computed = export.rows(len(before), state.length)
         export.finish()
@@ -179,18 +181,13 @@ class Upgrade:
             self._tokens = tokens[: hit.length]
         state = self._state
         while state.length < len(tokens):
-            self._forward(state, tokens[state.length : state.length + _PASS_TOKENS])
+            self._runner.prefill(state, tokens[state.length : state.length + _PASS_TOKENS])
             self._tokens = tokens[: state.length]
             yield True
         return state
 
-    def _forward(self, state: SequenceCache, tokens: list[int]) -> None:
-        spans = [Span(state, tokens, 0)]
-        self._runner.run(spans)
-        self._runner.wait(self._runner.launch(spans, []))
-
     def _computable(self, tokens: list[int]) -> list[int]:
-        """Cut `tokens` at the longest sequence that fits, and at the first image, whose pixels were never stored."""
+        """Cut `tokens` at the longest sequence that fits, and at the first id of an image or an adapter."""
         ids = np.array(tokens[: self._longest], np.int64)
         unknown = np.flatnonzero((ids < 0) | (ids >= self._runner.width))
         return tokens[: unknown[0] if unknown.size else ids.size]

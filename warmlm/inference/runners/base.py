@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from warmlm.inference.kv.arrays import Array as Array
 from warmlm.inference.kv.footprint import Footprint
-from warmlm.inference.kv.state import Layout, SequenceCache
+from warmlm.inference.kv.source import KVSource
+from warmlm.inference.kv.state import SequenceCache
 
 RunnerKind = Literal["plan", "graph", "remote"]
 
@@ -32,19 +33,12 @@ class Span:
     adapter: int = 0  # the number of its LoRA adapter, or 0 for none
 
 
-class Runner(Protocol):
+class Runner(KVSource, Protocol):
     """Computes forward passes. A runner that computes inside `run` inherits `launch` and `wait` from here."""
 
     kind: RunnerKind
-    layout: Layout
-    width: int  # of the logits
     max_rows: int  # the most tokens that a pass should have
-    lazy: bool = False  # whether logits are MLX's arrays, not yet computed, or numpy's
     xp: ModuleType = np  # the module of the logits' type
-    free_bytes: int = 0  # memory that nothing else needs for now, which the runner may use to pad a batch
-
-    def new_state(self) -> SequenceCache:
-        """Return the caches for a new sequence."""
 
     def run(self, spans: list[Span]) -> Sequence[Array]:
         """Advance each span's state, and return its logits as [wanted, width]. If `lazy`, `launch` must follow."""
@@ -56,6 +50,11 @@ class Runner(Protocol):
     def wait(self, launched: list[Array]) -> None:
         """Block until a launched pass is done."""
         return
+
+    def prefill(self, state: SequenceCache, tokens: list[int]) -> None:
+        spans = [Span(state, tokens, 0)]
+        self.run(spans)
+        self.wait(self.launch(spans, []))
 
 
 class LocalRunner(Runner, Protocol):

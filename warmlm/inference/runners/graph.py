@@ -14,9 +14,9 @@ from warmlm.inference.kv.arrays import Array, arrays_in
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.state import Layout, SequenceCache, find_layout
 from warmlm.inference.runners.base import LocalRunner, RunnerKind, Span
-from warmlm.inference.runners.batching import with_stand_ins
 from warmlm.inference.runners.grouping import Batching
 from warmlm.inference.runners.passes import Pass, ragged_pass, single_pass, stacked_pass
+from warmlm.inference.runners.ragged import with_stand_ins
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import Backend
 from warmlm.kernels.layers import repack
@@ -108,7 +108,7 @@ class GraphRunner(LocalRunner):
             short = [span for span in tails if self._may_share(span)]
             groups = self.batching.group(short, self.free_bytes)
             groups += [(single_pass, [span]) for span in tails if span.wanted and not self._may_share(span)]
-            logits = {}
+            logits: dict[SequenceCache, mx.array] = {}
             for build, members in groups:
                 logits.update(zip((span.state for span in members), build(self.model, members), strict=True))
             return [logits[span.state] if span.wanted else mx.zeros((0, self.width)) for span in spans]
@@ -144,7 +144,10 @@ class GraphRunner(LocalRunner):
         return is_plain and span.wanted > 0 and len(span.tokens) <= SHARED_TOKENS
 
     def _read_weights(self, between_steps: Callable[[], None]) -> int:
-        packed_bytes = 0 if self.lazy else repack(self.model, self.backend.tier, self._rehearse, between_steps)
+        tier = self.backend.tier
+        packed_bytes = (
+            0 if self.lazy else repack(self.model, tier, self._rehearse, between_steps, self.backend.weights_key)
+        )
         weights = arrays_in(self.model.parameters())
         for weight in weights:
             mx.eval(weight)

@@ -10,7 +10,6 @@ from itertools import accumulate, pairwise
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from mlx_lm.models.cache import ArraysCache
 from numpy.typing import NDArray
 
 from warmlm.inference.kv.arrays import Part, join
@@ -18,36 +17,11 @@ from warmlm.inference.kv.recurrent import RecurrentLayer, close_states, open_sta
 from warmlm.inference.kv.stack import is_one_stack, stack_layers
 from warmlm.inference.kv.state import caches_with
 from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.batching import RaggedLayer
+from warmlm.inference.runners.ragged import RaggedLayer
 from warmlm.models.adapters import selecting
 
 # Takes the model and the spans. Advances their states, and returns the wanted logits of each.
 Pass = Callable[[nn.Module, list[Span]], list[mx.array]]
-
-
-class _PaddedStates(ArraysCache):
-    """A recurrent layer's cache in a pass whose rows are padded. It notes whether the model asks where they end."""
-
-    def __init__(self, cache: ArraysCache, lengths: list[int]) -> None:
-        super().__init__(len(cache.cache))
-        self.cache = cache.cache
-        self.asked = False
-        self._lengths = mx.array(lengths)
-
-    @property
-    def lengths(self) -> mx.array:
-        self.asked = True
-        return self._lengths
-
-    @lengths.setter
-    def lengths(self, lengths: mx.array) -> None:
-        """Ignore the count that mlx-lm keeps for a later pass, since this cache lasts for one."""
-
-    def advance(self, count: int) -> None:
-        """Do nothing, for the same reason."""
-
-    def make_mask(self, count: int) -> mx.array:
-        return mx.arange(count) < self._lengths[:, None]
 
 
 def single_pass(model: nn.Module, spans: list[Span]) -> list[mx.array]:
@@ -99,13 +73,10 @@ def _forward(
     model: nn.Module, spans: list[Span], tokens: mx.array, layers: Sequence[object], options: dict[str, object]
 ) -> mx.array:
     """Call the model with `layers` as its attention caches, and advance the spans' states."""
-    lengths = [len(span.tokens) for span in spans]
-    padded_to = tokens.shape[1] if tokens.size > sum(lengths) else 0
+    padded_to = tokens.shape[1] if tokens.size > sum(len(span.tokens) for span in spans) else 0
     by_layer = zip(*(span.state.recurrent for span in spans), strict=True)
     recurrent = [[layer for layer in own if isinstance(layer, RecurrentLayer)] for own in by_layer]
     opened = [open_states(own) for own in recurrent]
-    if padded_to:
-        opened = [_PaddedStates(cache, lengths) for cache in opened]
     if getattr(model, "takes_positions", False) and any(span.positions is not None for span in spans):
         positions = np.concatenate([_positions(span, padded_to) for span in spans])
         options = {**options, "positions": [mx.array(np.ascontiguousarray(section)) for section in positions.T]}
@@ -113,8 +84,6 @@ def _forward(
     with selecting(_adapters(spans, tokens, padded_to)):
         logits: mx.array = model(tokens, cache=caches, **options)
     for own, cache in zip(recurrent, opened, strict=True):
-        if padded_to and not cache.asked and any(slot is not None for slot in cache.cache):
-            raise ValueError("the model's recurrent layers would read the padding")
         close_states(own, cache)
     for span in spans:
         span.state.move_to(span.state.length + len(span.tokens))

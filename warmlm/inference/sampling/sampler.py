@@ -48,10 +48,6 @@ class Sampler:
         penalizes = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         self._penalties = _Penalties(xp, sampling, prompt, width) if penalizes else None
 
-    @property
-    def _position(self) -> int:
-        return self.position
-
     def accept(self, token: int) -> None:
         """Note the reply's next token."""
         self.position += 1
@@ -133,6 +129,3 @@ class _Penalties:
         for token in unsettled[-size:]:
             repeated = repeated | (self._ids == token)
         return repeated
-
-
-from warmlm.inference.sampling.scores import Scores as Scores  # noqa: E402
