@@ -57,6 +57,9 @@ GROUPS = {
         Flag("--idle-unload", "SECONDS", _SECONDS, "free a model after this long without work"),
         Flag("--chat-template", "FILE", user_path, "Jinja template to use in place of the model's"),
         Flag("--quantize", "BITS", one_of(3, 4, 5, 6, 8), "quantise the weights to 3, 4, 5, 6 or 8 bits"),
+        Flag(
+            "--quantize-effort", "none|high", one_of("none", "high"), "high calibrates on sample text; none only rounds"
+        ),
         Flag("--max-seq-len", "N", within(int, 2), "context length (the model's)"),
         Flag("--text-only", "", switch, "leave a model's vision encoder unloaded"),
         Flag("--trust-remote-code", "", switch, "run Python code that comes with the model"),
@@ -95,7 +98,7 @@ GROUPS = {
         Flag("--cache-dir", "PATH", user_path, "folder on disk (warmlm, in the user's cache folder)"),
     ],
     "speculative decoding": [
-        Flag("--draft", "lookup|none|MODEL", str, "where drafts come from (lookup)"),
+        Flag("--draft", "lookup|mtp|none|MODEL", str, "where drafts come from (lookup)"),
         Flag("--block-size", "N", within(int, 2, 64), "most tokens that one reply verifies in a pass"),
     ],
     "bridge": [Flag("--ignore-max-kv-size", "", switch, "don't end a reply at a request's max_kv_size")],
@@ -104,8 +107,8 @@ _FLAGS = [flag for flags in GROUPS.values() for flag in flags]
 _NOT_FOR_SERVE = ("bridge",)
 # What a model's table in the configuration file may set.
 _PER_MODEL = (
-    "model revision tokenizer chat_template quantize max_seq_len truncate system text_only trust_remote_code "
-    "idle_unload parallel temperature top_p top_k min_p seed adapter draft block_size"
+    "model revision tokenizer chat_template quantize quantize_effort max_seq_len truncate system text_only "
+    "trust_remote_code idle_unload parallel temperature top_p top_k min_p seed adapter draft block_size"
 )
 
 

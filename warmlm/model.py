@@ -45,6 +45,7 @@ class Model:
         embedding_model: _PathLike | None = None,
         rerank_model: _PathLike | None = None,
         quantize: Literal[3, 4, 5, 6, 8] | None = None,
+        quantize_effort: Literal["none", "high"] | None = None,
         max_seq_len: int | None = None,
         truncate: bool = False,
         system: str | None = None,
@@ -67,6 +68,7 @@ class Model:
             embedding_model=None if embedding_model is None else os.fspath(embedding_model),
             rerank_model=None if rerank_model is None else os.fspath(rerank_model),
             quantize=quantize,
+            quantize_effort=quantize_effort,
             max_seq_len=max_seq_len,
             truncate=truncate,
             system=system,
@@ -79,6 +81,7 @@ class Model:
             idle_unload=idle_unload,
             trust_remote_code=trust_remote_code,
         )
+        self._process = os.getpid()
         self._catalog = Catalog(self._settings)
         with ExitStack() as opened:
             opened.callback(self._catalog.stop)
@@ -158,7 +161,8 @@ class Model:
 
         self._opened.close()
         self._catalog = Catalog(self._settings)  # one that never starts, in place of the one that holds the tokenizer
-        release_memory()
+        if os.getpid() == self._process:  # in a forked child, MLX would wait for threads that are not there
+            release_memory()
 
     def __enter__(self) -> Self:
         return self

@@ -54,6 +54,7 @@ class Settings:
     revision: str | None = None
     chat_template: Path | None = None
     quantize: int | None = None
+    quantize_effort: str | None = None
     max_seq_len: int | None = None
     truncate: bool = False
     system: str | None = None
@@ -104,12 +105,17 @@ class Settings:
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.draft in ("lookup", "none") else self.draft
+        return None if self.draft in ("lookup", "none", "mtp") else self.draft
+
+    @property
+    def uses_mtp(self) -> bool:
+        return self.draft == "mtp"
 
     def refuse(self, subject: str, *names: str) -> None:
         """Raise `StartupError` if one of these fields is set."""
         spelled = {
             "draft_model": "--draft",
+            "uses_mtp": "--draft mtp",
             "adapters": "--adapter",
             "model_config": "model_config",
             "text_only": "--text-only (vlm: false, on the bridge)",

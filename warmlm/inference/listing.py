@@ -16,7 +16,7 @@ from warmlm.settings import ModelChoice, Settings, public_name
 log = logging.getLogger("warmlm")
 
 # These say something about one model's files, so with several models they belong in --config.
-_FOR_ONE_MODEL = ("adapter", "adapters", "draft_model", "tokenizer", "revision", "chat_template", "workers", "sock")
+_FOR_ONE_MODEL = "adapter adapters draft_model uses_mtp tokenizer revision chat_template workers sock"
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Entry:
 def named_entries(settings: Settings) -> list[Entry]:
     """Return the models that the user named, the default first. This downloads those that are not here yet."""
     if settings.serves_several:
-        settings.refuse("several models; give it for one of them in --config", *_FOR_ONE_MODEL)
+        settings.refuse("several models; give it for one of them in --config", *_FOR_ONE_MODEL.split())
         entries = [_one_of_several(settings, choice) for choice in settings.models]
     else:
         entries = [_only_model(settings)]

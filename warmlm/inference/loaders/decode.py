@@ -114,7 +114,7 @@ class TensorParallelLoader(DecodeLoader):
     """The weights and the KV cache are in the ranks' processes, and only the scheduler is in this one."""
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, backend: Backend) -> None:
-        settings.refuse("a model that --workers share", "adapter", "adapters", "draft_model")
+        settings.refuse("a model that --workers share", "adapter", "adapters", "draft_model", "uses_mtp")
         if settings.cache_disk not in (0, Settings.cache_disk):
             raise StartupError("a model that --workers share has its cache in memory only; drop --cache-disk.")
         super().__init__(settings, checkpoint, backend)

@@ -58,8 +58,13 @@ class SequenceFactory:
         """Spell past replies with the tokens that the model wrote, where the tokenizer splits their text otherwise."""
         if not prompt.replies:
             return prompt
-        key = self._cache_key(prompt, adapter)
-        edits = find_edits(key, prompt.replies, self._store.cache.roots, self._vocabulary.text_bytes_of)
+        edits = find_edits(
+            self._cache_key(prompt, adapter),
+            prompt.replies,
+            self._store.cache.roots,
+            self._vocabulary.text_bytes_of,
+            drops_first_space=prompt.reply_format.drops_first_space,
+        )
         if not edits:
             return prompt
         respelled = _respelled(prompt, edits)

@@ -3,8 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import mlx.core as mx
@@ -15,9 +14,11 @@ from warmlm.cache.prefix_cache import PrefixCache
 from warmlm.errors import StartupError
 from warmlm.inference.engines.base import EngineContext
 from warmlm.inference.engines.decode.speculative.base import Drafter
+from warmlm.inference.engines.decode.speculative.combined import LookupFirst
 from warmlm.inference.engines.decode.speculative.dflash import DFlashDrafter, TargetWithDFlash
 from warmlm.inference.engines.decode.speculative.draft_model import ModelDrafter
 from warmlm.inference.engines.decode.speculative.lookup import LookupDrafter
+from warmlm.inference.engines.decode.speculative.mtp import MTPDrafter, TargetWithHiddenStates
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.identity import identity_of
 from warmlm.inference.kv.state import Layout, SequenceCache
@@ -25,11 +26,13 @@ from warmlm.inference.kv.store import KVStore
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.runners.base import LocalRunner, Runner, Span
 from warmlm.inference.runners.choose import choose_runner
-from warmlm.kernels.backend import Backend
+from warmlm.kernels.backend import Backend, WeightsKey
 from warmlm.models.adapters import add_adapters
 from warmlm.models.checkpoint import Checkpoint, Fingerprinted, files_digest
 from warmlm.models.kinds import Kind
+from warmlm.models.load import weights_of
 from warmlm.models.lora import apply_adapter, read_adapter
+from warmlm.models.mtp import load_mtp_head
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -87,33 +90,56 @@ class PartsLoader:
         model = self._context.load_model(self._checkpoint, vision=self._processor is not None)
         model, images = self._split_off_vision(model)
         adapters = self._add_adapters(model)
-        draft_model = self._draft if self._draft and self._draft.kind is not Kind.DRAFTER else None
-        if self._draft and not draft_model:
-            model = TargetWithDFlash(model, self._context.load_model(self._draft))
-            self._sources.append(self._draft)
+        target = self._with_taps(model)
+        overrides = {**settings.model_config, "mtp": True} if settings.uses_mtp else settings.model_config
+        files = files_digest(self._sources, overrides)
+        runner = self._runner_for(target, f"{files} {adapters}")
+        draft = self._load_draft_model(model, files)
 
-        runner = self._runner_for(model)
-        draft_runner = self._runner_for(self._context.load_model(draft_model)) if draft_model else None
         probe, step_seconds = warm_up(runner)
         footprint = runner.footprint(probe)
-        files = files_digest(self._sources, settings.model_config)
-        share = 1 - _DRAFT_SHARE if draft_runner else 1
-        store = self._open_store(runner, probe, settings.model_name, files, share, settings.cache_root)
-
+        store = self._open_store(runner, probe, files, 1 - _DRAFT_SHARE if draft else 1)
         drafter = lookup_drafter(settings, runner.layout)
-        if draft_model and draft_runner:
-            probe, _ = warm_up(draft_runner)
-            footprint += draft_runner.footprint(probe)
-            files = files_digest([draft_model])
-            own = self._open_store(
-                draft_runner, probe, settings.draft, files, _DRAFT_SHARE, settings.cache_root / DRAFTS
-            )
-            drafter = ModelDrafter(draft_runner, own, runner.width, _longest_draft(settings))
-        elif isinstance(model, TargetWithDFlash):
-            drafter = DFlashDrafter(model, runner, settings.block_size)
+        if draft:
+            drafter, draft_footprint = self._model_drafter(*draft, runner.width)
+            footprint += draft_footprint
+        elif isinstance(target, TargetWithDFlash):
+            drafter = DFlashDrafter(target, runner, settings.block_size)
         self._settle_memory(drafter)
         on_gpu = self._backend.device == mx.gpu
         return DecodeParts(runner, store, drafter, footprint, step_seconds, on_gpu, images, adapters)
+
+    def _with_taps(self, model: nn.Module) -> nn.Module:
+        """Wrap the model for a drafter that reads its hidden states."""
+        if self._settings.uses_mtp:
+            return TargetWithHiddenStates(model)
+        if self._draft and self._draft.kind is Kind.DRAFTER:
+            self._sources.append(self._draft)
+            return TargetWithDFlash(model, self._context.load_model(self._draft))
+        return model
+
+    def _load_draft_model(self, model: nn.Module, target_files: str) -> tuple[LocalRunner, str] | None:
+        """Return the runner of a draft model or an MTP head, if there is one, and the digest of its files."""
+        if self._settings.uses_mtp:
+            draft = load_mtp_head(self._checkpoint, model, self._settings.quantize)
+            self._context.claim_weights(sum(array.nbytes for array in weights_of(draft).values()), None)
+            files = f"{target_files} head"
+        elif self._draft and self._draft.kind is not Kind.DRAFTER:
+            draft = self._context.load_model(self._draft)
+            files = files_digest([self._draft])
+        else:
+            return None
+        return self._runner_for(draft, files), files
+
+    def _model_drafter(self, runner: LocalRunner, files: str, target_width: int) -> tuple[Drafter, Footprint]:
+        """Return the drafter, and the memory that it takes for a sequence."""
+        probe, _ = warm_up(runner)
+        footprint = runner.footprint(probe)
+        store = self._open_store(runner, probe, files, _DRAFT_SHARE, for_drafts=True)
+        longest = _longest_draft(self._settings)
+        if self._settings.uses_mtp:
+            return LookupFirst(LookupDrafter(longest), MTPDrafter(runner, store, target_width, longest)), footprint
+        return ModelDrafter(runner, store, target_width, longest), footprint
 
     def _add_adapters(self, model: nn.Module) -> tuple[str, ...]:
         """Put the LoRA adapters into the model. Return the digests of those that a request may name."""
@@ -139,19 +165,22 @@ class PartsLoader:
         self._weight_bytes += encoder.weight_bytes
         return LanguageHalf(model), ImageEncoding(encoder)
 
-    def _runner_for(self, model: nn.Module) -> LocalRunner:
-        runner = choose_runner(model, self._backend, between_steps=self._context.between_steps)
+    def _runner_for(self, model: nn.Module, files: str) -> LocalRunner:
+        """Read a model's weights. `files` is a digest of all that they come from."""
+        key = WeightsKey(self._settings.cache_root / "packed", f"{files} {self._settings.quantize}")
+        backend = replace(self._backend, weights_key=key)
+        runner = choose_runner(model, backend, between_steps=self._context.between_steps)
         self._weight_bytes += runner.weight_bytes
         if runner.layout.known:
             return runner
-        if self._draft:
+        if self._draft or self._settings.uses_mtp:
             message = "drafting needs a kind of KV cache that can be undone, and these models lack it; drop --draft."
             raise StartupError(message)
         log.warning("warmlm does not know this model's kind of KV cache, so it runs without prefix caching or drafts")
         return runner
 
     def _open_store(
-        self, runner: LocalRunner, probe: SequenceCache, name: str, files: str, share: float, root: Path
+        self, runner: LocalRunner, probe: SequenceCache, files: str, share: float, *, for_drafts: bool = False
     ) -> KVStore:
         """Open a prefix cache with a share of the budgets in memory and on disk."""
         settings = self._settings
@@ -160,7 +189,10 @@ class PartsLoader:
         if runner.layout.known:
             identity = identity_of(files, settings.quantize, self._backend.name, probe, runner.arithmetic)
         queue_bytes = int(settings.memory_limit * _QUEUE_SHARE * share)
-        store = KVStore(runner, cache, identity, name, queue_bytes, spare_in_budget=settings.cache_memory is not None)
+        name = settings.draft if for_drafts else settings.model_name
+        spare_in_budget = for_drafts or settings.cache_memory is not None
+        store = KVStore(runner, cache, identity, name, queue_bytes, spare_in_budget=spare_in_budget)
+        root = settings.cache_root / DRAFTS if for_drafts else settings.cache_root
         store.use_disk(root, int(settings.cache_disk * share), settings.cache_entries)
         return store
 

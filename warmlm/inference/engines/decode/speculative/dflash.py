@@ -15,6 +15,7 @@ from warmlm.inference.engines.decode.speculative.taps import Taps
 from warmlm.inference.kv.state import SequenceCache
 from warmlm.inference.runners.base import LocalRunner
 from warmlm.models.families.dflash import DFlash
+from warmlm.models.mtp import output_layer, text_model
 
 
 class TargetWithDFlash(nn.Module):
@@ -27,7 +28,7 @@ class TargetWithDFlash(nn.Module):
         super().__init__()
         self.target = target
         self.dflash = dflash
-        hidden_size = self._text_model().model.embed_tokens(mx.array([0])).shape[-1]
+        hidden_size = text_model(self.target).model.embed_tokens(mx.array([0])).shape[-1]
         if dflash.config["num_target_layers"] != len(target.layers) or dflash.norm.weight.size != hidden_size:
             message = "the DFlash drafter was trained for a model of another size; give --draft a matching one."
             raise StartupError(message)
@@ -46,15 +47,10 @@ class TargetWithDFlash(nn.Module):
         """Return logits for the `size - 1` places after `token`, which follows what `state` has computed."""
         block = mx.array([[token] + [self.dflash.config["mask_token_id"]] * (size - 1)])
         contexts = [layer.visible() for layer in state.layers[-len(self.dflash.layers) :]]
-        text = self._text_model()
+        text = text_model(self.target)
         embedding = text.model.embed_tokens
         hidden = self.dflash(embedding(block) * getattr(text.model, "embed_scale", 1.0), contexts)
-        head = text.lm_head if "lm_head" in text else embedding.as_linear
-        logits: mx.array = head(hidden)
-        return logits[0]
-
-    def _text_model(self) -> nn.Module:
-        return getattr(self.target, "language_model", self.target)
+        return output_layer(self.target)(hidden)[0]
 
 
 class DFlashDrafter(Drafter):
