@@ -11,7 +11,7 @@ from support.servers import in_process, wait_until
 from tokenizers import Tokenizer
 
 from warmlm.errors import StartupError
-from warmlm.models.hub import find_folder
+from warmlm.models.locate import open_checkpoint
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat sleeps on the sofa.", "", "The kitten naps on a couch.", "Größe 東京 🙂", "Interest rates rose again."]
@@ -29,7 +29,7 @@ def vectors(client, texts, **more):
 
 def reference_rows(text):
     """BERT in plain numpy, straight from the checkpoint's names."""
-    folder = find_folder(MODEL)
+    folder = open_checkpoint(MODEL).path
     weights, encoding = (
         load_file(folder / "model.safetensors"),
         Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text),
@@ -117,7 +117,7 @@ def test_a_chat_model_alone_says_how_to_get_embeddings(tiny):
 
 
 def test_alone_it_pools_as_its_files_say_refuses_chat_and_comes_back_from_idling(tmp_path):
-    folder = shutil.copytree(find_folder(MODEL), tmp_path / "mine")
+    folder = shutil.copytree(open_checkpoint(MODEL).path, tmp_path / "mine")
     modules = json.loads((folder / "modules.json").read_text())
     (folder / "modules.json").write_text(json.dumps(modules[:2]))
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true, "pooling_mode_max_tokens": true}')

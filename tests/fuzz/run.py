@@ -15,12 +15,22 @@ import types
 from pathlib import Path
 
 import atheris
-from fuzz.targets import TARGETS, lines_of
+from fuzz.seeds import lines_of
+from fuzz.targets import TARGETS
 
 import warmlm
 
-_WATCHED = ("warmlm.api", "warmlm.chat", "warmlm.httpcore", "warmlm.inference.sampling.grammar")
-_SOURCE = "".join(path.read_text() for part in ("api", "chat") for path in Path(warmlm.__path__[0], part).glob("*.py"))
+_WATCHED = (
+    "warmlm.api",
+    "warmlm.cache.files",
+    "warmlm.chat",
+    "warmlm.httpcore",
+    "warmlm.inference.distributed",
+    "warmlm.inference.sampling.grammar",
+    "warmlm.jsonl",
+    "warmlm.models.gguf.header",
+)
+_SOURCE = "".join(path.read_text() for part in ("api", "chat") for path in Path(warmlm.__path__[0], part).rglob("*.py"))
 WORDS = sorted({*re.findall(r'"([\w$<|>/.-]{1,30})"', _SOURCE), "$defs", "items", "pattern", "minimum", "maxLength"})
 ODD = [None, True, False, 0, 1, -1, 2, 0.5, 1e-320, 1e308, 2**31, 2**63, 10**400, 49279, [], {}, [[]], [None], [{}]]
 ODD += ["", " ", "\0", "\ud800", "\ufdd0", "\ufdd1", "\ufdd2", "<image>", "~a", "#", "{", "(", "é" * 300, "1e999"]
@@ -36,27 +46,34 @@ def mutate_json(data, max_size, seed):
     if not lines or dice.random() < 0.15:
         return atheris.Mutate(data, max_size)
     containers = [lines]
-    for each in containers:
-        containers += [
-            member for member in (each.values() if type(each) is dict else each) if type(member) in (dict, list)
-        ]
+    for container in containers:  # The list grows as it is walked.
+        members = container.values() if type(container) is dict else container
+        containers += [member for member in members if type(member) in (dict, list)]
     for _ in range(dice.randint(1, 3)):
-        holder = dice.choice(containers[1:] or containers)
-        value = copy.deepcopy(dice.choice(dice.choice([ODD, ODD, WORDS, containers])))
-        keys = list(holder) if type(holder) is dict else range(len(holder))
-        if keys and (roll := dice.random()) < 0.6:
-            holder.pop(dice.choice(keys)) if roll < 0.15 else holder.__setitem__(dice.choice(keys), value)
-        elif type(holder) is dict:
-            holder[dice.choice(WORDS)] = value
-        else:
-            holder.append(value)
+        value = dice.choice(dice.choice([ODD, ODD, WORDS, containers]))
+        _change(dice.choice(containers[1:] or containers), copy.deepcopy(value), dice)
     return lines_of(*lines).replace(b'"1e999"', b"1e999")[:max_size]
+
+
+def _change(container, value, dice):
+    """Drops a member, replaces one with `value`, or adds `value`."""
+    keys = list(container) if type(container) is dict else range(len(container))
+    roll = dice.random() if keys else 1
+    if roll < 0.15:
+        del container[dice.choice(keys)]
+    elif roll < 0.6:
+        container[dice.choice(keys)] = value
+    elif type(container) is dict:
+        container[dice.choice(WORDS)] = value
+    else:
+        container.append(value)
 
 
 def main():
     name, *options = sys.argv[1:]
     folder = Path(tempfile.mkdtemp(prefix="warmlm-fuzz-"))
-    (corpus := folder / "corpus").mkdir()
+    corpus = folder / "corpus"
+    corpus.mkdir()
     target = TARGETS[name](folder)
     # Atheris's import hook does not see an editable install.
     for function in [each for each in gc.get_objects() if type(each) is types.FunctionType]:

@@ -1,7 +1,8 @@
 """The fuzzer's seeds, and what it has found, without the fuzzer."""
 
 import pytest
-from fuzz.targets import TARGETS, lines_of
+from fuzz.seeds import lines_of
+from fuzz.targets import TARGETS
 
 FOUND = {
     "validators": [

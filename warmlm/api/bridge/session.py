@@ -64,7 +64,7 @@ class Session:
         return self.catalog.main if self.catalog else None
 
     def _load(self, params: Fields) -> JsonObject:
-        from warmlm.models.hub import find_folder
+        from warmlm.models.locate import open_model
         from warmlm.models.vision.support import why_no_images
 
         vlm = str(params.get("vlm")).lower() if "vlm" in params else "auto"
@@ -80,8 +80,8 @@ class Session:
             model_config=params.object("model_config").values,
         )
         # These checks come first, so that a typo does not cost the model that is loaded.
-        folder = find_folder(settings.model, settings.revision)
-        reason = why_no_images(settings, folder) if vlm == "true" else None
+        checkpoint = open_model(settings)
+        reason = why_no_images(settings, checkpoint.path) if vlm == "true" else None
         if reason:
             params.refuse("vlm", f"can't be true: {reason}")
         self.unload()
