@@ -207,6 +207,9 @@ class Prompter:
         return self.maximum - self.maximum // _REPLY_SHARE
 
     def _whole(self, conversation: Conversation) -> Prompt:
+        # Every template shows these, so a chat that is far too long is refused before the template's own loops run.
+        asked = "\n".join(message.content for message in conversation.messages if message.role != "assistant")
+        self.vocabulary.refuse_if_far_over(asked, self.maximum, "messages", self._why_short)
         rendered = self.template.prompt_for(self._escaper.conversation(conversation))
         rendered, form = open_reply(conversation, rendered, self.template, self._reasoning)
         form = replace(form, drops_first_space=self.vocabulary.adds_space and not conversation.continues)

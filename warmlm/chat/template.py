@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from warmlm.chat.formats.calls import GENERIC
 from warmlm.chat.history import stable
@@ -28,6 +29,7 @@ FALLBACK = (
 FALLBACK_STOPS = ("\n\nUser:", "\nUser:")
 
 MAX_SOURCE_LENGTH = 2**20  # characters; the longest real template has about 60,000
+_SHORT_HISTORY = 32  # messages
 _CUT = "\ufdd1"  # A Unicode noncharacter, which marks where a message that is to be continued ends.
 # These are set from the request itself, or are options of transformers that would be ignored here.
 _RESERVED = frozenset({
@@ -120,14 +122,19 @@ class Template:
         raise RequestError(f"the model's chat template refused the messages: {refusal}", "messages")
 
     def _render_shape(self, shape: _Shape, variables: JsonObject, generation_prompt: bool) -> Rendered:
-        spelling = self.traits.spelling
+        render = partial(self.traits.spelling.apply, tools=shape.tools, variables=variables)
         messages = reshaping.with_known_turns(list(shape.messages), self.traits)
-        text = spelling.apply(messages, shape.tools, variables, generation_prompt=generation_prompt)
-        history = text
-        if generation_prompt:
-            with suppress(TemplateLimit):  # It only serves to place a checkpoint.
-                history = spelling.apply(messages, shape.tools, variables, generation_prompt=False)
-        return Rendered(text, text[common_length(text, history) :])
+        text = render(messages, generation_prompt=generation_prompt)
+        if not generation_prompt:
+            return Rendered(text, "")
+        if len(messages) > _SHORT_HISTORY:
+            # Some templates are quadratic, so a long history is not rendered twice if its end shows the opening.
+            with suppress(Exception):
+                last = reshaping.last_exchange(messages)
+                opening = _added(render(last, generation_prompt=True), render(last, generation_prompt=False))
+                if text.endswith(opening):
+                    return Rendered(text, opening)
+        return Rendered(text, _added(text, render(messages, generation_prompt=False)))
 
     def _shapes(self, conversation: Conversation) -> Iterator[_Shape]:
         """Yields ever plainer shapes. All keep the model's own call format, and are stable from turn to turn."""
@@ -164,3 +171,8 @@ class Template:
         if shown:
             plainest = reshaping.merged_neighbours(as_text(calls=True, results=True, definitions=True))
             yield _Shape(plainest, (), "the tools, past calls and results are written as text")
+
+
+def _added(text: str, shorter: str) -> str:
+    """Returns the end of a text, from where it parts from the shorter one."""
+    return text[common_length(text, shorter) :]

@@ -120,5 +120,5 @@ def _token_bytes(tokenizer: Any, added: Mapping[str, int]) -> list[bytes]:
         small.decoder = tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else decoders.ByteLevel()
         reader = LLTokenizer(small.to_str(), eos_token=0, slices=[])
         for index, piece in enumerate(partial_characters):
-            table[ids[piece]] = reader.decode_bytes([index])
+            table[ids[piece]] = reader.decode_bytes([index]) or b"\xff"  # It takes this byte for a mark of its own.
     return table

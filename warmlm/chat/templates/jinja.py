@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import NoReturn, TypeVar
 
 import jinja2
@@ -17,10 +18,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from warmlm.chat.messages import Json, JsonObject
 
 MAX_STEPS = 10_000_000  # turns of a loop, and calls
-MAX_SECONDS = 10
+MAX_SECONDS = 10  # of CPU time, so that a busy machine does not stop an honest template
 MAX_LENGTH = 2**27  # characters of the output, and the length of any string or list on the way to it
 _MAX_INTEGER_BITS = 2**16
 _MACRO_DEPTH = 8  # Text is counted again for each macro that it passes through.
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 _T = TypeVar("_T")
 
@@ -33,7 +35,8 @@ class _Meter:
     """Counts the work of one rendering."""
 
     def __init__(self) -> None:
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._earliest_end = time.monotonic() + MAX_SECONDS  # This clock is the quicker to read.
+        self._deadline = time.thread_time() + MAX_SECONDS
         self._steps = 0
         self._characters = 0
 
@@ -41,7 +44,7 @@ class _Meter:
         self._steps += 1
         if self._steps > MAX_STEPS:
             raise TemplateLimit(f"it went past the limit of {MAX_STEPS} steps")
-        if time.monotonic() > self._deadline:
+        if time.monotonic() > self._earliest_end and time.thread_time() > self._deadline:
             raise TemplateLimit(f"it went past the limit of {MAX_SECONDS} seconds")
 
     def write(self, characters: int) -> None:
@@ -85,8 +88,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         is_queue_method = type(obj) is list and attr in ("append", "pop")
         return is_queue_method or super().is_safe_attribute(obj, attr, value)
 
+    def getattr(self, obj: object, attribute: str) -> object:
+        """Reads a message's fields without the sandbox's checks, which are most of the cost of a long history."""
+        if type(obj) is not dict:
+            return super().getattr(obj, attribute)
+        if attribute == "get":
+            return obj.get
+        if attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
     def call(self, context: Context, function: object, /, *args: object, **kwargs: object) -> object:
         _meter.get().step()
+        if type(function) is BuiltinMethodType and type(function.__self__) is dict and function.__name__ == "get":
+            return function(*args)
         return _sized(super().call(context, function, *map(_sized, args), **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: object, right: object) -> object:

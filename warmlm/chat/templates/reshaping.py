@@ -86,6 +86,14 @@ def strict_exchanges(messages: Sequence[Message]) -> list[Message]:
     return folded
 
 
+def last_exchange(messages: Sequence[Message]) -> list[Message]:
+    """Returns the last question, and the last reply to it with its results."""
+    last_of = {message.role: index for index, message in enumerate(messages)}
+    question = last_of.get("user", 0)
+    reply = max(last_of.get("assistant", 0), question + 1)
+    return [messages[question], *messages[reply:]]
+
+
 def _without_stray_results(messages: Iterable[Message]) -> Iterator[Message]:
     """Gives the user a result whose call the client dropped from the history."""
     follows_calls = False
