@@ -7,6 +7,7 @@ from warmlm.api.access import Access
 from warmlm.api.anthropic.routes import ANTHROPIC
 from warmlm.api.dialect import Dialect, Route
 from warmlm.api.monitor.routes import monitor_routes
+from warmlm.api.ollama.routes import OLLAMA
 from warmlm.api.openai.routes import OPENAI
 from warmlm.api.service import Service
 from warmlm.errors import RequestError
@@ -20,7 +21,7 @@ from warmlm.settings import Settings
 log = logging.getLogger("warmlm")
 
 # The first that claims a request answers it. OpenAI's claims whatever is left.
-DIALECTS = (ANTHROPIC, OPENAI)
+DIALECTS = (OLLAMA, ANTHROPIC, OPENAI)
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _LOGGED_CHARACTERS = 400

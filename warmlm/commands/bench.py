@@ -8,12 +8,16 @@ from warmlm.settings import DEFAULT_MODEL
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("positional", nargs="?", metavar="MODEL", help=f"a Hub id or a folder ({DEFAULT_MODEL})")
+    parser.add_argument(
+        "--compare", action="store_true", help="run mlx-lm beside warmlm, and check that their greedy tokens agree"
+    )
     add_flags(parser, "model --device --threads")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from warmlm.bench import bench
+    from warmlm.bench import bench, compare
 
-    for line in bench(read_settings(arguments)):
+    measure = compare if arguments.compare else bench
+    for line in measure(read_settings(arguments)):
         print(line, flush=True)
     return 0

@@ -9,7 +9,7 @@ _FLAGS = "--quantize --trust-remote-code --device --threads --parallel --memory-
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, _FLAGS)
+    add_flags(parser, f"{_FLAGS} bridge")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listing = actions.add_parser("list", help="show what is stored", allow_abbrev=False)
     add_flags(listing, "--cache-dir")
     clearing = actions.add_parser("clear", help="delete it all", allow_abbrev=False)
+    clearing.add_argument("--conversations", action="store_true", help="keep the quantised copies of models")
     add_flags(clearing, "--cache-dir")
 
 
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "list":
         _list(root)
     else:
-        _clear(root)
+        _clear(root, weights=not arguments.conversations)
     return 0
 
 
@@ -37,11 +38,11 @@ def _list(root: Path) -> None:
     print(f"{_megabytes(sum(each.nbytes for each in summaries))} in {root}")
 
 
-def _clear(root: Path) -> None:
+def _clear(root: Path, *, weights: bool) -> None:
     from warmlm.cache.folder import clear
 
     try:
-        print(f"removed {_megabytes(clear(root))} from {root}")
+        print(f"removed {_megabytes(clear(root, weights=weights))} from {root}")
     except OSError as error:
         raise StartupError(f"can't clear {root}: {error.strerror}.") from None
 

@@ -7,8 +7,7 @@ import logging
 import secrets
 import socket
 import sys
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,7 +31,6 @@ _ADDRESS_HELP = {
 _LOADING_FLAGS = "--quantize --max-seq-len --chat-template --revision --trust-remote-code --threads --memory-limit"
 _ANSWER_SECONDS = 10
 _GENERATION_SECONDS = 3600  # a server may be loading, or working through its queue
-_LOADING_POLL_SECONDS = 0.25
 
 
 class ServerError(StartupError):
@@ -64,7 +62,7 @@ class Connection:
             answer: Json = json.load(response)
             return answer
 
-    def post(self, path: str, body: Json) -> Iterator[Json]:
+    def post(self, path: str, body: Json) -> Generator[Json, None, None]:
         """Yields each line of the answer as it arrives."""
         with self._request("POST", path, json.dumps(body), _GENERATION_SECONDS) as response:
             yield from map(json.loads, response)
@@ -100,17 +98,10 @@ class Connection:
         return [entry for entry in entries or [] if entry.get("owned_by") == "warmlm"]
 
     def loaded(self, name: str) -> Json:
-        """Has the server load a model, and returns its entry in the list, which then states its context."""
-        deadline = time.monotonic() + _GENERATION_SECONDS
-        while True:
-            try:
-                list(self.post("/tokenize", {"model": name, "content": ""}))
-                entries: list[Json] = self.get("/v1/models")["data"]
-                return next(entry for entry in entries if entry["id"] == name)
-            except ServerError as error:
-                if error.status != 503 or time.monotonic() > deadline:
-                    raise
-            time.sleep(_LOADING_POLL_SECONDS)
+        """Has the server load a model, which settles its context, and returns the model's description."""
+        list(self.post("/api/generate", {"model": name}))
+        (description,) = self.post("/api/show", {"model": name})
+        return description
 
 
 def _message(answer: object) -> str:
@@ -125,9 +116,9 @@ def add_address_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = Tr
     add_flags(parser, f"--host --port --api-key {'--unix-socket' if unix_socket else ''} {more}", _ADDRESS_HELP)
 
 
-def add_server_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = True) -> None:
+def add_server_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = True, more: str = "") -> None:
     """Adds the flags that find a running server, and those for one that the command starts."""
-    add_address_flags(parser, unix_socket=unix_socket, more=f"{_LOADING_FLAGS} --cache-dir")
+    add_address_flags(parser, unix_socket=unix_socket, more=f"{_LOADING_FLAGS} --cache-dir {more}")
 
 
 def running_server(arguments: argparse.Namespace, settings: Settings) -> tuple[Connection, str] | None:

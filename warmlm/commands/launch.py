@@ -46,8 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _set_up(agent: Agent, connection: Connection, model: str, settings: Settings) -> Setup:
-    entry = connection.loaded(model)
-    target = Target(connection.url, model, entry["max_model_len"], entry["capabilities"], settings.cache_root)
+    description = connection.loaded(model)
+    context = description["details"]["context_length"]
+    target = Target(connection.url, model, context, description["capabilities"], settings.cache_root)
     warning = agent.context_warning(target)
     if warning:
         print(f"warmlm: warning: {warning}", file=sys.stderr)

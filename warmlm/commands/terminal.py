@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -17,3 +18,11 @@ def printable(name: str) -> str:
 
 def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Prints rows in columns that are as wide as they need to be. The first row is the heading."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

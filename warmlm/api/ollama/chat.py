@@ -1,0 +1,102 @@
+"""Answers POST /api/chat."""
+
+from dataclasses import replace
+
+from warmlm.api.ollama.exchange import Arrival, OllamaExchange, Output
+from warmlm.api.ollama.options import read_format, read_think
+from warmlm.api.parse.content import Part, message_of, placeholder, read_arguments
+from warmlm.api.parse.conversation import chat_request
+from warmlm.api.parse.fields import Fields
+from warmlm.api.parse.images import MAX_IMAGES, ImageReader
+from warmlm.api.parse.options import MAX_MESSAGES
+from warmlm.api.parse.tools import MAX_TOOLS, ToolChoice, read_tool, with_tools
+from warmlm.api.recall import CallMemory
+from warmlm.chat.messages import Conversation, Json, JsonObject, Message, Role, ToolCall
+from warmlm.inference.events import Call
+from warmlm.inference.request import GenerateRequest
+from warmlm.inference.served import ServedModel
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+
+
+class ChatExchange(OllamaExchange):
+    def __init__(self, fields: Fields, arrival: Arrival, calls: CallMemory) -> None:
+        self._calls = calls
+        super().__init__(fields, arrival)
+
+    def _read(self, fields: Fields, options: Fields, served: ServedModel) -> GenerateRequest:
+        messages = _read_messages(fields, ImageReader(served))
+        last = messages[-1]
+        conversation = Conversation(
+            messages,
+            read_think(fields, served),
+            schema=read_format(fields),
+            continues=last.role == "assistant" and not last.tool_calls,
+            truncate=fields.flag("truncate", True),
+        )
+        functions = [tool.object("function", required=True) for tool in fields.objects("tools", MAX_TOOLS)]
+        tools = [read_tool(function, "parameters") for function in functions]
+        self.conversation = self._calls.recall(with_tools(conversation, tools, ToolChoice()))
+        return chat_request(options, served, self.conversation, "format")
+
+    def _payload(self, output: Output) -> JsonObject:
+        message: dict[str, Json] = {"role": "assistant", "content": "".join(output.text)}
+        if output.thinking:
+            message["thinking"] = "".join(output.thinking)
+        if output.calls:
+            message["tool_calls"] = [self._tool_call(call) for call in output.calls]
+        return {"message": message}
+
+    def _tool_call(self, call: Call) -> JsonObject:
+        function = {"index": call.index, "name": call.name, "arguments": call.arguments}
+        return {"id": self._calls.remember(call, "call_"), "function": function}
+
+
+def read_images(fields: Fields, images: ImageReader) -> list[Part]:
+    encoded = fields.members("images", MAX_IMAGES)
+    if not images.has_vision:
+        return [placeholder("image") for _ in encoded.values]
+    return [images.read_encoded(encoded.required_string(name), encoded.path(name)) for name in encoded.values]
+
+
+def _read_messages(fields: Fields, images: ImageReader) -> tuple[Message, ...]:
+    messages = []
+    unanswered: list[ToolCall] = []
+    for number, each in enumerate(fields.objects("messages", MAX_MESSAGES)):
+        role = _ROLES.get(each.required_string("role").lower())
+        if role is None:
+            each.invalid("role", f"one of {', '.join(_ROLES)}")
+        message = message_of(role, [*read_images(each, images), each.string("content") or ""])
+        if role == "assistant":
+            unanswered = _read_calls(each, number)
+            message = replace(message, reasoning=each.string("thinking"), tool_calls=tuple(unanswered))
+        elif role == "tool":
+            message = _as_result(message, each, unanswered)
+        messages.append(message)
+    return tuple(messages)
+
+
+def _read_calls(message: Fields, number: int) -> list[ToolCall]:
+    calls = []
+    for index, call in enumerate(message.objects("tool_calls", MAX_TOOLS)):
+        function = call.object("function", required=True)
+        call_id = call.string("id") or f"call_{number}_{index}"  # the same in each request, for the prefix cache
+        calls.append(ToolCall(call_id, function.required_string("name"), read_arguments(function, "arguments")))
+    return calls
+
+
+def _as_result(message: Message, fields: Fields, unanswered: list[ToolCall]) -> Message:
+    """Ties a result to its call, and takes that off the list. Most clients send only the tool's name, or nothing."""
+    call_id = fields.string("tool_call_id")
+    name = fields.string(fields.first_of("tool_name", "name"))
+    if not unanswered:
+        return replace(message, name=name, tool_call_id=call_id)
+    call = max(unanswered, key=lambda call: (call.id == call_id, call.name == name))
+    unanswered.remove(call)
+    return replace(message, name=call.name, tool_call_id=call.id)

@@ -1,0 +1,157 @@
+"""Lists the routes of Ollama's dialect, and finds the model for each request."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from warmlm.api.dialect import Dialect, Route
+from warmlm.api.exchange import Exchange, Query
+from warmlm.api.ollama.chat import ChatExchange
+from warmlm.api.ollama.embed import EmbedQuery, OldEmbeddingQuery
+from warmlm.api.ollama.exchange import Arrival, error_body, timestamp
+from warmlm.api.ollama.generate import GenerateExchange
+from warmlm.api.ollama.library import Library
+from warmlm.api.ollama.models import Descriptions
+from warmlm.api.ollama.options import read_keep_alive
+from warmlm.api.parse.fields import Fields
+from warmlm.api.service import Service
+from warmlm.chat.messages import JsonObject
+from warmlm.errors import RequestError, StartupError
+from warmlm.httpcore.json_body import json_response
+from warmlm.httpcore.messages import Request, Response
+from warmlm.inference import request as inference
+from warmlm.inference.listing import Entry
+from warmlm.version import VERSION
+
+# Apps compare this with the least that they need, so it is the version of Ollama whose API is followed.
+_OLLAMA_VERSION = "0.32.0"
+
+
+def _routes(service: Service) -> list[Route]:
+    handlers = _Handlers(service)
+    library = Library(service)
+    return [
+        Route("POST", "/chat", handlers.chat),
+        Route("POST", "/generate", handlers.generate),
+        Route("POST", "/embed", partial(handlers.embed, EmbedQuery)),
+        Route("POST", "/embeddings", partial(handlers.embed, OldEmbeddingQuery)),
+        Route("GET", "/tags", handlers.tags),
+        Route("GET", "/ps", handlers.ps),
+        Route("POST", "/show", handlers.show),
+        Route("GET", "/version", _version),
+        Route("POST", "/pull", library.pull),
+        Route("DELETE", "/delete", library.delete),
+    ]
+
+
+async def _version(request: Request) -> Response:
+    return json_response({"version": _OLLAMA_VERSION, "warmlm": VERSION})
+
+
+@dataclass(frozen=True)
+class _Heading:
+    """What is kept of a request while its model loads. The parsed body would take too much memory."""
+
+    entry: Entry
+    model: str
+    keep_alive: float | None
+    has_input: bool
+    received_at: int
+
+
+class _Handlers:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._descriptions = Descriptions()
+
+    async def chat(self, request: Request) -> Response:
+        heading = await self._heading(request, inference.GenerateRequest, "messages")
+        if not heading.has_input:
+            return await self._load_or_unload(heading, {"message": {"role": "assistant", "content": ""}})
+        return await self._generate(partial(ChatExchange, calls=self._service.calls), request, heading)
+
+    async def generate(self, request: Request) -> Response:
+        heading = await self._heading(request, inference.GenerateRequest, "prompt", "suffix", "images")
+        if not heading.has_input:
+            return await self._load_or_unload(heading, {"response": ""})
+        return await self._generate(GenerateExchange, request, heading)
+
+    async def embed(self, read: Callable[[Fields, Arrival], Query], request: Request) -> Response:
+        service = self._service
+        async with self._loaded(await self._heading(request, inference.EmbedRequest)) as arrival:
+            query = await service.prepare(request, lambda fields: read(fields, arrival))
+            events = await service.collect(query.request, arrival.served) if query.request.prompts else []
+            return await service.json_reply(lambda: query.whole(events))
+
+    async def tags(self, request: Request) -> Response:
+        catalog = self._service.catalog
+        await self._service.ready()
+        await self._service.in_worker(catalog.rescan)
+        return await self._service.json_reply(lambda: {"models": list(map(self._descriptions.listed, catalog.entries))})
+
+    async def ps(self, request: Request) -> Response:
+        loaded = [entry for entry in self._service.catalog.entries if entry.loaded]
+        return await self._service.json_reply(lambda: {"models": list(map(self._descriptions.running, loaded))})
+
+    async def show(self, request: Request) -> Response:
+        entry = (await self._heading(request, None)).entry
+        try:
+            return await self._service.json_reply(lambda: self._descriptions.shown(entry))
+        except StartupError:
+            raise RequestError(f"the tokenizer of {entry.name} can't be read", "model", status=500) from None
+
+    async def _heading(self, request: Request, asks: type[inference.Request] | None, *inputs: str) -> _Heading:
+        """Finds a request's model. One with none of the `inputs` only loads it, so any kind of model will do."""
+        received_at = time.monotonic_ns()
+        catalog = self._service.catalog
+
+        def read(fields: Fields) -> _Heading:
+            model = fields.string(fields.first_of("model", "name")) or ""
+            is_listed = any(entry.name == model for entry in catalog.entries)
+            name = model if is_listed else model.removesuffix(":latest")  # apps add Ollama's default tag
+            has_input = not inputs or any(fields.get(each) not in (None, "", []) for each in inputs)
+            entry = catalog.find(name, asks if has_input else None)
+            return _Heading(entry, model or entry.name, read_keep_alive(fields), has_input, received_at)
+
+        await self._service.ready()
+        return await self._service.prepare(request, read)
+
+    async def _generate(
+        self, read: Callable[[Fields, Arrival], Exchange], request: Request, heading: _Heading
+    ) -> Response:
+        async with self._loaded(heading) as arrival:
+            exchange = await self._service.prepare(request, lambda fields: read(fields, arrival))
+            return await self._service.reply(exchange, arrival.served)
+
+    async def _load_or_unload(self, heading: _Heading, empty_reply: JsonObject) -> Response:
+        """Answers a request with no prompt, which loads its model or, with a `keep_alive` of 0, unloads it."""
+        served = heading.entry.served
+        unloads = heading.keep_alive == 0
+        if not unloads:
+            async with self._loaded(heading):
+                pass
+        elif served and served.loaded:
+            served.keep_alive(0)
+        reply = {"model": heading.model, "created_at": timestamp(), **empty_reply}
+        return json_response({**reply, "done": True, "done_reason": "unload" if unloads else "load"})
+
+    @asynccontextmanager
+    async def _loaded(self, heading: _Heading) -> AsyncIterator[Arrival]:
+        """Loads a request's model. Its `keep_alive` applies at the end, so that 0 can't unload it before the work."""
+        served = await self._service.open(heading.entry)
+        if not served.loaded:
+            try:
+                await asyncio.wrap_future(served.load())
+            except StartupError:
+                raise RequestError(f"{served.name} failed to load; the server's log says why", status=503) from None
+        try:
+            yield Arrival(heading.model, served, heading.received_at, time.monotonic_ns())
+        finally:
+            if heading.keep_alive is not None:
+                served.keep_alive(heading.keep_alive)
+
+
+OLLAMA = Dialect(_routes, error_body, lambda request: request.path.startswith("/api/"), prefixes=("/api",))
