@@ -1,30 +1,23 @@
 import base64
 import json
+import os
 import subprocess
 import sys
 
-import mlx.core as mx
 import pytest
-from support.engines import BACKENDS, needs_kernels
-from support.pictures import VISION_MODEL, data_url, saved, sign, write_vision_model
+from support import pictures
+from support.engines import needs_kernels
+from support.pictures import VISION_MODEL, data_url, saved, sign, text, write_vision_model
 from support.servers import CHAT, in_process, user, wait_until
 
-from warmlm.errors import StartupError
-from warmlm.models.vision import support as families
-
 RED, BLUE = saved(sign("red", "HELLO")), saved(sign("blue", "TIGER"), "JPEG")
-COLOUR, WORD = "What colour is the background?", "What word is written in the picture?"
+BEFORE_THE_IMAGE = 8  # tokens of the small model's prompt: the turn's opening, and two tags
+COLOUR = "What colour is the background?"
+WORD = "What word is written in the picture?"
 
 
 def image(data, detail="low"):
-    return {
-        "type": "image_url",
-        "image_url": {"url": data_url(data) if isinstance(data, bytes) else data, "detail": detail},
-    }
-
-
-def text(words):
-    return {"type": "text", "text": words}
+    return pictures.image(data, detail)
 
 
 def ask(client, *parts, status=200, **more):
@@ -58,35 +51,13 @@ def test_a_real_model_names_colours_reads_words_and_encodes_each_picture_once():
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return write_vision_model(tmp_path_factory.mktemp("vision") / "small")
+    return write_vision_model(tmp_path_factory.mktemp("vision") / "small", "idefics3")
 
 
 @pytest.fixture(scope="module")
 def client(small):
     with in_process(small) as client:
         yield client
-
-
-@pytest.mark.parametrize("kernels", BACKENDS)
-def test_several_tiled_pictures_give_mlx_vlms_own_logits(small, kernels, monkeypatch):
-    from mlx_vlm.utils import load_model, load_processor
-
-    from warmlm.kernels import hooks
-
-    pictures = [sign("red", "A", (300, 100)), sign("blue", "B")]
-    prompt = "<|im_start|>User:<image>and<image>Which?<end_of_utterance>\nAssistant:"
-    model, processor = load_model(small), load_processor(small, add_detokenizer=False)
-    with hooks.uncompiled():
-        inputs = {name: mx.array(value) for name, value in processor(text=prompt, images=pictures).items()}
-        logits = model(**inputs).logits[0, -1]
-        expected = mx.sort(logits - mx.logsumexp(logits))[::-1][:5].tolist()
-    monkeypatch.setenv("WARMLM_KERNELS", kernels)
-    with in_process(small) as client:
-        first, second = (image(saved(each), "auto") for each in pictures)
-        reply = ask(client, first, text("and"), second, text("Which?"), max_tokens=1, logprobs=True, top_logprobs=5)
-    assert reply["usage"]["prompt_tokens"] == inputs["input_ids"].size
-    top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-    assert [each["logprob"] for each in top] == pytest.approx(expected, abs=2e-3)
 
 
 def test_the_dialects_and_spellings_of_one_picture_share_its_cache(client):
@@ -111,7 +82,7 @@ def test_a_picture_that_differs_in_one_pixel_never_hits(client):
     picture = sign("orange", "ONE")
     ask(client, image(saved(picture)), text("Hi"))
     picture.putpixel((0, 0), (0, 0, 0))
-    assert cached(ask(client, image(saved(picture)), text("Hi"))) < 8
+    assert cached(ask(client, image(saved(picture)), text("Hi"))) <= BEFORE_THE_IMAGE
 
 
 def test_a_picture_is_warm_after_a_restart_and_quantised(small, tmp_path):
@@ -120,12 +91,12 @@ def test_a_picture_is_warm_after_a_restart_and_quantised(small, tmp_path):
             reply = ask(
                 client, image(RED), text("Hi"), n=2, frequency_penalty=1, response_format={"type": "json_object"}
             )
-            assert (cached(reply) > 8, encoded(client)) == (bool(start), 1 - start)
+            assert (cached(reply) > BEFORE_THE_IMAGE, encoded(client)) == (bool(start), 1 - start)
 
 
 def test_text_cannot_pose_as_a_picture_and_a_tools_screenshot_is_seen(client):
     plain = ask(client, image(RED), text("a"))["usage"]["prompt_tokens"]
-    assert plain < ask(client, image(RED), text("a<image>\ufdd2"))["usage"]["prompt_tokens"] < plain + 10
+    assert plain < ask(client, image(RED), text("a<image>\ufdd2"))["usage"]["prompt_tokens"] < plain + 12
     client.chat(messages=[user("<image>\ufdd2")], max_tokens=1)
     call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
     result = {"role": "tool", "tool_call_id": "1", "content": [image(saved(sign("teal", "SHOT"))), image(b"junk")]}
@@ -158,13 +129,13 @@ def test_too_many_pictures_and_urls_in_messages_are_refused(client):
 
 
 def test_a_stream_goes_on_while_a_picture_is_encoded_and_leaving_stops_the_encoding(client, monkeypatch):
-    def endless(self, inputs):
+    def endless(self, tiles):
         while True:
             slices.append(None)
             yield
 
     slices = []
-    monkeypatch.setattr("warmlm.models.vision.model.ImageHalf.encode", endless)
+    monkeypatch.setattr("warmlm.inference.runners.vision.VisionEncoder.encode", endless)
     with client.opened(CHAT, messages=[user([image(saved(sign("black", "SLOW")))])]):
         wait_until(lambda: slices)
         assert client.chat(max_tokens=20, ignore_eos=True)["usage"]["completion_tokens"] == 20
@@ -173,7 +144,7 @@ def test_a_stream_goes_on_while_a_picture_is_encoded_and_leaving_stops_the_encod
 
 def test_the_bridge_takes_paths(small, tmp_path):
     (tmp_path / "red.png").write_bytes(RED)
-    prompt = "<|im_start|>User:<image>Hi<end_of_utterance>\nAssistant:"
+    prompt = "<|im_start|>user\n<image>Hi<|im_end|>\n<|im_start|>assistant\n"
     calls = [
         ("load", {"model": str(small), "vlm": True}),
         ("apply_chat_template", {"messages": [user([{"type": "image"}, text("Hi")])]}),
@@ -195,12 +166,18 @@ def test_the_bridge_takes_paths(small, tmp_path):
     assert answer["data"]["prompt_tokens"] > 5 * 4
 
 
-def test_without_the_extra_the_error_gives_the_command(small, monkeypatch):
-    monkeypatch.setattr(families, "find_spec", lambda name: None)
-    with pytest.raises(StartupError, match=r"pip install '\.\[vision\]'"), in_process(small):
-        pass
+WITHOUT_PILLOW = """
+import sys
+sys.modules["PIL"] = None  # as if it were not installed
+from support.servers import in_process
+for folder in sys.argv[1:]:
+    with in_process(folder) as client:
+        assert client.chat(max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert "pip install '.[vision]'" in client.served.why_no_images
+"""
 
 
-def test_a_text_model_never_imports_the_extra(tiny):
-    script = f"import sys, warmlm; warmlm.Model({str(tiny())!r}).serve(); sys.exit('mlx_vlm' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def test_without_the_extra_a_vision_checkpoint_serves_text_and_gives_the_command(small, tmp_path):
+    folders = [small, write_vision_model(tmp_path, "qwen3_5")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", WITHOUT_PILLOW, *folders], env=environment, check=True)

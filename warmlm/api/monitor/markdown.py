@@ -122,7 +122,7 @@ def _highlight(code: str, language: str) -> tuple[Node, ...]:
     return tuple(nodes) if "".join(map(_text_of, nodes)) == code else (code,)
 
 
-def _class_of(kind: tuple[str, ...]) -> str | None:
+def _class_of(kind: kinds._TokenType) -> str | None:
     return next((name for parent, name in _CLASSES if kind in parent), None)
 
 

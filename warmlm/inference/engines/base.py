@@ -31,15 +31,10 @@ class EngineContext(Generic[RequestT]):
     # This is given the weights' bytes and bits before they are read. It makes room, or raises.
     claim_weights: Callable[[int, int | None], None]
 
-    def load_model(self, checkpoint: Checkpoint, *, kind: Kind | None = None, vision: bool = False) -> nn.Module:
+    def load_model(self, checkpoint: Checkpoint, *, kind: Kind | None = None) -> nn.Module:
         """Build a model with lazy weights, once there is room for them."""
         return load_model(
-            checkpoint,
-            self.settings,
-            kind=kind,
-            vision=vision,
-            check_size=self.claim_weights,
-            between_steps=self.between_steps,
+            checkpoint, self.settings, kind=kind, check_size=self.claim_weights, between_steps=self.between_steps
         )
 
     def settle_weights(self, nbytes: int) -> None:

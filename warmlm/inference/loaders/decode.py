@@ -45,6 +45,8 @@ class DecodeLoader(Loader[GenerateRequest]):
         super().__init__(settings, checkpoint, backend)
         self._draft = open_draft(settings)
         self._why_no_images = why_no_images(settings, checkpoint.path)
+        if not self._why_no_images and self._draft and self._draft.kind is Kind.DRAFTER:
+            self._why_no_images = "a model with a DFlash drafter reads only text; drop --draft"
         self._processor = None if self._why_no_images else self._load_processor()
         self._tokenizer_checked: Future[None] = Future()
         self._facts: _Facts | None = None
@@ -105,9 +107,7 @@ class DecodeLoader(Loader[GenerateRequest]):
     def _load_processor(self) -> "Processor":
         from warmlm.models.vision.processor import Processor
 
-        if self._draft and self._draft.kind is Kind.DRAFTER:
-            raise StartupError("a DFlash drafter can't draft for a model that reads images; drop --draft.")
-        return Processor(self.checkpoint.path, self.settings.trust_remote_code, self.settings.memory_limit)
+        return Processor(self.checkpoint.path, self.settings.memory_limit)
 
 
 class TensorParallelLoader(DecodeLoader):

@@ -11,7 +11,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def decode(data: bytes, max_pixels: int, longest_side: int) -> Image.Image:
-    """A larger picture than `longest_side` is scaled down. Raises `ValueError` with the cause."""
+    """Return the picture, scaled down to `longest_side` if it is larger. Raise `ValueError` with the cause."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             file = Image.open(io.BytesIO(data), formats=_FORMATS)  # this reads only the header
@@ -35,9 +35,7 @@ def _opaque(picture: Image.Image) -> Image.Image:
         picture = picture.point(lambda value: value / 256).convert("L")
     if not picture.has_transparency_data:
         return picture if picture.mode == "RGB" else picture.convert("RGB")
-    layer, paper = (
-        picture if picture.mode == "RGBA" else picture.convert("RGBA"),
-        Image.new("RGB", picture.size, "white"),
-    )
+    layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
+    paper = Image.new("RGB", picture.size, "white")
     paper.paste(layer, mask=layer)
     return paper

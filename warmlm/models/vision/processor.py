@@ -1,73 +1,70 @@
-"""Turns an image into tokens and pixels, with the model's own processor. For any thread but the inference thread."""
+"""Turns an image file into tokens and pixels. It is for any thread but the inference thread."""
 
-import copy
 import hashlib
 import threading
 from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from warmlm.chat.messages import Image
-from warmlm.errors import StartupError, one_line
-from warmlm.models.hub import read_json
+from warmlm.errors import one_line
+from warmlm.models.vision.family import Prepared, Tile
 from warmlm.models.vision.pictures import decode
+from warmlm.models.vision.support import open_family
 
 MAX_PIXELS = 64_000_000
 _BYTES_A_PIXEL = 64  # of the memory limit: decoding takes about 12
-_LONGEST_SIDE, _LOW_DETAIL_SIDE = 4096, 512
+_LONGEST_SIDE = 4096
+_LOW_DETAIL_SIDE = 512
 _REMEMBERED = 1024  # files whose tokens are known
-
-Inputs = dict[str, Any]  # of the encoder, as numpy arrays
 
 
 class Processor:
-    def __init__(self, folder: Path, trust_remote_code: bool, memory_limit: int) -> None:
-        from mlx_vlm.utils import get_model_and_args, load_processor
-
-        config = read_json(folder / "config.json")
-        try:
-            get_model_and_args(config)  # importing a family registers its processor
-            self._full = load_processor(folder, add_detokenizer=False, trust_remote_code=trust_remote_code)
-        except Exception as error:
-            raise StartupError(f"mlx-vlm can't load the image processor in {folder}: {one_line(error)}.") from None
-        self._low = copy.copy(self._full)
-        self._low.image_processor = copy.copy(self._full.image_processor)
-        self._low.image_processor.do_image_splitting = False
-        self.placeholder: int = self._full.tokenizer.convert_tokens_to_ids(self._full.image_token)
+    def __init__(self, folder: Path, memory_limit: int) -> None:
+        self.family = open_family(folder)
         self._salt = b"".join(path.read_bytes() for path in sorted(folder.glob("*processor_config.json")))
         self._max_pixels = min(MAX_PIXELS, memory_limit // _BYTES_A_PIXEL)
         self._lock = threading.Lock()  # one picture at a time bounds the memory
         self._known: OrderedDict[tuple[bytes, bool], Image] = OrderedDict()
-        self._latest: tuple[bytes, Inputs] | None = None  # which the encoder is likely to ask for next
+        self._latest: dict[bytes, list[Tile]] = {}  # of the last image read, which the encoder is likely to want next
 
     def read(self, data: bytes, *, low_detail: bool = False) -> Image:
-        """Raises `ValueError` with the cause."""
-        name = (hashlib.sha256(data).digest(), low_detail)
-        if not (known := self._known.get(name)):
-            with self._lock:
-                digest, inputs = self._latest = self._process(data, low_detail)
-                tokens = tuple(inputs["input_ids"][0].tolist())
-                known = self._known[name] = Image(b"", low_detail, digest, tokens, self.placeholder)
-                if len(self._known) > _REMEMBERED:
-                    self._known.popitem(last=False)
+        """Return the image in a file, with its tokens. Raise `ValueError` with the cause if it can't be read."""
+        key = (hashlib.sha256(data).digest(), low_detail)
+        known = self._known.get(key) or self._read_new(key, data, low_detail)
         return replace(known, data=data)
 
-    def inputs_for(self, image: Image) -> Inputs:
-        """A waiting request holds only the file, since the pixels are many times larger."""
+    def tiles_of(self, image: Image) -> list[Tile]:
+        """Return an image's pixels. A waiting request holds only the file, since these are many times larger."""
         with self._lock:
-            latest, self._latest = self._latest, None
-            return (latest if latest and latest[0] == image.digest else self._process(image.data, image.low_detail))[1]
+            tiles = self._latest.pop(image.digest, None)
+            return tiles or self._prepare(image.data, image.low_detail)[1].tiles
 
-    def _process(self, data: bytes, low_detail: bool) -> tuple[bytes, Inputs]:
+    def _read_new(self, key: tuple[bytes, bool], data: bytes, low_detail: bool) -> Image:
+        with self._lock:
+            digest, prepared = self._prepare(data, low_detail)
+            self._latest = {digest: prepared.tiles}
+            self._known[key] = Image(
+                b"",
+                low_detail,
+                digest,
+                tuple(prepared.tokens),
+                placeholder=self.family.placeholder,
+                marker=self.family.marker,
+                margin=self.family.margin,
+                grid=prepared.grid,
+                bidirectional=self.family.bidirectional,
+            )
+            if len(self._known) > _REMEMBERED:
+                self._known.popitem(last=False)
+            return self._known[key]
+
+    def _prepare(self, data: bytes, low_detail: bool) -> tuple[bytes, Prepared]:
+        """Return a digest of the pixels, by which the prefix cache knows the image, and what the model takes."""
         picture = decode(data, self._max_pixels, _LOW_DETAIL_SIDE if low_detail else _LONGEST_SIDE)
         digest = hashlib.sha256(self._salt + repr((picture.size, low_detail)).encode())
         digest.update(picture.tobytes())
-        processor = self._low if low_detail else self._full
         try:
-            inputs = processor(text=processor.image_token, images=[picture], add_special_tokens=False)
+            return digest.digest(), self.family.prepare(picture, low_detail)
         except Exception as error:
             raise ValueError(f"was refused by the model's processor: {one_line(error)}") from None
-        return digest.digest(), {name: np.asarray(value) for name, value in inputs.items() if name != "attention_mask"}

@@ -1,25 +1,53 @@
-"""Which checkpoints warmlm can show images to."""
+"""Lists the vision families, and tells whether a checkpoint will be able to read images."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from warmlm.errors import StartupError
-from warmlm.models.hub import read_json
+from warmlm.errors import one_line
+from warmlm.models.folder import FolderCheckpoint
 from warmlm.settings import Settings
 
-# In these, an image is only other embeddings for some tokens: attention stays causal, and positions plain.
-MODEL_TYPES = ("idefics3", "smolvlm")
+if TYPE_CHECKING:
+    from warmlm.models.vision.family import Family
+
+# The module and the class of each model type's family.
+FAMILIES = {
+    "gemma3": ("gemma3", "Gemma3"),
+    "gemma4": ("gemma4", "Gemma4"),
+    "idefics3": ("idefics3", "Idefics3"),
+    "qwen2_5_vl": ("qwen2_5", "Qwen25"),
+    "qwen3_5": ("qwen3", "Qwen3"),
+    "qwen3_5_moe": ("qwen3", "Qwen3"),
+    "qwen3_vl": ("qwen3", "Qwen3"),
+    "qwen3_vl_moe": ("qwen3", "Qwen3"),
+    "smolvlm": ("idefics3", "Idefics3"),
+}
 
 
-def why_no_images(settings: Settings, folder: Path) -> str | None:
-    """None if the model is to read images. Raises if it is to, and can't: mlx-lm has no text half of these."""
-    config = read_json(folder / "config.json")
-    kind = str(config.get("model_type"))
-    if not config.get("vision_config"):
+def open_family(folder: Path) -> "Family":
+    checkpoint = FolderCheckpoint(folder.name, folder)
+    module, name = FAMILIES[checkpoint.config.model_type]
+    family: Family = getattr(import_module(f"warmlm.models.vision.families.{module}"), name)(checkpoint)
+    return family
+
+
+def why_no_images(settings: Settings, path: Path) -> str | None:
+    """Return None if the model at `path` will read images. Otherwise it is served for text, and this is the reason."""
+    config = FolderCheckpoint(path.name, path).config if path.is_dir() else None
+    if not config or not config.stated.get("vision_config"):
         return "this model reads only text"
-    if kind not in MODEL_TYPES:
-        return f"warmlm reads images with {', '.join(MODEL_TYPES)} models, and this one is {kind}"
-    if not find_spec("mlx_vlm"):
-        raise StartupError(f"{settings.model} needs mlx-vlm; run `pip install '.[vision]'` in warmlm's checkout.")
-    settings.refuse("a model that reads images", "adapter", "workers", "model_config", "text_only")
+    if config.model_type not in FAMILIES:
+        return f"warmlm reads images with {', '.join(FAMILIES)} models, and this one is {config.model_type}"
+    if settings.text_only:
+        return "this model was loaded for text only"
+    if settings.workers:
+        return "a model that --workers share reads only text"
+    if not find_spec("PIL"):
+        return "images need the vision extra; run `pip install '.[vision]'` in warmlm's checkout"
+    try:
+        open_family(path).load_encoder()  # this reads no weights
+    except Exception as error:  # many conversions keep vision_config, and drop the encoder or its processor
+        return f"this checkpoint's vision encoder can't be loaded: {one_line(error)}"
     return None

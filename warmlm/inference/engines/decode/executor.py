@@ -11,6 +11,7 @@ from warmlm.inference.engines.decode.speculative.base import Drafter
 from warmlm.inference.runners.base import Array, Runner, Span
 from warmlm.inference.sampling.batch import Draw, Sample, sample_batch
 from warmlm.inference.sampling.scores import Scores
+from warmlm.models.vision.layout import bidirectional_blocks, rope_positions
 
 
 @dataclass
@@ -100,8 +101,18 @@ class Executor:
 
 def _span(sequence: Sequence, tokens: list[int] | mx.array, wanted: int) -> Span:
     start = sequence.computed
-    embeddings = sequence.image_embeddings(start, start + len(tokens))
-    return Span(sequence.state, tokens, wanted, embeddings, adapter=sequence.job.request.adapter)
+    end = start + len(tokens)
+    images = sequence.prompt.images
+    return Span(
+        sequence.state,
+        tokens,
+        wanted,
+        embeddings=sequence.image_embeddings(start, end),
+        positions=rope_positions(images, start, end),
+        blocks=bidirectional_blocks(images, start, end),
+        blocks_in_full_layers=all(placed.image.bidirectional != "sliding" for placed in images),
+        adapter=sequence.job.request.adapter,
+    )
 
 
 def _draws(output: Output, logits: Array) -> list[Draw]:

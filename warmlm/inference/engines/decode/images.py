@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.runners.encoder import Sliced
-from warmlm.models.vision.model import Features, ImageHalf
-from warmlm.models.vision.processor import Inputs
+from warmlm.inference.runners.vision import Features, VisionEncoder
+from warmlm.models.vision.family import Tile
 
 _CACHED_BYTES = 64 * 2**20
 
@@ -18,14 +18,14 @@ class _Encoding:
     """An image on its way through the encoder. It stays after a cancel, for the client's retry."""
 
     digest: bytes
-    pixels: Future[Inputs]
+    pixels: Future[list[Tile]]
     slices: Sliced[Features] | None = None
 
 
 class ImageEncoding:
     """An image whose KV is cached never comes here. One that follows other text than before does, and is found."""
 
-    def __init__(self, encoder: ImageHalf) -> None:
+    def __init__(self, encoder: VisionEncoder) -> None:
         self._encoder = encoder
         self._pixel_thread = ThreadPoolExecutor(1, "warmlm-pixels")
         self._cached: OrderedDict[bytes, Features] = OrderedDict()
@@ -52,7 +52,7 @@ class ImageEncoding:
         """Encode a slice of the sequence's next image. Return False while its pixels are still being prepared."""
         image = next(sequence.images_to_encode()).image
         if not self._current or self._current.digest != image.digest:
-            pixels = self._pixel_thread.submit(self._encoder.processor.inputs_for, image)
+            pixels = self._pixel_thread.submit(self._encoder.processor.tiles_of, image)
             pixels.add_done_callback(lambda _: wake())
             self._current = _Encoding(image.digest, pixels)
         encoding = self._current

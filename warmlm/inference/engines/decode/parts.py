@@ -33,6 +33,7 @@ from warmlm.models.kinds import Kind
 from warmlm.models.load import weights_of
 from warmlm.models.lora import apply_adapter, read_adapter
 from warmlm.models.mtp import load_mtp_head
+from warmlm.models.vision.language import accept_images
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -87,9 +88,9 @@ class PartsLoader:
 
     def load(self) -> DecodeParts:
         settings = self._settings
-        model = self._context.load_model(self._checkpoint, vision=self._processor is not None)
-        model, images = self._split_off_vision(model)
+        model = self._context.load_model(self._checkpoint)
         adapters = self._add_adapters(model)
+        images = self._add_vision(model)
         target = self._with_taps(model)
         overrides = {**settings.model_config, "mtp": True} if settings.uses_mtp else settings.model_config
         files = files_digest(self._sources, overrides)
@@ -155,15 +156,17 @@ class PartsLoader:
             add_adapters(model, named)
         return tuple(files_digest([adapter]) for adapter in named)
 
-    def _split_off_vision(self, model: nn.Module) -> tuple[nn.Module, "ImageEncoding | None"]:
+    def _add_vision(self, model: nn.Module) -> "ImageEncoding | None":
+        """Load the vision encoder, and make the language model take its embeddings."""
         if not self._processor:
-            return model, None
+            return None
         from warmlm.inference.engines.decode.images import ImageEncoding
-        from warmlm.models.vision.model import ImageHalf, LanguageHalf
+        from warmlm.inference.runners.vision import VisionEncoder
 
-        encoder = ImageHalf(model, self._processor, self._backend)
+        accept_images(model, self._processor.family.image_inputs())
+        encoder = VisionEncoder(self._processor, self._backend)
         self._weight_bytes += encoder.weight_bytes
-        return LanguageHalf(model), ImageEncoding(encoder)
+        return ImageEncoding(encoder)
 
     def _runner_for(self, model: nn.Module, files: str) -> LocalRunner:
         """Read a model's weights. `files` is a digest of all that they come from."""

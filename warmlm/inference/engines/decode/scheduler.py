@@ -16,6 +16,7 @@ from warmlm.inference.engines.decode.speculative.base import Drafter
 from warmlm.inference.job import Job
 from warmlm.inference.job_queue import JobQueue
 from warmlm.inference.request import GenerateRequest
+from warmlm.models.vision.layout import whole_blocks_end
 
 log = logging.getLogger("warmlm")
 
@@ -190,6 +191,8 @@ class Scheduler:
                 count = min(count, scored_budget)
                 scored_budget -= count
             if count > 0:
+                start = sequence.computed
+                count = whole_blocks_end(sequence.prompt.images, start, start + count) - start
                 chunks[sequence] = count
                 budget -= count
                 self.sequences.remove(sequence)

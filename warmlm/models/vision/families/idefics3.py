@@ -1,0 +1,62 @@
+"""Describes Idefics3 and SmolVLM, which cut a picture into square tiles and add a small copy of the whole."""
+
+import mlx.core as mx
+from mlx import nn
+from PIL import Image
+from tokenizers import Tokenizer
+from transformers import Idefics3ImageProcessorPil, PreTrainedConfig, SmolVLMImageProcessorPil
+
+from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.vision.families.siglip import Siglip, cut_patches
+from warmlm.models.vision.family import Family, Prepared, Tile
+
+_BORDER = "<fake_token_around_image>"
+_PLACEHOLDER = "<image>"
+
+
+class Idefics3(Family):
+    prefixes = (("vision_model.", "tower."), ("connector.modality_projection.proj.", "projection."))
+
+    def __init__(self, checkpoint: FolderCheckpoint) -> None:
+        super().__init__(checkpoint)
+        is_smolvlm = self.config.model_type == "smolvlm"
+        self._process = self.load_image_processor(SmolVLMImageProcessorPil if is_smolvlm else Idefics3ImageProcessorPil)
+        with checkpoint.tokenizer_folder() as folder:
+            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.no_truncation()
+        self.placeholder = self.config.image_token_id
+
+    def prepare(self, picture: Image.Image, low_detail: bool) -> Prepared:
+        options = {"do_image_splitting": False} if low_detail else {}
+        output = self._process([picture], return_row_col_info=True, **options)
+        tiles = [cut_patches(pixels, self.config.vision_config.patch_size) for pixels in output["pixel_values"][0]]
+        placeholders = _PLACEHOLDER * (len(tiles[0].patches) // self.config.scale_factor**2)
+        lines = [
+            "".join(
+                f"{_BORDER}<row_{row + 1}_col_{column + 1}>{placeholders}" for column in range(output["cols"][0][0])
+            )
+            for row in range(output["rows"][0][0])
+        ]
+        whole = f"{_BORDER}<global-img>{placeholders}{_BORDER}"
+        text = "\n".join([*lines, "", whole]) if lines else whole
+        return Prepared(tiles, self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def new_encoder(self) -> nn.Module:
+        return _Encoder(self.config)
+
+
+class _Encoder(nn.Module):
+    """Joins each square of patches into one embedding, which is called a pixel shuffle."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__()
+        self._side = config.scale_factor
+        self.tower = Siglip(config.vision_config)
+        joined_width = config.vision_config.hidden_size * self._side**2
+        self.projection = nn.Linear(joined_width, config.text_config.hidden_size, bias=False)
+
+    def __call__(self, tile: Tile) -> mx.array:
+        side = self._side
+        squares = self.tower(tile).reshape(tile.rows // side, side, tile.columns // side, -1).swapaxes(1, 2)
+        embeddings: mx.array = self.projection(squares.reshape(len(tile.patches) // side**2, -1))
+        return embeddings

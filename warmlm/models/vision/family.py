@@ -1,0 +1,78 @@
+"""Defines what warmlm must know of a family of vision models. Each module in `families/` has one subclass."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from mlx import nn
+from numpy.typing import NDArray
+from PIL import Image
+from transformers import CONFIG_MAPPING, BaseImageProcessor
+
+from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.vision.language import ImageInputs
+from warmlm.models.vision.weights import load_weights
+
+Pixels = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The pixels of one pass of the encoder: a row of numbers for each patch, in the order that the family has."""
+
+    patches: Pixels
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A picture as a model takes it."""
+
+    tiles: list[Tile]
+    tokens: list[int]  # these replace the marker in a prompt
+    grid: tuple[int, int] | None = None  # the rows and columns of its placeholders, for M-RoPE
+
+
+class Family(ABC):
+    """Knows one checkpoint's image tokens, how its pictures are cut up, and its vision encoder."""
+
+    placeholder: int  # the token whose embeddings the encoder gives
+    marker: int | None = None  # the token that the chat template writes for an image, if it is another
+    margin = ""  # text that goes on both sides of the marker
+    bidirectional: Literal["all", "sliding"] | None = None  # the layers in which an image attends both ways
+    # Where the encoder's tensors are in a checkpoint, less any leading "model.", and their place in our module.
+    prefixes: tuple[tuple[str, str], ...]
+
+    def __init__(self, checkpoint: FolderCheckpoint) -> None:
+        self.checkpoint = checkpoint
+        stated = checkpoint.config.stated
+        # transformers fills in the defaults, and reads the older spellings.
+        self.config = CONFIG_MAPPING[stated["model_type"]].from_dict(copy.deepcopy(stated))
+
+    @abstractmethod
+    def prepare(self, picture: Image.Image, low_detail: bool) -> Prepared:
+        """Resize, normalise and cut up a picture, with the image processor that transformers has for the family."""
+
+    @abstractmethod
+    def new_encoder(self) -> nn.Module:
+        """Return a module that maps a `Tile` to one row of embeddings for each of its placeholders."""
+
+    def image_inputs(self) -> ImageInputs:
+        """Return what images change in the language model, beyond its input embeddings."""
+        return ImageInputs()
+
+    def load_encoder(self) -> nn.Module:
+        """Return the encoder, with the checkpoint's weights as lazy arrays."""
+        encoder = self.new_encoder()
+        load_weights(encoder, self.checkpoint, self.prefixes)
+        return encoder
+
+    def load_image_processor(self, kind: type[BaseImageProcessor]) -> Any:
+        """Return an image processor of transformers', with the checkpoint's settings. Its options are not typed."""
+        if not any(self.checkpoint.path.glob("*processor_config.json")):
+            raise ValueError("it has no preprocessor_config.json or processor_config.json")
+        with self.checkpoint.tokenizer_folder() as folder:
+            return kind.from_pretrained(folder)
