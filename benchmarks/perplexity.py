@@ -1,43 +1,71 @@
-"""Perplexity on our kernels, beside stock MLX in f32 on the same weights. The text is from Python's own manual."""
+"""How far quantised models are from the 16-bit one: perplexity, and KL divergence, on text from Python's manual.
+
+python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 8 --also model-Q4_K_M.gguf
+"""
 
 import argparse
 from pydoc_data.topics import topics
 
-import mlx.core as mx
 import numpy as np
-from mlx import nn
+from numpy.typing import NDArray
 
 from warmlm import machine
 from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.plan import PlanRunner
-from warmlm.kernels.backend import choose_backend, native
-from warmlm.models.hub import find_folder
-from warmlm.models.load import build_model
-from warmlm.models.tokenizer import load_vocabulary
+from warmlm.inference.runners.choose import choose_runner
+from warmlm.kernels.backend import choose_backend, worker_threads
+from warmlm.models.load import load_model
+from warmlm.models.locate import open_model
+from warmlm.models.tokenizer import load_tokenizer
+from warmlm.models.weights import weights_of
 from warmlm.settings import Settings
 
+WINDOW = 512  # tokens that are scored together, from an empty context
 
-def perplexity(logits: mx.array, tokens: list[int]) -> float:
-    return float(np.exp(nn.losses.cross_entropy(logits[:-1], mx.array(tokens[1:]), reduction="mean").item()))
+
+def logprobs_of(settings: Settings, windows: list[list[int]]) -> tuple[NDArray[np.float32], int]:
+    """Return the log-probabilities of every token that could come next, and the bytes of the weights."""
+    model = load_model(open_model(settings), settings)
+    nbytes = sum(array.nbytes for array in weights_of(model).values())
+    runner = choose_runner(model, choose_backend(settings.device))
+    rows = []
+    for window in windows:
+        (logits,) = runner.run([Span(runner.new_state(), window[:-1], len(window) - 1)])
+        shifted = np.array(logits)
+        shifted -= shifted.max(axis=1, keepdims=True)
+        rows.append(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
+    return np.concatenate(rows), nbytes
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--bits", type=int, nargs="*", default=[4, 8], help="for --quantize")
+    parser.add_argument("--also", nargs="*", default=[], help="other checkpoints of the same model, such as GGUF files")
+    parser.add_argument("--tokens", type=int, default=2048)
     arguments = parser.parse_args()
-    folder = find_folder(arguments.model)
-    vocabulary = load_vocabulary(folder, folder, trust_remote_code=False)[0]
-    tokens = vocabulary.encode(topics["objects"] + topics["execmodel"])[: arguments.tokens]
-    native().set_threads(machine.cpu_count())
-    print("| bits | ours | stock, f32 | ratio |")
-    for bits in (4, 8, None):
-        ours, stock = (build_model(arguments.model, folder, Settings(quantize=bits)) for _ in range(2))
-        runner = PlanRunner(ours, choose_backend("cpu"))
-        mine = perplexity(mx.array(runner.run([Span(runner.new_state(), tokens, len(tokens))])[0]), tokens)
-        stock.set_dtype(mx.float32)
-        reference = perplexity(stock(mx.array([tokens]))[0], tokens)
-        print(f"| {bits or 16} | {mine:.3f} | {reference:.3f} | {mine / reference:.4f} |", flush=True)
+
+    original = Settings(model=arguments.model, device="cpu")
+    vocabulary = load_tokenizer(open_model(original), original).vocabulary
+    tokens = vocabulary.encode(topics["objects"] + topics["execmodel"] + topics["types"])[: arguments.tokens]
+    windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens), WINDOW)]
+    targets = [token for window in windows for token in window[1:]]
+    candidates = {"16 bits": original}
+    candidates |= {
+        f"--quantize {bits}": Settings(model=arguments.model, quantize=bits, device="cpu") for bits in arguments.bits
+    }
+    candidates |= {name: Settings(model=name, device="cpu") for name in arguments.also}
+
+    print("| Weights | MB | KL | Perplexity |\n|---|---|---|---|")
+    reference = None
+    with worker_threads(machine.cpu_count()):
+        for label, settings in candidates.items():
+            logprobs, nbytes = logprobs_of(settings, windows)
+            reference = logprobs if reference is None else reference
+            divergence = np.mean(
+                [np.exp(ours) @ (ours - theirs) for ours, theirs in zip(reference, logprobs, strict=True)]
+            )
+            perplexity = np.exp(-logprobs[np.arange(len(targets)), targets].mean())
+            print(f"| {label} | {nbytes / 1e6:.0f} | {divergence:.4f} | {perplexity:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,14 @@ def shared():
     ("name", "config", "options", "machines", "kernels", "tolerance"),
     [
         ("llama", WIDE | {"attention_bias": True}, {}, 4, BACKENDS[0], 2e-3),
-        ("llama", WIDE, {"quantize": 4}, 2, BACKENDS[0], 0.03),  # a last bit may round an activation otherwise
+        (
+            "llama",
+            WIDE,
+            {"quantize": 4, "quantize_effort": "none"},
+            2,
+            BACKENDS[0],
+            0.03,
+        ),  # a last bit may round an activation otherwise
         ("gpt_oss", {}, {}, 2, BACKENDS[0], 2e-3),
         ("qwen3_next", {"num_hidden_layers": 3}, {}, 2, BACKENDS[0], 2e-3),
         ("qwen3", {}, {}, 2, "stock", 2e-3),
@@ -128,7 +135,7 @@ def test_what_cannot_work_is_refused_at_start(tiny, tmp_path):
         assert "counts that would work are 1, 2, 4." in refusal(tiny(**WIDE), absent, absent)
         assert "counts that would work are 1." in refusal(tiny(), absent, quantize=4)
         assert "can't split gemma2" in refusal(tiny("gemma2"), absent)
-        for options in ({"adapter": tmp_path}, {"draft": "some/model"}, {"cache_disk": 2**20}):
+        for options in ({"adapter": tmp_path}, {"draft": str(tiny())}, {"cache_disk": 2**20}):
             assert f"--{next(iter(options)).replace('_', '-')}" in refusal(tiny(), absent, **options)
     assert "needs --api-key" in warmlm("worker", "--host", "0.0.0.0", "--port", 0).stderr
     assert "unrecognized arguments: --quantize" in warmlm("worker", "--quantize", 4).stderr  # that is the root's

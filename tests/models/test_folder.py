@@ -11,9 +11,10 @@ from support.loaded import change_json, last_logits, loaded
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint import files_digest
 from warmlm.models.fit import loaded_bytes
-from warmlm.models.load import load_model, weights_of
+from warmlm.models.load import load_model
 from warmlm.models.locate import open_checkpoint
 from warmlm.models.tokenizer import load_tokenizer
+from warmlm.models.weights import weights_of
 from warmlm.settings import Settings
 
 TENSOR = "model.layers.1.mlp.down_proj.weight"
@@ -87,7 +88,7 @@ def test_the_size_is_known_and_checked_before_a_weight_is_read(tiny, tmp_path, b
     steps = []
     model = load_model(
         checkpoint,
-        Settings(quantize=bits, cache_dir=tmp_path),
+        Settings(quantize=bits, quantize_effort="none", cache_dir=tmp_path),
         check_size=lambda nbytes, _: sizes.append((nbytes, len(steps))),
         between_steps=lambda: steps.append(None),
     )

@@ -12,9 +12,9 @@ from support.tiny import CHATML
 from warmlm.errors import StartupError
 from warmlm.models import copies, library
 from warmlm.models.checkpoint import files_digest
-from warmlm.models.load import weights_of
 from warmlm.models.locate import open_checkpoint, open_model
 from warmlm.models.tokenizer import load_tokenizer
+from warmlm.models.weights import weights_of
 from warmlm.settings import Settings
 
 NAME = "owner/tiny"

@@ -61,7 +61,7 @@ class QuantizedCopy(FolderCheckpoint):
         return super().read_model(options)
 
 
-def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int) -> Path:
+def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int, *, calibrated: bool = False) -> Path:
     """Return where the copy belongs. Its name covers the files, the overrides and the parts of the model that load."""
     config = original.config
     overrides = dict(config.overrides)
@@ -69,6 +69,8 @@ def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int) -
         overrides["architectures"] = []
     if config.model_type in _READS_IMAGES:
         overrides["vision"] = True
+    if calibrated:
+        overrides["calibrated"] = True
     return quantized_folder(cache_root, files_digest([original], overrides), bits)
 
 

@@ -57,7 +57,7 @@ def downloaded_ggufs(repo: str, revision: str | None = None) -> list[Path]:
             snapshots = [Path(snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))]
         except (OSError, ValueError):
             return []
-    found = {}
+    found: dict[str, Path] = {}
     for snapshot in snapshots:
         present = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
         whole = [name for name in gguf_names.models_among(present) if present.issuperset(gguf_names.parts_of(name))]

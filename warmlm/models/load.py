@@ -3,25 +3,26 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_flatten
 
 from warmlm.errors import StartupError, one_line
 from warmlm.kernels.backend import choose_backend
-from warmlm.models import copies
+from warmlm.models import copies, effort
 from warmlm.models import quantize as quantizer
 from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, ReadOptions, do_nothing
-from warmlm.models.folder import FolderCheckpoint
 from warmlm.models.kinds import Kind, require_kind
+from warmlm.models.weights import bytes_of, read_weights, weights_of
 from warmlm.settings import Settings
 
 log = logging.getLogger(__name__)
+
+Shard = Callable[[nn.Module], None]  # cuts a model down to one rank's shard
 
 
 def load_model(
@@ -30,7 +31,7 @@ def load_model(
     *,
     kind: Kind | None = None,
     vision: bool = False,
-    shard: Callable[[nn.Module], None] | None = None,
+    shard: Shard | None = None,
     check_size: CheckSize | None = None,
     between_steps: BetweenSteps | None = None,
 ) -> nn.Module:
@@ -44,23 +45,48 @@ def load_model(
     options = ReadOptions(
         kind, settings.trust_remote_code, own_kernels, check_size or do_nothing, between_steps or do_nothing
     )
-    reader = _Reader(checkpoint, options, settings.cache_root, vision)
+    reader = _Reader(checkpoint, options, settings, vision)
     copies.remove_abandoned(settings.cache_root)
     stored_bits = checkpoint.config.quantized_bits
-    new_bits = settings.quantize if stored_bits is None else None
-    folder = reader.copy_folder(new_bits) if new_bits else None
+    if settings.quantize and stored_bits is None:
+        return _load_quantized(reader, settings.quantize, shard)
+    return _checked(reader, reader.read(checkpoint), stored_bits, shard)
 
-    kept = reader.read_copy(folder) if folder else None
-    model = kept or reader.read(checkpoint)
-    if new_bits and not kept:
-        quantizer.quantize(model.language_model if vision else model, new_bits)
+
+def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> nn.Module:
+    """Return the kept copy that suits --quantize-effort, or make it."""
+    checkpoint = reader.original
+    settings = reader.settings
+    # Every rank has to get the same weights, and another machine may lack this one's calibrated copy.
+    wanted = {"high": [True], "none": [False]}.get(settings.quantize_effort or "", [False] if shard else [True, False])
+    for calibrated in wanted:
+        kept = reader.read_copy(reader.copy_folder(bits, calibrated))
+        if kept and not (calibrated and shard):
+            return _checked(reader, kept, bits, shard)
+
+    model = reader.read(checkpoint)
+    calibrated = not reader.vision and effort.wants_calibration(
+        checkpoint, model, settings, reader.options.kind, bool(shard)
+    )
+    if calibrated:
+        reader.options.check_size(effort.calibrated_bytes(checkpoint, bits, reader.options), bits)
+        effort.calibrate(checkpoint, model, bits, settings, reader.options)
+    else:
+        quantizer.quantize(model.language_model if reader.vision else model, bits)
+        _checked(reader, model, bits, shard)
+    folder = reader.copy_folder(bits, calibrated)
+    # Writing a copy takes the whole model in memory, which a rank need not have room for.
+    if folder and not shard and reader.write_copy(model, bits, folder):
+        return reader.read_copy(folder) or model  # lazy again, so that repacking never holds the weights twice
+    return model
+
+
+def _checked(reader: "_Reader", model: nn.Module, bits: int | None, shard: Shard | None) -> nn.Module:
+    """Cut a lazy model down to this rank's shard, if it has one, and have its size accepted."""
     if shard:
         shard(model)
-    if check_size and checkpoint.reads_lazily:
-        check_size(sum(array.nbytes for array in weights_of(model).values()), new_bits or stored_bits)
-    # Writing a copy takes the whole model in memory, which a rank need not have room for.
-    if new_bits and folder and not kept and not shard and reader.write_copy(model, new_bits, folder):
-        return reader.read_copy(folder) or model  # lazy again, so that repacking never holds the weights twice
+    if reader.original.reads_lazily:
+        reader.options.check_size(bytes_of(model), bits)
     return model
 
 
@@ -70,26 +96,13 @@ def refuse_requantizing(checkpoint: Checkpoint, settings: Settings) -> None:
         raise StartupError(f"{checkpoint.name} is quantised already; drop --quantize, or give the unquantised model.")
 
 
-def weights_of(model: nn.Module) -> dict[str, mx.array]:
-    """Return the model's arrays by their dotted names."""
-    return dict(tree_flatten(model.parameters()))
-
-
-def read_weights(model: nn.Module, between_steps: BetweenSteps | None = None) -> None:
-    """Bring lazy weights into memory one tensor at a time, so that what they are made from is never all there."""
-    for array in weights_of(model).values():
-        mx.eval(array)
-        if between_steps:
-            between_steps()
-
-
 @dataclass(frozen=True)
 class _Reader:
     """Reads one checkpoint, or its quantised copy, for one kind of job."""
 
     original: Checkpoint
     options: ReadOptions
-    cache_root: Path
+    settings: Settings
     vision: bool
 
     def read(self, source: Checkpoint) -> nn.Module:
@@ -102,15 +115,17 @@ class _Reader:
         except Exception as error:
             raise StartupError(f"mlx-vlm can't load {source.name}: {one_line(error)}.") from None
 
-    def copy_folder(self, bits: int) -> Path | None:
+    def copy_folder(self, bits: int, calibrated: bool) -> Path | None:
         """Return where the copy belongs, or None for a model whose own code or format can't be kept with it."""
         if self.original.format != "safetensors" or self.original.config.values.get("model_file"):
             return None
-        return copies.copy_folder(self.cache_root, self.original, self.options.kind, bits)
+        return copies.copy_folder(
+            self.settings.cache_root, self.original, self.options.kind, bits, calibrated=calibrated
+        )
 
-    def read_copy(self, folder: Path) -> nn.Module | None:
+    def read_copy(self, folder: Path | None) -> nn.Module | None:
         """Return the kept model. A damaged copy is removed, so that it is made again."""
-        if not folder.is_dir():
+        if not (folder and folder.is_dir()):
             return None
         try:
             model = self.read(copies.QuantizedCopy(self.original.name, folder, self.original.config.overrides))
@@ -127,7 +142,8 @@ class _Reader:
         """Keep the quantised model. Return False if the disk would not take it."""
         weights = weights_of(model)
         config = self.original.config
-        quantization = {"group_size": quantizer.GROUP_SIZE, "bits": bits}
+        usual = {"group_size": quantizer.GROUP_SIZE, "bits": bits}
+        quantization = usual | {path: own for path, own in quantizer.formats_of(model).items() if own != usual}
 
         def fill(unfinished: Path) -> None:
             read_weights(model, self.options.between_steps)
@@ -136,47 +152,8 @@ class _Reader:
             copies.complete(unfinished, self.original, self.options.between_steps)
 
         try:
-            copies.write_copy(folder, sum(array.nbytes for array in weights.values()), fill)
+            copies.write_copy(folder, bytes_of(model), fill)
         except (OSError, RuntimeError) as error:
             if not folder.is_dir():  # or another server was quicker
                 log.warning("can't keep the quantised weights in %s: %s", folder.parent, one_line(error))
         return folder.is_dir()
-
-
-# Until their callers have moved to `Checkpoint`.
-
-
-def is_dflash(folder: Path) -> bool:
-    return FolderCheckpoint("", folder).kind is Kind.DRAFTER
-
-
-def quantized_bits(folder: Path) -> int | None:
-    return FolderCheckpoint("", folder).config.quantized_bits
-
-
-def build_model(
-    name: str,
-    folder: Path,
-    settings: Settings,
-    *,
-    overrides: Mapping[str, object] | None = None,
-    vision: bool = False,
-    split: Callable[[nn.Module], None] | None = None,
-) -> nn.Module:
-    from warmlm.inference.budget import refuse_if_too_large
-
-    kind = Kind.EMBEDDER if overrides == {"architectures": []} else None
-    return load_model(
-        FolderCheckpoint(name, folder, None if kind else overrides),
-        settings,
-        kind=kind,
-        vision=vision,
-        shard=split,
-        check_size=lambda nbytes, bits: refuse_if_too_large(name, nbytes, settings.memory_limit, bits),
-    )
-
-
-def apply_adapter(model: nn.Module, folder: Path) -> None:
-    from warmlm.models import lora
-
-    lora.apply_adapter(model, lora.read_adapter(folder))

@@ -1,14 +1,12 @@
 """Shards a model between ranks, and works out between how many ranks it can be sharded."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 from mlx import nn
 
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.folder import FolderCheckpoint
 from warmlm.models.load import load_model
 from warmlm.settings import Settings
 
@@ -83,7 +81,3 @@ class _TrialGroup:
 
     def rank(self) -> int:
         return 0
-
-
-def check_machine_count(settings: Settings, folder: Path, machines: int) -> None:
-    check_rank_count(FolderCheckpoint(settings.model, folder), settings, machines)

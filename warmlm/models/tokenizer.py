@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_tokenizer as load_wrapper
@@ -16,14 +15,10 @@ from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError, StartupError, one_line
 from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.files import read_json
-from warmlm.models.folder import FolderCheckpoint
 from warmlm.models.kinds import Kind
 from warmlm.models.locate import open_checkpoint
 from warmlm.models.turn_ends import KNOWN_ENDS, unstated_end
 from warmlm.settings import Settings
-
-if TYPE_CHECKING:
-    from warmlm.inference.request import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +35,7 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
     """Load the checkpoint's tokenizer and template, or those that --tokenizer and --chat-template name."""
     source = open_checkpoint(settings.tokenizer, weights=False) if settings.tokenizer else checkpoint
     wrapper = _read_tokenizer(source, settings.trust_remote_code, settings.tokenizer_config)
-    template = load_template(wrapper, settings.chat_template, source.path)
+    template = _load_template(wrapper, settings.chat_template, source.path)
     if template.source == FALLBACK and checkpoint.kind is Kind.CHAT:
         log.warning(
             "%s has no chat template, so chats are written as plain text; if it is a chat model, pass --chat-template",
@@ -90,12 +85,12 @@ def _end_tokens(wrapper: TokenizerWrapper, checkpoint: Checkpoint, template: Tem
     return ends or {wrapper.sep_token_id} - {None}  # BERT has only that
 
 
-def load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Path | None = None) -> Template:
+def _load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Path) -> Template:
     """Return the chat template. `folder` may have an image processor's, for a tokenizer that has none."""
     source = _read_template(override) if override else wrapper.chat_template
     if source is None and wrapper.has_chat_template:  # a template written in Python
         return Template(partial(wrapper.apply_chat_template, tokenize=False), "")
-    if source is None and folder:
+    if source is None:
         source = read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, str):
         source = source.removeprefix("\ufeff")  # transformers keeps a chat_template.jinja's byte order mark
@@ -117,25 +112,3 @@ def _read_template(path: Path) -> str:
         raise StartupError(f"can't read --chat-template {path}: {one_line(error)}.") from None
     except UnicodeError:
         raise StartupError(f"--chat-template {path} is not UTF-8 text; save it as UTF-8.") from None
-
-
-# Until their callers have moved to `Checkpoint`.
-
-
-def load_vocabulary(
-    folder: Path, model_folder: Path, *, trust_remote_code: bool, options: Mapping[str, Any] | None = None
-) -> tuple[Vocabulary, TokenizerWrapper]:
-    wrapper = _read_tokenizer(FolderCheckpoint("", folder), trust_remote_code, options or {})
-    ends = _end_tokens(wrapper, FolderCheckpoint("", model_folder), load_template(wrapper, None, folder))
-    return Vocabulary(wrapper._tokenizer, ends), wrapper
-
-
-def context_length(folder: Path, wanted: int | None, overrides: Mapping[str, Any]) -> int:
-    return FolderCheckpoint("", folder, overrides).config.context_length(wanted)
-
-
-def sampling_defaults(folder: Path, temperature: float = 1.0) -> "Sampling":
-    from warmlm.inference.request import Sampling
-
-    stated: dict[str, Any] = FolderCheckpoint("", folder).config.sampling
-    return Sampling(**{"temperature": temperature, **stated})

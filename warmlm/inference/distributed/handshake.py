@@ -6,54 +6,62 @@ import secrets
 import threading
 from importlib.metadata import version
 
-from warmlm.inference.distributed.link import Link, LinkError, Message
+from warmlm.inference.distributed.link import Link, LinkError
+from warmlm.jsonl import Message
 from warmlm.version import VERSION
 
 SECONDS = 10  # for each message
-_PROTOCOL = 1
+_PROTOCOL = 2
 _LINE_BYTES = 4096
 
 
 def greet_root(link: Link, key: str | None) -> Message:
-    """The worker's side. The root proves itself first, so a stranger gets nothing to guess the key from.
+    """Do the worker's side, and return the message that completes it, which the worker sends once it is free.
 
-    Gives the message that completes it, which the worker sends once it is free.
+    The root proves itself first, so a stranger gets nothing to guess the key from.
     """
     challenge = secrets.token_hex(16)
     link.send({"challenge": challenge, "keyed": bool(key)})
     hello = _expect(link)
-    both = f"{challenge} {hello.get('challenge')}"
-    if key and not _matches(hello, key, f"root {both}"):
+    challenges = f"{challenge} {hello.get('challenge')}"
+    if key and not _proves(hello, key, f"root {challenges}"):
         refuse(link, "has another --api-key; give the root and its workers the same one")
-    if hello.get("versions") != (own := _versions()):
+    own = _versions()
+    if hello.get("versions") != own:
         refuse(link, f"runs {own}, and the root {str(hello.get('versions'))[:200]!r}; install the same on both")
-    return {"proof": key and _proof(key, f"worker {both}")}
+    return {"proof": key and _proof(key, f"worker {challenges}")}
 
 
 def greet_worker(link: Link, key: str | None) -> None:
-    """The root's side."""
-    opening, challenge = _expect(link), secrets.token_hex(16)
+    """Do the root's side."""
+    opening = _expect(link)
     if "challenge" not in opening:
         raise LinkError("does not speak warmlm's protocol")
-    if opening.get("keyed") and not key:
+    if not opening.get("keyed"):
+        if not ipaddress.ip_address(link.sock.getpeername()[0]).is_loopback:
+            raise LinkError("has no --api-key, which it needs off loopback")
+        key = None
+    elif not key:
         raise LinkError("needs its key; give the root the same --api-key")
-    if not opening.get("keyed") and not ipaddress.ip_address(link.sock.getpeername()[0]).is_loopback:
-        raise LinkError("has no --api-key, which it needs off loopback")
-    both, key = f"{opening['challenge']} {challenge}", key if opening.get("keyed") else None
-    link.send({"challenge": challenge, "proof": key and _proof(key, f"root {both}"), "versions": _versions()})
-    if "error" in (welcome := _expect(link)):
+
+    challenge = secrets.token_hex(16)
+    challenges = f"{opening['challenge']} {challenge}"
+    link.send({"challenge": challenge, "proof": key and _proof(key, f"root {challenges}"), "versions": _versions()})
+    welcome = _expect(link)
+    if "error" in welcome:
         raise LinkError(printable(welcome["error"]))
-    if key and not _matches(welcome, key, f"worker {both}"):
+    if key and not _proves(welcome, key, f"worker {challenges}"):
         raise LinkError("could not prove that it has the --api-key")
 
 
 def refuse(link: Link, reason: str) -> None:
+    """Tell the root why this worker will not serve it, and raise `LinkError`."""
     link.send({"error": reason})
     raise LinkError(f"was told that this worker {reason}")
 
 
 def printable(text: object) -> str:
-    """Another machine's words, for our log."""
+    """Return another machine's words in a form that is safe for our log."""
     return "".join(filter(str.isprintable, str(text)[:1000]))
 
 
@@ -62,11 +70,12 @@ def _expect(link: Link) -> Message:
     timer.daemon = True
     timer.start()
     try:
-        if (message := link.receive(SECONDS - 0.5, _LINE_BYTES)) is None:
-            raise LinkError(f"gave no answer in {SECONDS} s")
-        return message
+        message = link.receive(SECONDS - 0.5, _LINE_BYTES)
     finally:
         timer.cancel()
+    if message is None:
+        raise LinkError(f"gave no answer in {SECONDS} s")
+    return message
 
 
 def _versions() -> str:
@@ -77,5 +86,5 @@ def _proof(key: str, text: str) -> str:
     return hmac.new(key.encode(errors="surrogateescape"), text.encode(errors="replace"), "sha256").hexdigest()
 
 
-def _matches(message: Message, key: str, text: str) -> bool:
+def _proves(message: Message, key: str, text: str) -> bool:
     return hmac.compare_digest(str(message.get("proof")).encode(errors="replace"), _proof(key, text).encode())

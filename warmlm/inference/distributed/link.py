@@ -1,15 +1,14 @@
-"""A control channel: JSON objects, one a line, over a socket."""
+"""The control channel between the root and a rank: JSON lines over a socket."""
 
-import json
 import select
 import socket
 import threading
 from contextlib import suppress
-from typing import Any
+
+from warmlm.jsonl import LineError, LineReader, LineTooLong, Message, encode_line
 
 MAX_LINE_BYTES = 16 * 2**20  # a prompt of a million tokens is half of it
-
-Message = dict[str, Any]
+_READ_BYTES = 2**16
 
 
 class LinkError(Exception):
@@ -20,59 +19,74 @@ class Link:
     """One thread may receive, and any may send."""
 
     def __init__(self, sock: socket.socket) -> None:
-        self.sock, self._buffer, self._sending = sock, bytearray(), threading.Lock()
+        self.sock = sock
+        self._reader = LineReader(MAX_LINE_BYTES)
+        self._sending = threading.Lock()
         sock.settimeout(None)
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, message: Message, data: memoryview | None = None) -> None:
-        """A broken link is left for `receive` to report. The other end takes `data` with `receive_into`."""
+        """Send a message, and then `data`, which the other end takes with `receive_into`.
+
+        A broken link is left for `receive` to report.
+        """
         with self._sending, suppress(OSError):
-            self.sock.sendall(json.dumps(message, separators=(",", ":")).encode() + b"\n")
+            self.sock.sendall(encode_line(message))
             if data:
                 self.sock.sendall(data)
 
     def send_unless_busy(self, message: Message) -> None:
-        if not self._sending.locked() and self._ready(select.POLLOUT, 0):
+        if not self._sending.locked() and self._is_ready(select.POLLOUT, 0):
             self.send(message)
 
     def receive(self, seconds: float | None, limit: int = MAX_LINE_BYTES) -> Message | None:
-        """None if nothing came for that long."""
-        while (end := self._buffer.find(b"\n", 0, limit)) < 0:
-            if len(self._buffer) >= limit:
-                raise LinkError("sent a line that is too long")
-            chunk = bytearray(2**16)
-            if not (count := self._read(memoryview(chunk), seconds)):
-                return None
-            self._buffer += chunk[:count]
-        line, self._buffer = self._buffer[:end], self._buffer[end + 1 :]
-        with suppress(ValueError, RecursionError):
-            if isinstance(message := json.loads(line), dict):
+        """Return the next message, or None if nothing came for that long."""
+        self._reader.limit = limit
+        while True:
+            try:
+                message = self._reader.next_message()
+            except LineTooLong:
+                raise LinkError("sent a line that is too long") from None
+            except LineError:
+                raise LinkError("does not speak warmlm's protocol") from None
+            if message is not None:
                 return message
-        raise LinkError("does not speak warmlm's protocol")
+            chunk = memoryview(bytearray(_READ_BYTES))
+            count = self._read(chunk, seconds)
+            if not count:
+                return None
+            self._reader.feed(chunk[:count])
 
     def receive_into(self, data: memoryview, seconds: float) -> None:
-        filled = min(len(data), len(self._buffer))
-        data[:filled], self._buffer = self._buffer[:filled], self._buffer[filled:]
+        """Fill `data` with the raw bytes that follow a message."""
+        buffered = self._reader.take(len(data))
+        filled = len(buffered)
+        data[:filled] = buffered
         while filled < len(data):
-            if not (count := self._read(data[filled:], seconds)):
+            count = self._read(data[filled:], seconds)
+            if not count:
                 raise LinkError("stopped in the middle of a message")
             filled += count
 
     def hang_up(self) -> None:
-        """Wakes every thread that waits on it. Whoever receives then closes the socket."""
+        """Wake every thread that waits on the link. The one that receives then closes the socket."""
         with suppress(OSError):
             self.sock.shutdown(socket.SHUT_RDWR)
 
     def _read(self, into: memoryview, seconds: float | None) -> int:
-        if not self._ready(select.POLLIN, seconds):
+        """Return how many bytes arrived, which is 0 after a timeout."""
+        if not self._is_ready(select.POLLIN, seconds):
             return 0
-        with suppress(OSError):
-            if count := self.sock.recv_into(into):
-                return count
-        raise LinkError("closed the connection")
+        try:
+            count = self.sock.recv_into(into)
+        except OSError:
+            count = 0
+        if not count:
+            raise LinkError("closed the connection")
+        return count
 
-    def _ready(self, event: int, seconds: float | None) -> bool:
+    def _is_ready(self, event: int, seconds: float | None) -> bool:
         poll = select.poll()
         poll.register(self.sock, event)
-        return bool(poll.poll(seconds and 1000 * seconds))
+        return bool(poll.poll(None if seconds is None else 1000 * seconds))

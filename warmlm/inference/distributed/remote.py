@@ -1,88 +1,96 @@
-"""A runner, states and a store whose weights and KV are in the ranks. The engine can't tell them from its own."""
+"""Stand-ins for a runner, a KV cache and a prefix cache that are in the ranks. The engine uses them as its own."""
 
+from collections.abc import Callable
 from itertools import accumulate, count, pairwise
-from typing import Any
-
-import numpy as np
 
 from warmlm.cache.prefix_cache import Hit, PrefixCache
-from warmlm.cache.rows import Rows, allocate, memory_cost
-from warmlm.inference.distributed.group import Group
-from warmlm.inference.distributed.link import Message
+from warmlm.cache.rows import memory_cost
+from warmlm.inference.distributed.group import RankGroup
 from warmlm.inference.kv.state import Layout, Mark, SequenceCache
 from warmlm.inference.kv.store import KVStore
-from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.graph import Runner
+from warmlm.inference.runners.base import Array, Runner, RunnerKind, Span
+from warmlm.jsonl import Message
 
+_MOST_HINTED_TOKENS = 2**20
 _numbers = count()
 
 
 class RemoteState(SequenceCache):
-    def __init__(self, group: Group, layout: Layout) -> None:
-        self._group, self.number, self.layout = group, next(_numbers), layout
-        self.length = self.longest = 0
-        self.layers = []
+    """A sequence's KV cache. It has no layers here, only a length and the number that the ranks know it by."""
+
+    def __init__(self, group: RankGroup, layout: Layout) -> None:
+        super().__init__(None, layout)
+        self.number = next(_numbers)
+        self._group = group
 
     def mark(self) -> Mark:
-        return Mark(self.length, [])  # the ranks make their own before each pass
+        self.tell("mark")
+        return super().mark()
 
     def rewind(self, length: int, mark: Mark) -> None:
-        if self.length > length:
+        """Every rank can take a recurrent layer back to the mark, but not every rank to a point after it."""
+        if length < self.length:
             self.move_to(mark.length if self.layout.recurrent else length)
-            self.tell("rewind", length=self.length)
+        self.tell("rewind", length=self.length)
 
-    def rows(self, start: int, end: int) -> Rows:
-        return allocate(end - start, 0)
-
-    def snapshot(self) -> Rows:
-        return allocate(1, 0)
-
-    def tell(self, op: str, **details: Any) -> None:
-        self._group.tell({"op": op, "state": self.number, **details})
+    def tell(self, op: str, **details: object) -> None:
+        self._group.tell({"op": op, "number": self.number, **details})
 
 
 class RemoteRunner(Runner):
-    def __init__(self, group: Group, shares: list[Message]) -> None:
-        self._group, self.lazy, self.xp = group, False, np
-        self.width, self.max_rows = shares[0]["width"], min(share["max_rows"] for share in shares)
-        recurrent, slides = (any(share[name] for share in shares) for name in ("recurrent", "slides"))
-        self.layout = Layout((), recurrent, all(share["known"] for share in shares), slides)
+    kind: RunnerKind = "remote"
+
+    def __init__(self, group: RankGroup, shards: list[Message]) -> None:
+        """`shards` are the ranks' descriptions of themselves."""
+        self._group = group
+        self.width = shards[0]["width"]
+        self.max_rows = min(shard["max_rows"] for shard in shards)
+        self.layout = Layout(
+            recurrent=any(shard["recurrent"] for shard in shards),
+            known=all(shard["known"] for shard in shards),
+            slides=any(shard["slides"] for shard in shards),
+        )
 
     def new_state(self) -> RemoteState:
         return RemoteState(self._group, self.layout)
 
-    def run(self, spans: list[Span]) -> list[Any]:
+    def run(self, spans: list[Span]) -> list[Array]:
         listed = [(_remote(span.state).number, span.tokens, span.wanted) for span in spans]
         (reply,) = self._group.ask({"op": "forward", "spans": listed}, only_first=True)
         for span in spans:
             span.state.move_to(span.state.length + len(span.tokens))
         logits = reply["logits"].reshape(-1, self.width)
-        return [logits[start:end] for start, end in pairwise(accumulate((span.wanted for span in spans), initial=0))]
+        ends = accumulate((span.wanted for span in spans), initial=0)
+        return [logits[start:end] for start, end in pairwise(ends)]
 
 
 class RemoteStore(KVStore):
-    """Each rank has a cache of its own. Ours holds only tokens, as a hint of what theirs do."""
+    """Each rank has a prefix cache of its own. This one holds only tokens, as a hint of what theirs hold."""
 
-    def __init__(self, group: Group, runner: RemoteRunner, tokens: int, pool: int) -> None:
-        hints = PrefixCache(memory_cost(min(tokens, 2**20), 0), None, 0, needs_snapshots=runner.layout.needs_snapshots)
-        super().__init__(runner, hints, None, "")
-        self._group, self._pool, self._fitted = group, pool, pool
+    def __init__(self, group: RankGroup, runner: RemoteRunner, tokens: int, pool: int) -> None:
+        budget = memory_cost(min(tokens, _MOST_HINTED_TOKENS), 0)
+        super().__init__(runner, PrefixCache(budget, None, 0, needs_snapshots=runner.layout.needs_snapshots), None, "")
+        self._group = group
+        self._pool = pool
+        self._fitted = pool
 
     def figures(self) -> dict[str, int]:
-        members = self._group.members
-        return {name: sum(member.figures.get(name, 0) for member in members) for name in super().figures()}
+        return {name: sum(rank.figures.get(name, 0) for rank in self._group.ranks) for name in super().figures()}
 
     def fit(self, nbytes: int) -> None:
         if nbytes != self._fitted:
             self._fitted = nbytes
-            self._group.tell({"op": "fit", "share": nbytes / self._pool})
+            self._group.tell({"op": "fit", "fraction": nbytes / self._pool})
 
-    def find(self, tokens: list[int], on_read: object) -> Hit:
-        """The longest start that all can resume from."""
-        differs_at = self.cache.find(tokens[:-1], lambda: None).differs_at
-        while len(lengths := {each["length"] for each in self._group.ask({"op": "find", "tokens": tokens})}) > 1:
-            tokens = tokens[: min(lengths) + 1]
-        return Hit(min(lengths), min(lengths), differs_at)
+    def find(self, tokens: list[int], on_read: Callable[[], None]) -> Hit:
+        """Return the longest prefix that every rank can resume from."""
+        differs_at = self.cache.find(tokens[:-1], on_read).differs_at
+        while True:
+            lengths = {reply["length"] for reply in self._group.ask({"op": "find", "tokens": tokens})}
+            shortest = min(lengths)
+            if len(lengths) == 1:
+                return Hit(shortest, shortest, differs_at)
+            tokens = tokens[: shortest + 1]
 
     def resume(self, tokens: list[int], hit: Hit) -> SequenceCache:
         state = _remote(self._runner.new_state())

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from warmlm.errors import StartupError
 from warmlm.inference.budget import MemoryBudget
-from warmlm.inference.distributed.group import Group, GroupLost
-from warmlm.inference.distributed.link import Message
+from warmlm.inference.distributed.group import GroupLost, RankGroup
 from warmlm.inference.distributed.remote import RemoteRunner, RemoteStore
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.decode.engine import DecodeEngine
@@ -17,6 +16,7 @@ from warmlm.inference.engines.decode.parts import DecodeParts, lookup_drafter
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.problem import Problem
 from warmlm.inference.request import GenerateRequest
+from warmlm.jsonl import Message
 from warmlm.models.checkpoint import Checkpoint
 
 log = logging.getLogger("warmlm")
@@ -82,8 +82,8 @@ class TensorParallelEngine(Engine):
         for sequence in self._engine.scheduler.sequences if self._engine else ():
             sequence.job.abandon()
 
-    def _new_group(self) -> Group:
-        return Group(self._context.settings, self._checkpoint.path, self._context.wake)
+    def _new_group(self) -> RankGroup:
+        return RankGroup(self._context.settings, self._checkpoint, self._context.wake)
 
     def _form_again(self) -> None:
         wait = _RETRY_SECONDS
@@ -105,16 +105,16 @@ class TensorParallelEngine(Engine):
     def _engine_for(self, shards: list[Message]) -> DecodeEngine:
         """Build the engine. It counts memory as the rank with room for the fewest tokens would."""
         footprints = [Footprint(*shard["footprint"]) for shard in shards]
-        for member, shard, footprint in zip(self._group.members, shards, footprints, strict=True):
+        for rank, shard, footprint in zip(self._group.ranks, shards, footprints, strict=True):
             log.info(
                 "%s holds %.0f MB of weights, and %.1f kB of KV a token (kernels %s)",
-                member.worker or "this machine",
+                rank.worker or "this machine",
                 shard["weight_bytes"] / 1e6,
                 footprint.per_token / 1e3,
                 shard["kernels"],
             )
         pools = [max(1, shard["pool"]) for shard in shards]
-        tightest = min(range(len(shards)), key=lambda rank: footprints[rank].tokens_within(pools[rank], 2**24))
+        tightest = min(range(len(shards)), key=lambda index: footprints[index].tokens_within(pools[index], 2**24))
         runner = RemoteRunner(self._group, shards)
         store = RemoteStore(self._group, runner, min(shard["cache_tokens"] for shard in shards), pools[tightest])
         drafter = lookup_drafter(self._context.settings, runner.layout)

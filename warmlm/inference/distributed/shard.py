@@ -1,52 +1,68 @@
-"""One machine's share of the model and of its KV. It repeats what the root's engine does to states and the store."""
+"""One rank's shard of the weights and of the KV cache. It repeats what the root's engine does to its stand-ins."""
 
 from dataclasses import astuple, dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from warmlm.cache.prefix_cache import Hit
-from warmlm.inference.budget import room_beside
-from warmlm.inference.distributed.link import Link, Message
+from warmlm.inference.device import release_memory
+from warmlm.inference.distributed.link import Link
 from warmlm.inference.engines.decode.parts import cache_budget, new_cache, warm_up
 from warmlm.inference.kv.state import Mark, SequenceCache
 from warmlm.inference.kv.store import KVStore
-from warmlm.inference.residence import release_memory
 from warmlm.inference.runners.base import Span
-from warmlm.inference.runners.graph import SHARED_TOKENS
+from warmlm.inference.runners.choose import choose_runner
+from warmlm.inference.runners.graph import SHARED_TOKENS, GraphRunner
 from warmlm.inference.runners.plan import PlanRunner
+from warmlm.jsonl import Message
 from warmlm.kernels.backend import Backend
-from warmlm.models.load import build_model
-from warmlm.models.shard import is_pipelined, shard_model
+from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.fit import refuse_if_too_large, room_beside
+from warmlm.models.load import load_model
+from warmlm.models.shard import ProcessGroup, is_pipelined, shard_model
 from warmlm.settings import Settings
 
-_OPS = ("find", "resume", "forward", "rewind", "keep", "release", "discard", "fit")
+Logits = NDArray[np.float32]
+
+_OPS = ("find", "resume", "forward", "mark", "rewind", "keep", "release", "discard", "fit")
 
 
 @dataclass
-class _Held:
+class _Sequence:
     state: SequenceCache
     tokens: list[int]  # that it has computed
     mark: Mark | None = None
 
 
-class Share:
-    def __init__(self, settings: Settings, folder: Path, backend: Backend, group: Any, link: Link) -> None:
-        model = build_model(settings.model, folder, settings, split=partial(shard_model, group=group))
-        self._runner = runner = PlanRunner(model, backend, shares=not is_pipelined(model))
-        self._link, self._answers = link, group.rank() == 0
-        self.store = KVStore(runner, new_cache(runner, cache_budget(settings, runner.weight_bytes)), None, "")
-        self.store.cache.held = lambda: [held.tokens for held in self._held.values()]
-        self._held: dict[int, _Held] = {}
-        self._found: tuple[list[int], Hit] = ([], Hit())
+class Shard:
+    def __init__(
+        self, settings: Settings, checkpoint: Checkpoint, backend: Backend, group: ProcessGroup, link: Link
+    ) -> None:
+        model = load_model(
+            checkpoint,
+            settings,
+            shard=lambda whole: shard_model(whole, group),
+            check_size=lambda nbytes, bits: refuse_if_too_large(checkpoint.name, nbytes, settings.memory_limit, bits),
+        )
+        self._runner = choose_runner(model, backend, shares=not is_pipelined(model), sharded=True)
+        self._link = link
+        self._sends_logits = group.rank() == 0
+        self._sequences: dict[int, _Sequence] = {}  # by the root's number for each
+        self._found: tuple[list[int], Hit] = ([], Hit())  # the latest prompt that was looked up, and its hit
+
+        weight_bytes = self._runner.weight_bytes
+        cache = new_cache(self._runner, cache_budget(settings, weight_bytes))
+        cache.held = lambda: [sequence.tokens for sequence in self._sequences.values()]
+        self.store = KVStore(self._runner, cache, None, "")
         release_memory()
-        self._pool = room_beside(runner.weight_bytes, settings.memory_limit, loaded=True)
+        self._pool = room_beside(weight_bytes, settings.memory_limit, loaded=True)
 
     def warm_up(self) -> Message:
-        runner, layout = self._runner, self._runner.layout
+        """Run a first pass together with the other ranks, and describe this shard to the root."""
+        runner = self._runner
         probe, seconds = warm_up(runner, self._run)
         return {
             "seconds": seconds,
@@ -55,78 +71,98 @@ class Share:
             "weight_bytes": runner.weight_bytes,
             "footprint": astuple(runner.footprint(probe)),
             "pool": self._pool,
-            "cache_tokens": self.store.budget // max(1, layout.row_bytes),
-            "known": layout.known,
-            "recurrent": layout.recurrent,
-            "slides": layout.slides,
+            "cache_tokens": self.store.budget // max(1, runner.layout.row_bytes),
+            "known": runner.layout.known,
+            "recurrent": runner.layout.recurrent,
+            "slides": runner.layout.slides,
         }
 
     def obey(self, order: Message) -> None:
-        if (op := order.pop("op", None)) not in _OPS:
+        """Carry out one order. Its `op` names one of the methods below, and the rest are that method's arguments."""
+        op = order.pop("op", None)
+        if op not in _OPS:
             raise ValueError(f"the root sent the unknown order {op!r}")
         getattr(self, f"_{op}")(**order)
 
     def _find(self, tokens: list[int]) -> None:
-        self._found = (tokens, self.store.find(tokens, lambda: None))
-        self._link.send({"length": self._found[1].length})
+        hit = self.store.find(tokens, lambda: None)
+        self._found = (tokens, hit)
+        self._link.send({"length": hit.length})
 
-    def _resume(self, state: int, length: int) -> None:
-        (tokens, hit), self._found = self._found if length else ([], Hit()), ([], Hit())
-        resumed = self.store.resume(tokens, hit)
-        assert resumed and resumed.length == length
-        self._held[state] = _Held(resumed, tokens[:length])
+    def _resume(self, number: int, length: int) -> None:
+        tokens, hit = self._found if length else ([], Hit())
+        self._found = ([], Hit())
+        state = self.store.resume(tokens, hit)
+        assert state and state.length == length
+        self._sequences[number] = _Sequence(state, tokens[:length])
 
     def _forward(self, spans: list[tuple[int, list[int], int]]) -> None:
-        for state, tokens, _ in spans:
-            held = self._held[state]
-            held.mark = held.state.mark()
-            held.tokens += tokens
-        logits = self._run([Span(self._held[state].state, tokens, wanted) for state, tokens, wanted in spans])
-        if self._answers:
+        own = []
+        for number, tokens, wanted in spans:
+            sequence = self._sequences[number]
+            sequence.tokens += tokens
+            own.append(Span(sequence.state, tokens, wanted))
+        logits = self._run(own)
+        if self._sends_logits:
             rows = np.concatenate(logits) if len(logits) > 1 else np.ascontiguousarray(logits[0])
             self._link.send({"floats": rows.size}, rows.reshape(-1).view(np.uint8).data)
 
-    def _run(self, spans: list[Span]) -> list[Any]:
-        """Without a plan, each graph is computed alone: of two, the machines might begin with different ones."""
-        runner = self._runner
-        if runner.plan and not self._answers:
-            runner.replay(spans, None)
+    def _mark(self, number: int) -> None:
+        sequence = self._sequences[number]
+        sequence.mark = sequence.state.mark()
+
+    def _rewind(self, number: int, length: int) -> None:
+        sequence = self._sequences[number]
+        assert sequence.mark
+        sequence.state.rewind(length, sequence.mark)
+        del sequence.tokens[length:]
+
+    def _keep(self, number: int, snapshot: bool) -> None:
+        sequence = self._sequences[number]
+        self.store.keep(sequence.tokens, sequence.state, snapshot=snapshot)
+        mx.clear_cache()
+
+    def _release(self, number: int) -> None:
+        sequence = self._sequences.pop(number)
+        self.store.release(sequence.tokens, sequence.state)
+        mx.clear_cache()
+
+    def _discard(self, number: int) -> None:
+        del self._sequences[number]
+
+    def _fit(self, fraction: float) -> None:
+        self.store.fit(int(fraction * self._pool))
+
+    def _run(self, spans: list[Span]) -> list[Logits]:
+        if isinstance(self._runner, GraphRunner):
+            return self._run_graphs(self._runner, spans)
+        if isinstance(self._runner, PlanRunner) and not self._sends_logits:
+            self._runner.replay(spans, None)
             return []
-        if runner.plan:
-            return runner.run(spans)
+        return self._compute(spans)
+
+    def _run_graphs(self, runner: GraphRunner, spans: list[Span]) -> list[Logits]:
+        """Compute each graph alone. Given two at once, the ranks might each begin with a different one."""
         tails = []
         for span in spans:
-            if unwanted := len(span.tokens) - span.wanted:
+            unwanted = len(span.tokens) - span.wanted
+            if unwanted:
                 self._compute([replace(span, tokens=span.tokens[:unwanted], wanted=0)])
             tails.append(replace(span, tokens=span.tokens[unwanted:]))
-        together = [span for span in tails if runner.shares_passes and 0 < span.wanted <= SHARED_TOKENS]
-        logits = dict(zip((span.state for span in together), self._compute(together), strict=True))
+        batch = [span for span in tails if _is_batched(runner, span)]
+        logits = dict(zip((span.state for span in batch), self._compute(batch), strict=True))
         return [logits[span.state] if span.state in logits else self._compute([span])[0] for span in tails]
 
-    def _compute(self, spans: list[Span]) -> list[Any]:
+    def _compute(self, spans: list[Span]) -> list[Logits]:
         logits = self._runner.run(spans)
         if self._runner.lazy:
-            logits = [each.astype(mx.float32) for each in logits]
+            logits = [cast("mx.array", each).astype(mx.float32) for each in logits]
             self._runner.wait(self._runner.launch(spans, logits))
         return [np.asarray(each) if each.size else np.zeros(each.shape, np.float32) for each in logits]
 
-    def _rewind(self, state: int, length: int) -> None:
-        held = self._held[state]
-        assert held.mark
-        held.state.rewind(length, held.mark)
-        del held.tokens[length:]
 
-    def _keep(self, state: int, snapshot: bool) -> None:
-        self.store.keep(self._held[state].tokens, self._held[state].state, snapshot=snapshot)
-        mx.clear_cache()
-
-    def _release(self, state: int) -> None:
-        held = self._held.pop(state)
-        self.store.release(held.tokens, held.state)
-        mx.clear_cache()
-
-    def _discard(self, state: int) -> None:
-        del self._held[state]
-
-    def _fit(self, share: float) -> None:
-        self.store.fit(int(share * self._pool))
+def _is_batched(runner: GraphRunner, span: Span) -> bool:
+    """Return whether the runner puts this span into one graph with the others for which this holds."""
+    if not (runner.shares_passes and 0 < span.wanted <= SHARED_TOKENS):
+        return False
+    return not runner.layout.recurrent or (span.wanted == 1 and span.state.length > 0)

@@ -24,7 +24,8 @@ _CALLERS = 32  # at once; more wait
 class Worker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._taken, self._callers = threading.Lock(), threading.Semaphore(_CALLERS)
+        self._taken = threading.Lock()  # by the root that is being served
+        self._callers = threading.Semaphore(_CALLERS)
         self._rank: RankProcess | None = None
 
     def run(self) -> None:
@@ -39,11 +40,12 @@ class Worker:
                         self._callers.release()
                         time.sleep(0.1)
             finally:
-                if rank := self._rank:
-                    rank.end()
+                if self._rank:
+                    self._rank.end()
 
     def _listen(self) -> socket.socket:
-        host, port = self._settings.host, self._settings.port
+        host = self._settings.host
+        port = self._settings.port
         try:
             address = socket.gethostbyname(host)
         except (OSError, UnicodeError):
@@ -60,7 +62,8 @@ class Worker:
     def _answer(self, sock: socket.socket, caller: tuple[str, int]) -> None:
         try:
             with sock:
-                welcome = handshake.greet_root(link := Link(sock), self._settings.api_key)
+                link = Link(sock)
+                welcome = handshake.greet_root(link, self._settings.api_key)
                 if not self._taken.acquire(timeout=_HANDOVER_SECONDS):
                     handshake.refuse(link, "is serving another root")
                 try:
@@ -76,7 +79,9 @@ class Worker:
             self._callers.release()
 
     def _serve(self, root: Link) -> None:
-        rank = self._rank = RankProcess(self._settings, root.sock.getsockname()[0], self._settings.model)
+        """Start a rank, and relay between it and the root until either leaves."""
+        rank = RankProcess(self._settings, root.sock.getsockname()[0], self._settings.model)
+        self._rank = rank
         with rank.link.sock:
             replies = threading.Thread(target=_relay, args=(rank.link, root), daemon=True)
             for link in (root, rank.link):
@@ -88,7 +93,7 @@ class Worker:
 
 
 def _relay(source: Link, target: Link, *, impatient: bool = False) -> None:
-    """Until either end closes, or, if `impatient`, the source falls silent."""
+    """Copy bytes until either end closes or, if `impatient`, the source falls silent."""
     with suppress(OSError):
         while True:
             try:

@@ -1,1 +1,1 @@
-"""Models in which every token sees every other: for embeddings, and for generating by unmasking."""
+"""The families that mlx-lm lacks, and what has to be corrected in those that it has."""

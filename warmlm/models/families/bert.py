@@ -1,18 +1,16 @@
 """BERT and RoBERTa: as an encoder, a masked language model and a cross-encoder."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from warmlm.models.config import BERT_TYPES, first_position
+from warmlm.models.config import first_position
 from warmlm.models.families.layers import Attend, Config, Ints, join_heads, split_heads
 from warmlm.models.families.layouts import Tensors, renamed
 
-MODEL_TYPES = BERT_TYPES
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 _UNUSED = re.compile(r"cls\.seq_relationship|position_ids|token_type_ids|head\.decoder")
 _HEADS = ("head", "pooler", "classifier")  # a checkpoint may have those that another job needs
@@ -35,10 +33,6 @@ _RENAMES = {
     r"output\.dense": "down",
     r"output\.LayerNorm": "norm",
 }
-
-
-def has_head(config: Mapping[str, Any]) -> bool:  # until its caller has moved to `Checkpoint.kind`
-    return any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in config.get("architectures") or ())
 
 
 class Bert(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from mlx import nn
 from mlx_lm.utils import _get_classes as mlx_lm_classes
@@ -19,6 +20,14 @@ from warmlm.models.families.llada import LLaDA
 from warmlm.models.files import Json
 from warmlm.models.kinds import Kind
 
+
+class ArgsClass(Protocol):
+    """The class of a model's argument."""
+
+    @property
+    def from_dict(self) -> Callable[[Json], object]: ...
+
+
 # The families that mlx-lm lacks, by model type and job. Each class is built from a `Config`.
 _OWN_FAMILIES: dict[tuple[str, Kind], type] = {
     **{(name, Kind.EMBEDDER): Bert for name in BERT_TYPES},
@@ -30,7 +39,7 @@ _OWN_FAMILIES: dict[tuple[str, Kind], type] = {
 }
 
 
-def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], type]:
+def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], ArgsClass]:
     """Return what builds the model, and the class whose `from_dict` makes its argument."""
     if kind is Kind.DRAFTER:
         return DFlash, DFlashConfig

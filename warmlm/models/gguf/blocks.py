@@ -76,7 +76,8 @@ def _fields(data: mx.array, bits: int, run: int) -> mx.array:
     """Unpack bit fields. Each run of bytes gives its lowest fields first, then the next higher ones, and so on."""
     runs = data.reshape(data.shape[0], -1, 1, run)
     shifts = mx.arange(0, 8, bits, dtype=mx.uint8)[:, None]
-    return ((runs >> shifts) & (2**bits - 1)).reshape(data.shape[0], -1)
+    fields: mx.array = (runs >> shifts) & ((1 << bits) - 1)
+    return fields.reshape(data.shape[0], -1)
 
 
 def _half(blocks: mx.array, offset: int) -> mx.array:

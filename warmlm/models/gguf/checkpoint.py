@@ -84,17 +84,14 @@ class GGUFCheckpoint:
             yield Path(folder)
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
-        from mlx.utils import tree_flatten
-
         from warmlm.models.gguf.model import Builder
+        from warmlm.models.weights import bytes_of
 
         with self._explained():
             builder = Builder(self._architecture, self._source, self.config.values, options)
             builder.check_types()
             outline = builder.build(placeholders=True)
-        options.check_size(
-            sum(array.nbytes for _, array in tree_flatten(outline.parameters())), self.config.quantized_bits
-        )
+        options.check_size(bytes_of(outline), self.config.quantized_bits)
         with self._explained():
             return builder.build(placeholders=False)
 

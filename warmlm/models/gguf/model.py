@@ -8,7 +8,7 @@ from collections import Counter
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_unflatten
 from mlx_lm.models.rope_utils import Llama3RoPE
 
 from warmlm.models.checkpoint import ReadOptions
@@ -18,6 +18,7 @@ from warmlm.models.gguf import blocks
 from warmlm.models.gguf.architectures import Architecture
 from warmlm.models.gguf.metadata import Source
 from warmlm.models.gguf.tensors import FLOAT_TYPES, Restorer, Tensor, read_tensor, tiles_value_heads
+from warmlm.models.weights import weights_of
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class Builder:
         vars(model).pop("sanitize", None)  # the tensors have their final names already
         if config["model_type"] == "gemma3_text" and config["tie_word_embeddings"]:
             model.sanitize({})  # this family learns that its output layer is tied only from finding no tensor for it
-        expected = {name: array.shape for name, array in tree_flatten(model.parameters())}
+        expected = {name: array.shape for name, array in weights_of(model).items()}
         modules = dict(model.named_modules())
         restorer = Restorer(self._architecture, self._config)
         for info in self._infos:

@@ -1,0 +1,69 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.utils import load_model as load_with_mlx_lm
+from support.loaded import last_logits, loaded
+
+from warmlm.errors import StartupError
+from warmlm.models import copies, effort
+from warmlm.models.calibration import gptq
+
+
+def output_error(weight, values, inputs):
+    return np.linalg.norm(inputs @ (weight - values).T)
+
+
+@pytest.mark.parametrize("bits", [3, 4, 6])
+def test_the_search_and_the_feedback_each_lower_the_error_on_unseen_inputs(bits):
+    random = np.random.default_rng(0)
+    mixing = random.normal(size=(64, 256)) * random.lognormal(size=256)  # correlated channels, of unequal sizes
+    seen, unseen = (random.normal(size=(2, 512, 64)) @ mixing + random.normal(size=(2, 512, 256))).astype(np.float32)
+    weight = random.normal(size=(48, 256)).astype(np.float32)
+    statistics = gptq.statistics_of(seen)
+    grid = gptq.search_grid(weight, statistics.importance, bits, 64, lambda values: values)
+
+    rounded = np.array(mx.dequantize(*mx.quantize(mx.array(weight), 64, bits), 64, bits))
+    searched = grid.values(grid.nearest(weight))
+    corrected = grid.values(gptq.round_with_feedback(weight, grid, statistics, lambda: None))
+    errors = [output_error(weight, values, unseen) for values in (rounded, searched, corrected)]
+    assert errors[1] < 0.95 * errors[0] and errors[2] < 0.7 * errors[1]
+
+
+def test_a_group_of_equal_weights_and_an_unused_channel_survive():
+    weight = np.full((2, 64), 0.5, np.float32)
+    inputs = np.eye(8, 64, dtype=np.float32)
+    statistics = gptq.statistics_of(inputs)
+    grid = gptq.search_grid(weight, statistics.importance, 4, 64, lambda values: values)
+    assert np.allclose(grid.values(gptq.round_with_feedback(weight, grid, statistics, lambda: None)), weight)
+
+
+@pytest.mark.parametrize(("name", "bits"), [("llama", 3), ("gemma3_text", 5)])
+def test_a_calibrated_copy_is_closer_to_the_original_and_mlx_lm_reads_it(tiny, tmp_path, name, bits):
+    folder = tiny(name)
+    original = np.array(last_logits(loaded(folder)))
+    rounded = last_logits(loaded(folder, quantize=bits, quantize_effort="none", cache_dir=tmp_path / "a"))
+    calibrated = last_logits(loaded(folder, quantize=bits, cache_dir=tmp_path / "b"))
+    assert np.linalg.norm(calibrated - original) < 0.8 * np.linalg.norm(rounded - original)
+    (copy,) = copies.list_copies(tmp_path / "b")
+    assert last_logits(load_with_mlx_lm(copy)[0]) == calibrated
+
+
+def test_a_rounded_copy_stays_in_use_until_a_calibrated_one_is_asked_for(tiny, tmp_path):
+    def logits(level):
+        return last_logits(loaded(tiny(), quantize=4, quantize_effort=level, cache_dir=tmp_path))
+
+    rounded = logits("none")
+    assert logits(None) == rounded
+    calibrated = logits("high")
+    assert calibrated != rounded and [logits(None), logits("none")] == [calibrated, rounded]
+
+
+def test_a_large_model_is_only_rounded_and_the_log_says_so(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(effort, "_MOST_PARAMETERS", 1000)
+    assert loaded(tiny(), quantize=4, cache_dir=tmp_path).lm_head.bits == 4
+    assert "only rounded" in caplog.text
+
+
+def test_calibrating_experts_is_refused(tiny, tmp_path):
+    with pytest.raises(StartupError, match="has experts"):
+        loaded(tiny("gpt_oss"), quantize=4, quantize_effort="high", cache_dir=tmp_path)

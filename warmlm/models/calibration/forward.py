@@ -1,0 +1,135 @@
+"""Quantises a model during one forward pass over the sample text.
+
+Each linear layer is quantised at the moment that the pass reaches it, from the inputs that it is given there, and
+then answers with its new weights. So this needs no knowledge of the architecture, each layer sees the errors of
+those before it, and only one layer's 16-bit weights are in memory at a time.
+"""
+
+import logging
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn
+from mlx.utils import tree_unflatten
+from numpy.typing import NDArray
+
+from warmlm.kernels import hooks
+from warmlm.models import quantize as rounding
+from warmlm.models.calibration import gptq
+from warmlm.models.calibration.gptq import Floats
+from warmlm.models.checkpoint import BetweenSteps
+
+log = logging.getLogger(__name__)
+
+_REPORTS = 10  # of progress
+_EMBEDDING_ROWS = 4096  # quantised at once
+
+
+def quantize_calibrated(
+    model: nn.Module, formats: rounding.Formats, tokens: mx.array, between_steps: BetweenSteps
+) -> None:
+    """Quantise the layers that `formats` lists. `tokens` is the sample text, as [window, token]."""
+    modules = dict(model.named_modules())
+    quantizer = _Quantizer(formats, sum(modules[path].weight.size for path in formats), between_steps)
+    # The output layer is too large to be worth its feedback, and an embedding has no inputs to learn from.
+    hooked = [path for path in formats if type(modules[path]) is nn.Linear and not rounding.is_vocabulary(path)]
+    model.update_modules(tree_unflatten([(path, _Calibrating(path, modules[path], quantizer)) for path in hooked]))
+    with hooks.building(mx.default_device(), {}):
+        model(tokens)  # what follows the last hooked layer is never computed
+    for path in formats:
+        if path not in quantizer.finished:
+            quantizer.quantize_unseen(path, modules[path])
+    model.update_modules(tree_unflatten(list(quantizer.finished.items())))
+
+
+class _Quantizer:
+    def __init__(self, formats: rounding.Formats, parameters: int, between_steps: BetweenSteps) -> None:
+        self.finished: dict[str, nn.Module] = {}
+        self._formats = formats
+        self._parameters = parameters
+        self._done = 0
+        self._between_steps = between_steps
+        self._latest: tuple[mx.array, Floats, gptq.Statistics] | None = None  # layers in a row often share an input
+
+    def run_linear(self, path: str, layer: nn.Module, x: mx.array) -> mx.array:
+        """Quantise a linear layer from its input, and return its output."""
+        if path in self.finished:  # a model may use a layer twice
+            output: mx.array = self.finished[path](x)
+            return output
+        if self._latest is None or self._latest[0] is not x:
+            self._latest = None
+            inputs = _floats(x).reshape(-1, x.shape[-1])
+            if not np.isfinite(inputs).all():
+                raise ValueError(f"the inputs of {path} are not finite numbers")
+            self._latest = (x, inputs, gptq.statistics_of(inputs))
+        _, inputs, statistics = self._latest
+        weight = _floats(layer.weight)
+        grid = self._grid(path, layer, weight, statistics.importance)
+        codes = gptq.round_with_feedback(weight, grid, statistics, self._between_steps)
+        self._finish(path, layer, [(codes, grid)])
+        output = mx.array(inputs @ grid.values(codes).T).reshape(*x.shape[:-1], -1)
+        return output + layer.bias if "bias" in layer else output
+
+    def quantize_unseen(self, path: str, layer: nn.Module) -> None:
+        """Quantise a layer that the pass gave no inputs, by the search for its scales alone."""
+        self._latest = None
+        rows = layer.weight.reshape(-1, layer.weight.shape[-1])
+        parts = []
+        for start in range(0, len(rows), _EMBEDDING_ROWS):
+            weight = _floats(rows[start : start + _EMBEDDING_ROWS])
+            grid = self._grid(path, layer, weight, np.ones(weight.shape[1], np.float32))
+            parts.append((grid.nearest(weight), grid))
+            self._between_steps()
+        self._finish(path, layer, parts)
+
+    def _grid(self, path: str, layer: nn.Module, weight: Floats, importance: Floats) -> gptq.Grid:
+        def as_stored(values: Floats) -> Floats:
+            stored = _floats(mx.array(values).astype(layer.weight.dtype))
+            return np.where(stored == 0, np.float32(2**-24), stored)  # a scale is divided by
+
+        return gptq.search_grid(weight, importance, **self._formats[path], as_stored=as_stored)
+
+    def _finish(self, path: str, layer: nn.Module, parts: list[tuple[gptq.Codes, gptq.Grid]]) -> None:
+        """Make the quantised layer from runs of rows, and let go of the original's weights."""
+        quantized = layer.to_quantized(**self._formats[path])
+        packed = np.concatenate([_pack(codes, quantized.bits) for codes, _ in parts])
+        quantized.weight = mx.array(packed).reshape(quantized.weight.shape)
+        for name in ("scales", "biases"):
+            values = np.concatenate([getattr(grid, name) for _, grid in parts])
+            quantized[name] = mx.array(values).astype(layer.weight.dtype).reshape(quantized[name].shape)
+        mx.eval(quantized.parameters())
+        self.finished[path] = quantized
+        self._report(layer.pop("weight").size)
+        mx.clear_cache()
+
+    def _report(self, parameters: int) -> None:
+        before = _REPORTS * self._done // self._parameters
+        self._done += parameters
+        if _REPORTS * self._done // self._parameters > before:
+            log.info("quantised %d%% of the weights", 100 * self._done // self._parameters)
+
+
+class _Calibrating(nn.Module):
+    """Stands in for a linear layer during the pass."""
+
+    def __init__(self, path: str, layer: nn.Module, quantizer: _Quantizer) -> None:
+        super().__init__()
+        self.weight = mx.zeros(layer.weight.shape, layer.weight.dtype)  # for a model that asks its shape or type
+        self._run: Callable[[mx.array], mx.array] = lambda x: quantizer.run_linear(path, layer, x)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._run(x)
+
+
+def _floats(array: mx.array) -> Floats:
+    return np.asarray(array.astype(mx.float32))
+
+
+def _pack(codes: gptq.Codes, bits: int) -> NDArray[np.uint32]:
+    """Pack each row as MLX does: one stream of bits, lowest first. Eight codes fill `bits` bytes."""
+    eights = codes.reshape(-1, 8)
+    words = np.zeros(len(eights), "<u8")
+    for index in range(8):
+        words |= eights[:, index].astype(np.uint64) << np.uint64(index * bits)
+    return np.ascontiguousarray(words.view(np.uint8).reshape(-1, 8)[:, :bits]).reshape(len(codes), -1).view(np.uint32)

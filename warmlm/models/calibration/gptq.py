@@ -1,0 +1,142 @@
+"""Quantises one matrix to MLX's affine format, so that it changes the layer's outputs as little as it can.
+
+First each group's scale and bias are searched for, with each input channel weighted by its activations. Then the
+columns are rounded one at a time, and each makes up for the errors of those before it (GPTQ, with the most active
+columns first).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Codes = NDArray[np.uint8]
+
+_CLIPPINGS = (1.0, 0.95, 0.9, 0.84)  # of a group's range
+_SHRINKAGE = 0.1  # added to the Hessian's diagonal, as a part of it. A few thousand tokens give noisy correlations
+_FLOOR = 1e-3  # likewise, as a part of the diagonal's mean, for the channels that the text never used
+_BLOCK = 128  # columns whose corrections are one matrix product
+_SEARCH_VALUES = 2**17  # searched at once, which stay in the CPU's cache
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What the calibration text shows of a layer's inputs."""
+
+    importance: Floats  # each channel's mean square
+    order: NDArray[np.int64]  # the channels, from the most important
+    feedback: Floats  # [later, earlier], in that order: how much of an earlier column's error a later one takes over
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The levels that a matrix is rounded to. A weight becomes `code * scale + bias`, with its group's of each."""
+
+    scales: Floats  # [row, group]
+    biases: Floats
+    top: int  # the largest code
+
+    def values(self, codes: Codes) -> Floats:
+        grouped = codes.reshape(*self.scales.shape, -1) * self.scales[..., None] + self.biases[..., None]
+        return grouped.reshape(codes.shape)
+
+    def nearest(self, weight: Floats) -> Codes:
+        grouped = weight.reshape(*self.scales.shape, -1)
+        codes = _codes(grouped, self.scales[..., None], self.biases[..., None], self.top)
+        return codes.astype(np.uint8).reshape(weight.shape)
+
+
+def statistics_of(inputs: Floats) -> Statistics:
+    """`inputs` has one row for each token."""
+    importance = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
+    importance += _FLOOR * importance.mean() + np.finfo(np.float32).tiny
+    order = np.argsort(-importance)
+    # The Cholesky factor of the reversed Hessian gives the feedback with no inverse. A unit diagonal keeps it exact.
+    backwards = order[::-1]
+    spread = np.sqrt(importance[backwards])
+    scaled = inputs[:, backwards] / (spread * np.float32(np.sqrt(len(inputs))))
+    hessian = scaled.T @ scaled
+    np.fill_diagonal(hessian, 1 + _SHRINKAGE)
+    factor = np.array(mx.linalg.cholesky(mx.array(hessian), stream=mx.Device(mx.cpu)))
+    factor *= spread[:, None]
+    factor /= factor.diagonal().copy()
+    return Statistics(importance, order, np.ascontiguousarray(factor[::-1, ::-1].T))
+
+
+def search_grid(
+    weight: Floats, importance: Floats, bits: int, group_size: int, as_stored: Callable[[Floats], Floats]
+) -> Grid:
+    """Return the grid with the least weighted error. `as_stored` rounds scales and biases as saving them will."""
+    top = 2**bits - 1
+    groups = weight.reshape(len(weight), -1, group_size)
+    emphasis = importance.reshape(-1, group_size)
+    emphasis = emphasis / emphasis.sum(axis=1, keepdims=True)
+    rows = max(1, _SEARCH_VALUES // weight.shape[1])
+    found = [_search(groups[start : start + rows], emphasis, top) for start in range(0, len(groups), rows)]
+    scales, biases = (as_stored(np.concatenate(parts)[..., 0]) for parts in zip(*found, strict=True))
+    return Grid(scales, biases, top)
+
+
+def round_with_feedback(
+    weight: Floats, grid: Grid, statistics: Statistics, between_blocks: Callable[[], object]
+) -> Codes:
+    """Return the codes of a matrix, chosen so that the errors of its columns cancel on inputs like the sample's."""
+    order = statistics.order
+    feedback = statistics.feedback
+    group_of = order // (weight.shape[1] // grid.scales.shape[1])
+    scales = np.ascontiguousarray(grid.scales.T)
+    biases = np.ascontiguousarray(grid.biases.T)
+    errors = weight.T[order]  # each column holds its weights until it is rounded, and then its error
+    codes = np.empty(errors.shape, np.uint8)
+    for start in range(0, len(order), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        targets = errors[block] + feedback[block, :start] @ errors[:start]
+        for column, target in enumerate(targets, start):
+            target += feedback[column, start:column] @ errors[start:column]
+            scale = scales[group_of[column]]
+            bias = biases[group_of[column]]
+            chosen = _codes(target, scale, bias, grid.top)
+            codes[order[column]] = chosen
+            errors[column] -= chosen * scale + bias
+        between_blocks()
+    return np.ascontiguousarray(codes.T)
+
+
+def _search(groups: Floats, emphasis: Floats, top: int) -> tuple[Floats, Floats]:
+    """Try each clipping, and refit its scale and bias to the codes that it gave, by weighted least squares."""
+
+    def mean(values: Floats) -> Floats:
+        weighted: Floats = np.einsum("rgv,gv->rg", values, emphasis)
+        return weighted[..., None]
+
+    low = groups.min(axis=2, keepdims=True)
+    high = groups.max(axis=2, keepdims=True)
+    center = mean(groups)
+    centered = groups - center
+    best_scales = np.where(high > low, (high - low) / top, np.float32(1))
+    best_biases = low.copy()
+    best_gains = np.zeros_like(low)
+    whole_range = best_scales.copy()
+    for clipping in _CLIPPINGS:
+        kept = 1 - (1 - clipping) * min(1, 15 / top)  # finer levels gain less from clipping
+        codes = _codes(groups, whole_range * kept, low * kept, top)
+        code_mean = mean(codes)
+        codes -= code_mean
+        covariance = mean(codes * centered)
+        scales = covariance / np.maximum(mean(codes * codes), 1e-6)
+        gains = scales * covariance  # by how much the fit lowers the squared error
+        better = gains > best_gains
+        np.copyto(best_scales, scales, where=better)
+        np.copyto(best_biases, center - scales * code_mean, where=better)
+        np.copyto(best_gains, gains, where=better)
+    return best_scales, best_biases
+
+
+def _codes(values: Floats, scales: Floats, biases: Floats, top: int) -> Floats:
+    codes = values - biases
+    codes /= scales
+    np.rint(codes, out=codes)
+    return codes.clip(0, top, out=codes)
