@@ -58,11 +58,22 @@ template <int Rows>
   store_tile(job, first, Rows, results);
 }
 
+// A tile writes a little to each of several far-apart rows, which no CPU would foresee.
+inline void prefetch_outputs(const PanelJob& job, int first, int end) {
+  for (int row = first; row < end; ++row) {
+    const float* out = job.outputs[row] + job.first_output;
+    WARMLM_UNROLL for (size_t at = 0; at < kPanelRows; at += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(out + at, 1);
+    }
+  }
+}
+
 // Calls `body` with each tile's height, as a compile-time constant, and its first row.
 template <int MaxRows, class Body>
 inline void for_each_tile(const PanelJob& job, Body body) {
   for (int tile = 0, first = 0; tile < job.tiles; ++tile) {
     const int end = int64_t(tile + 1) * job.rows / job.tiles;
+    prefetch_outputs(job, first, end);
     with_count<MaxRows>(end - first, [&](auto rows) { body(rows, first); });
     first = end;
   }
