@@ -87,7 +87,8 @@ void check_delta_rule(int size, int columns) {
                         {&decay, 0, 1},
                         {&strength, 0, 1},
                         {out.data(), size_t(columns), columns},
-                        rows});
+                        rows,
+                        nullptr});
   for (int column = 0; column < columns; ++column) {
     std::vector<double> memory(size);
     for (int row = 0; row < rows; ++row) {

@@ -38,6 +38,13 @@ def test_attention(tier, size, heads, shared, queries, keys, mask):
     close(overrides_for(tier)[hooks.ATTENTION](q, k, v, **options), theirs)
 
 
+@pytest.mark.parametrize(("size", "keys"), [(64, 256), (72, 301), (6, 400)])
+def test_attention_in_bf16_is_close(tier, size, keys):
+    q, k, v = (mx.random.normal((1, length, 2, size)).swapaxes(1, 2) for length in (20, keys, keys))
+    ours = overrides_for(tier, bf16_attention=True)[hooks.ATTENTION](q, k, v, scale=size**-0.5)
+    close(ours, mx.fast.scaled_dot_product_attention(q, k, v, scale=size**-0.5), 5e-3)
+
+
 @pytest.mark.parametrize("size", [1, 7, 64, 577])
 def test_norms_and_activations(tier, size):
     ours, x, other = overrides_for(tier), 30 * mx.random.normal((3, 5, size)), mx.random.normal((3, 5, size))

@@ -83,6 +83,20 @@ def test_a_rejected_draft_leaves_no_trace(name, accepted, passes):
     assert np.array_equal(np.concatenate(logits), plan_logits(runner, TOKENS)[7 + accepted :])
 
 
+@pytest.mark.parametrize(("name", "wide"), [("qwen3_5", {"head_dim": 136}), ("glm4_moe_lite", {"kv_lora_rank": 128})])
+def test_wide_heads_round_alike_in_prefill_and_decode(name, wide):
+    """These run in bf16 where the CPU has that. The tokens fill more than one of its blocks of keys."""
+    tokens = TOKENS * 10
+    model = build_family(name, first_k_dense_replace=2, num_experts=0, **wide)
+    expected = reference_logits(model, tokens[:20])
+    runner = plan_for(model)
+    whole = plan_logits(runner, tokens)
+    assert relative_error(whole[:20], expected) < 2e-2
+    state = runner.new_state()
+    parts = [advance(runner, state, part.tolist()) for part in np.split(np.array(tokens), [1, 63, 127, 128, 129])]
+    assert np.array_equal(np.concatenate(parts), whole)
+
+
 def test_a_state_is_exported_with_the_accepted_part_of_its_draft():
     runner = runner_for("mamba")
     state = runner.new_state()

@@ -11,6 +11,8 @@ from warmlm.kernels.hooks import ATTENTION, Overrides
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
+_BF16_KEYS = 256  # with fewer, attention is too small a part of an encoder to trade precision for
+
 # MLX's name for each activation, and its name in src/tier/elementwise.h.
 _ACTIVATIONS = {
     "gelu": "GELU",
@@ -21,8 +23,9 @@ _ACTIVATIONS = {
 }
 
 
-def overrides_for(tier: Any) -> Overrides:
-    ops = _Ops(tier)
+def overrides_for(tier: Any, *, bf16_attention: bool = False) -> Overrides:
+    """Return the hooks for a tier. With `bf16_attention`, attention without a mask rounds to bf16 if that is quicker."""
+    ops = _Ops(tier, bf16_attention and tier.has_bf16_attention)
     activations = {name: partial(ops.activate, function) for name, function in _ACTIVATIONS.items()}
     return {
         ATTENTION: ops.attend,
@@ -41,8 +44,9 @@ def _as_float32(x: mx.array | None) -> mx.array | None:
 
 
 class _Ops:
-    def __init__(self, tier: Any) -> None:
+    def __init__(self, tier: Any, bf16_attention: bool) -> None:
         self._tier = tier
+        self._bf16_attention = bf16_attention
 
     def rms_norm(self, x: mx.array, weight: mx.array | None, eps: float, **_: object) -> object:
         if not _fits(x) or (weight is not None and weight.shape != x.shape[-1:]):
@@ -107,7 +111,8 @@ class _Ops:
             return None
         causal = isinstance(mask, str)
         full = mx.broadcast_to(mask, (*q.shape[:3], k.shape[2])) if isinstance(mask, mx.array) else None
-        return self._tier.attend(q, k, v, scale, causal, full, sinks).swapaxes(1, 2)
+        in_bf16 = self._bf16_attention and mask is None and sinks is None and k.shape[2] >= _BF16_KEYS
+        return self._tier.attend(q, k, v, scale, causal, full, sinks, in_bf16).swapaxes(1, 2)
 
 
 @lru_cache(maxsize=16)

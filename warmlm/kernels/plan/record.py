@@ -71,8 +71,8 @@ _STATEFUL = {"Convolution", "ElementwiseScan", "LinearAttention", "Store"}
 # These give the same bits in a plan as they did in any forward path of the first release.
 _UNCHANGED = {
     *LAYOUTS,
-    *("Add", "Multiply", "Divide", "SiLU", "SwiGLU", "GELUTanh"),
-    *("Attention", "Input", "RowKernel", "Store", "Substitute", "Sum AllReduce"),
+    *("Add", "Multiply", "Divide", "Gather", "SiLU", "SwiGLU", "GELUTanh"),
+    *("Attention", "Input", "Keys", "Mask", "RowKernel", "Store", "Substitute", "Sum AllReduce", "Values"),
 }
 
 
@@ -95,19 +95,19 @@ def record_plan(tier: Any, logits: mx.array, stores: list[mx.array], new_states:
     late = in_order([logits_node], done=set(early))
 
     recorder = Recorder(tier, early, late)
+    recorder.kernels |= {node.name for node in (*early, *late) if node.varies} - _UNCHANGED
     _record_nodes(recorder, early, kept=cache_nodes)
     cache_steps = len(recorder.program.steps)
     _record_nodes(recorder, late, kept=[logits_node])
     recurrences = recurrence.check_states(recorder, state_nodes)
     plan = _assemble(recorder, recorder.addresses(logits_node), cache_steps)
-    return Recorded(plan, recurrences, " ".join(sorted(recorder.kernels - _UNCHANGED)), recorder.packed_bytes)
+    return Recorded(plan, recurrences, " ".join(sorted(recorder.kernels)), recorder.packed_bytes)
 
 
 def _record_nodes(recorder: Recorder, nodes: list[Node], kept: list[Node]) -> None:
     for node in nodes:
         if not node.varies or node.spans_keys or node.name == "State":
             continue  # the nodes that read it will ask for what they need
-        recorder.kernels.add(node.name)
         if node not in recorder.values and (node in kept or not elementwise.is_fused(recorder, node)):
             recorder.values[node] = _record_node(recorder, node)
 

@@ -22,9 +22,20 @@ def record_convolution(recorder: Recorder, node: Node) -> Addresses:
     state = next((each for each in states if np.array_equal(recorder.values[each], window[:, :-1])), None)
     if state is None:
         raise PlanRefused(_UNKNOWN)
-    recurrence = native().plan.convolution(recorder.tier, np.ascontiguousarray(weights[:, :, 0]))
+
+    # The kernel also adds the bias and applies SiLU, if nothing else reads the values before those.
+    last = node
+    bias = np.zeros(channels, np.float32)
+    adds = _sole_reader(recorder, last, "Add")
+    if adds and not adds.inputs[1].varies:
+        last = adds
+        bias = numbers_of(adds.inputs[1]).reshape(-1)
+    activates = _sole_reader(recorder, last, "SiLU")
+    terms = np.column_stack([weights[:, :, 0], bias])
+    recurrence = native().plan.convolution(recorder.tier, terms, activates is not None)
     output = _step(recorder, recurrence, state, [window[:, -1]], node)
     recorder.states[_slot(state)] = StateUpdate(recurrence, window[:, 1:])
+    recorder.values[activates or last] = output
     return output
 
 
@@ -77,6 +88,11 @@ def check_states(recorder: Recorder, new_states: list[Node]) -> list[Recurrence]
             raise PlanRefused(_UNKNOWN)
         recurrences.append(update.recurrence)
     return recurrences
+
+
+def _sole_reader(recorder: Recorder, node: Node, name: str) -> Node | None:
+    readers = recorder.readers[node]
+    return readers[0] if len(readers) == 1 and readers[0].name == name else None
 
 
 def _slot(state: Node) -> int:

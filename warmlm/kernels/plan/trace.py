@@ -14,11 +14,17 @@ from warmlm.kernels.plan.nodes import KEYS, PlanRefused
 # The columns of `TokenInput` in src/plan/span.h.
 _TOKEN_ID = 0
 _POSITION = 1
-_SECTIONS = 2
+_ADAPTER = 2
+_SECTIONS = 3
 
 
 def token() -> mx.array:
     return _placeholder("Input", [], (1, 1), [_TOKEN_ID], mx.int32)
+
+
+def adapter() -> mx.array:
+    """Return the number of the token's LoRA adapter, or 0 for none."""
+    return _placeholder("Input", [], (1, 1), [_ADAPTER], mx.int32)
 
 
 def sections() -> mx.array:

@@ -6,8 +6,30 @@
 #include "scratch.h"
 
 namespace warmlm {
+namespace {
 
+// The exact kernel keeps a score for every key, and the bf16 kernel only for a block of them.
 constexpr int kQueriesATask = 24;
+constexpr int kBf16QueriesATask = 192;
+
+void attend_exactly(const Tier& tier, AttentionJob job, Scratch& scratch) {
+  const int keys = std::ranges::max(std::span(job.queries, job.count), {}, &Query::end).end;
+  // An odd number of cache lines, so that the rows don't fall into the same cache sets.
+  job.score_stride = (divide_up(keys + kScorePadding, 16) | 1) * 16;
+  job.scores = scratch.get<float>(job.count * job.score_stride);
+  tier.attend(job);
+}
+
+void attend_in_bf16(const Tier& tier, AttentionJob job, Scratch& scratch) {
+  // This bounds the `Workspace` of tier/attention_bf16.h, with its padding.
+  const size_t width = job.kv.keys.size + job.kv.key_ends.size + job.kv.values.size + 128;
+  job.scores = scratch.get<float>((job.count + kBf16KeyBlock) * (width + kBf16KeyBlock));
+  tier.attend_in_bf16(job);
+}
+
+}  // namespace
+
+bool has_bf16_attention(const Tier& tier) { return tier.attend_in_bf16 && tier.bf16_dot; }
 
 void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
   size_t queries = 0, work = 0;
@@ -16,7 +38,8 @@ void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
     for (const Query& query : head.queries) work += size_t(query.end - query.first) * 32;
   }
   // Large tasks read the keys fewer times, but every thread needs one.
-  const int size = std::clamp<int>(divide_up(queries, thread_count()), 1, kQueriesATask);
+  const int most = scoring.in_bf16 ? kBf16QueriesATask : kQueriesATask;
+  const int size = std::clamp<int>(divide_up(queries, thread_count()), 1, most);
   std::vector<AttentionJob> jobs;
   for (Head& head : heads) {
     for (int first = 0, count = head.queries.size(); first < count; first += size) {
@@ -26,12 +49,7 @@ void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
   }
   parallel_for(jobs.size(), work, [&](int index) {
     thread_local Scratch scratch;
-    AttentionJob job = jobs[index];
-    const int keys = std::ranges::max(std::span(job.queries, job.count), {}, &Query::end).end;
-    // An odd number of cache lines, so that the rows don't fall into the same cache sets.
-    job.score_stride = (divide_up(keys + kScorePadding, 16) | 1) * 16;
-    job.scores = scratch.get<float>(job.count * job.score_stride);
-    tier.attend(job);
+    (scoring.in_bf16 ? attend_in_bf16 : attend_exactly)(tier, jobs[index], scratch);
   });
 }
 

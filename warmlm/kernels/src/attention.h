@@ -13,6 +13,9 @@ struct Head {
   std::vector<Query> queries;
 };
 
+// Says whether this tier can run `Scoring::in_bf16`.
+bool has_bf16_attention(const Tier& tier);
+
 void attention(const Tier& tier, std::span<Head> heads, Scoring scoring);
 
 }  // namespace warmlm

@@ -88,7 +88,7 @@ class Attention : public mx::UnaryPrimitive {
  public:
   struct Options {
     const Tier* tier;
-    float scale;
+    Scoring scoring;
     bool causal, allowed, score_bias, sinks;
     Float type;
   };
@@ -125,7 +125,7 @@ class Attention : public mx::UnaryPrimitive {
         }
       }
     }
-    attention(*options.tier, heads, {options.scale});
+    attention(*options.tier, heads, options.scoring);
   }
 
   Options options_;
@@ -159,13 +159,14 @@ mx::array apply(RowOp op, Role role, std::vector<mx::array> inputs, mx::Shape sh
 
 mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& keys,
                  const mx::array& values, float scale, bool causal,
-                 const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks) {
+                 const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks,
+                 bool in_bf16) {
   const bool allowed = mask && mask->dtype() == mx::bool_;
   std::vector<mx::array> inputs = {queries, keys, values};
   if (mask) inputs.push_back(allowed ? *mask : mx::astype(*mask, mx::float32));
   if (sinks) inputs.push_back(mx::reshape(mx::astype(*sinks, mx::float32), {1, -1, 1, 1}));
   const Attention::Options options = {
-      &tier, scale, causal, allowed, mask && !allowed, bool(sinks), float_type(keys)};
+      &tier, {scale, 0, in_bf16}, causal, allowed, mask && !allowed, bool(sinks), float_type(keys)};
   return {{queries.shape(0), queries.shape(2), queries.shape(1), values.shape(3)},
           mx::float32,
           std::make_shared<Attention>(options),

@@ -40,7 +40,8 @@ mx::array apply(RowOp op, Role role, std::vector<mx::array> inputs, mx::Shape sh
 // Takes [batch, head, token, size] and gives [batch, token, head, size]. A mask has four axes.
 mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& keys,
                  const mx::array& values, float scale, bool causal,
-                 const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks);
+                 const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks,
+                 bool in_bf16);
 
 Float float_type(const mx::array& array);
 

@@ -1,4 +1,5 @@
 // Attention and the row operations as nodes of MLX's graph. kernels/ops.py is the caller.
+#include "attention.h"
 #include "plan/bindings.h"
 
 namespace warmlm {
@@ -45,7 +46,8 @@ void bind_plan(nb::module_& m, nb::class_<Tier>& tier_class) {
       .def("elementwise_names", elementwise_names)
       .def("rope", rope)
       .def("attend", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "causal"_a,
-           "mask"_a.none(), "sinks"_a.none());
+           "mask"_a.none(), "sinks"_a.none(), "in_bf16"_a)
+      .def_prop_ro("has_bf16_attention", has_bf16_attention);
   nb::module_ plan = m.def_submodule("plan");
   bind_steps(plan);
   bind_nodes(plan);

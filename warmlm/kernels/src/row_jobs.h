@@ -32,9 +32,13 @@ struct KeysAndValues {
 struct Scoring {
   float scale;
   float cap = 0;
+  // Rounds to bf16, for twice the speed. Every query must start at key 0, with no mask, sink or
+  // cap.
+  bool in_bf16 = false;
 };
 
 constexpr int kScorePadding = 32;
+constexpr int kBf16KeyBlock = 128;
 
 // Queries that share one head's keys and values.
 struct AttentionJob {
@@ -72,11 +76,12 @@ struct NamedFunction {
 // Consecutive tokens through some channels of a causal depthwise convolution.
 struct ConvolutionJob {
   float* history;        // [tap][channel]: the `taps - 1` inputs before these, oldest first
-  const float* weights;  // [tap][channel]
+  const float* weights;  // [tap][channel], and then the bias
   int taps;
   int stride;  // between the taps of `history` and of `weights`; a multiple of the lane count
   Rows input;
   Rows output;  // with no data, only the history moves on
+  bool silu;    // whether that follows
   int rows;
 };
 
@@ -95,6 +100,7 @@ struct LinearAttentionJob {
   Rows strengths;  // one number; with no data, this is Mamba 2's rule
   Rows output;     // with no data, only the state moves on
   int rows;
+  const float* next_state;  // of the job that probably follows, to prefetch; may be null
 };
 
 constexpr int kMaxStateVectors = 4;
@@ -103,6 +109,7 @@ struct RowKernels {
   int lanes;
   const NamedFunction* elementwise;  // ends with a null name
   void (*attend)(const AttentionJob&);
+  void (*attend_in_bf16)(const AttentionJob&);  // may be null; `scores` is its working memory
   void (*convolve)(const ConvolutionJob&);
   void (*attend_linearly)(const LinearAttentionJob&);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);

@@ -123,8 +123,9 @@ void bind_ops(nb::module_& m) {
       parts.push_back({op.run, offset, width, bias});
     return Op{products_op(std::move(parts))};
   });
-  m.def("attend", [](const Tier& tier, int layer, int window, float scale, float cap, bool latent) {
-    return Op{attend_op(tier, layer, window, {scale, cap}, latent)};
+  m.def("attend", [](const Tier& tier, int layer, int window, float scale, float cap, bool in_bf16,
+                     bool latent) {
+    return Op{attend_op(tier, layer, window, {scale, cap, in_bf16}, latent)};
   });
 }
 
@@ -136,8 +137,9 @@ void bind_recurrences(nb::module_& m) {
       .def("apply", [](const Recurrence& recurrence, Host<float, 1> state, Host<float, 2> journal) {
         recurrence.apply(state.data(), journal.data(), journal.shape(0));
       });
-  m.def("convolution", [](const Tier& tier, Host<const float, 2> weights) {
-    return convolution(tier, {weights.data(), weights.data() + weights.size()}, weights.shape(1));
+  m.def("convolution", [](const Tier& tier, Host<const float, 2> weights, bool silu) {
+    return convolution(tier, {weights.data(), weights.data() + weights.size()},
+                       weights.shape(1) - 1, silu);
   });
   m.def("linear_attention", [](const Tier& tier, int heads, int key_heads, int key_size,
                                int value_size, int decays, bool delta_rule) {
@@ -153,6 +155,7 @@ void bind_steps(nb::module_& m) {
   bind_ops(m);
   bind_recurrences(m);
   nb::class_<Span>(m, "Span")
+      .def_rw("adapter", &Span::adapter)
       .def("set_embedding", set_embedding, "index"_a, "embedding"_a.noconvert())
       .def("set_sections", set_sections)
       .def("set_blocks", set_blocks);

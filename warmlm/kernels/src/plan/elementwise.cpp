@@ -1,4 +1,5 @@
 // Runs chains of elementwise functions over blocks that stay in L1.
+#include "../scratch.h"
 #include "ops.h"
 
 namespace warmlm {

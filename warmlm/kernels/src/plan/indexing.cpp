@@ -2,6 +2,7 @@
 #include <bit>
 #include <stdexcept>
 
+#include "../scratch.h"
 #include "ops.h"
 
 namespace warmlm {

@@ -1,6 +1,6 @@
 #include "plan.h"
 
-#include <cstring>
+#include <sys/mman.h>
 
 namespace warmlm {
 namespace {
@@ -12,6 +12,7 @@ void write_inputs(const Span& span, int index, float* row) {
   const int position = span.position + index;
   row[kTokenId] = span.tokens[index];
   row[kPosition] = position;
+  row[kAdapter] = span.adapter;
   for (int section = 0; section < 3; ++section) {
     row[kSections + section] =
         span.sections.empty() ? position : span.sections[3 * index + section];
@@ -19,6 +20,22 @@ void write_inputs(const Span& span, int index, float* row) {
 }
 
 }  // namespace
+
+float* Arena::get(size_t floats) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (floats * sizeof(float) > bytes_) {
+    *this = {};  // so that the old and the new are never held at once
+    const size_t bytes = divide_up(floats * sizeof(float), kHugePage) * kHugePage;
+    const size_t mapped = bytes + kHugePage;  // with room to align
+    void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    madvise(start, mapped, MADV_HUGEPAGE);
+    auto* aligned = (float*)((uint8_t*)start + -uintptr_t(start) % kHugePage);
+    memory_.reset(aligned, [start, mapped](float*) { munmap(start, mapped); });
+    bytes_ = bytes;
+  }
+  return memory_.get();
+}
 
 Plan::Plan(Schedule schedule)
     : schedule_(std::move(schedule)), logits_buffer_(schedule_.steps.back().output) {
@@ -31,8 +48,8 @@ Plan::Plan(Schedule schedule)
 }
 
 std::vector<Rows> Plan::lay_out(size_t rows, size_t wanted, float* logits) {
-  float* const early = early_arena_.get<float>(rows * early_width_);
-  float* const late = late_arena_.get<float>(wanted * late_width_);
+  float* const early = early_arena_.get(rows * early_width_);
+  float* const late = late_arena_.get(wanted * late_width_);
   std::vector<Rows> buffers;
   buffers.reserve(schedule_.buffers.size());
   for (Buffer& buffer : schedule_.buffers) {

@@ -5,7 +5,8 @@
 // steps, and gives each row the bits that it would get alone.
 #pragma once
 
-#include "../scratch.h"
+#include <memory>
+
 #include "span.h"
 
 namespace warmlm {
@@ -38,6 +39,17 @@ struct Schedule {
   size_t group_steps;        // after these, no other machine is involved
 };
 
+// Memory for buffers. It is in huge pages, since a kernel that walks down a column touches a small
+// page for every row.
+class Arena {
+ public:
+  float* get(size_t floats);
+
+ private:
+  std::shared_ptr<float> memory_;
+  size_t bytes_ = 0;
+};
+
 class Plan {
  public:
   explicit Plan(Schedule schedule);
@@ -55,7 +67,7 @@ class Plan {
   Schedule schedule_;
   int logits_buffer_;
   size_t early_width_ = 0, late_width_ = 0;
-  Scratch early_arena_, late_arena_;
+  Arena early_arena_, late_arena_;
 };
 
 }  // namespace warmlm

@@ -33,18 +33,17 @@ struct Work {
   int rows;
 };
 
-void advance_part(const Recurrence& recurrence, const Work& work, int part) {
+void advance_part(const Recurrence& recurrence, const Work& work, StatePart part) {
   const RecurrentCache& cache = work.cache;
-  float* state = cache.state + size_t(part) * recurrence.part_size;
-  if (cache.settles) recurrence.advance(part, state, work.journal, {}, cache.journaled);
+  if (cache.settles) recurrence.advance(part, work.journal, {}, cache.journaled);
   if (cache.undoable) {
     thread_local Scratch scratch;
     float* copy = scratch.get<float>(recurrence.part_size);
-    std::copy_n(state, recurrence.part_size, copy);
-    state = copy;
+    std::copy_n(part.data, recurrence.part_size, copy);
+    part.data = copy;
   }
-  if (!cache.settles) recurrence.advance(part, state, work.journal, {}, cache.journaled);
-  recurrence.advance(part, state, work.inputs, work.output, work.rows);
+  if (!cache.settles) recurrence.advance(part, work.journal, {}, cache.journaled);
+  recurrence.advance(part, work.inputs, work.output, work.rows);
 }
 
 void append_to_journal(const Work& work) {
@@ -63,26 +62,27 @@ int Recurrence::journal_width() const { return std::reduce(widths.begin(), width
 void Recurrence::apply(float* state, float* journal, int rows) const {
   const std::vector<Rows> inputs = journal_inputs(*this, journal);
   for (int part = 0; part < parts; ++part) {
-    advance(part, state + size_t(part) * part_size, inputs, {}, rows);
+    advance({part, state + size_t(part) * part_size}, inputs, {}, rows);
   }
 }
 
-Recurrence convolution(const Tier& tier, const std::vector<float>& weights, int taps) {
-  const int channels = weights.size() / taps;
+Recurrence convolution(const Tier& tier, const std::vector<float>& weights, int taps, bool silu) {
+  const int terms = taps + 1;
+  const int channels = weights.size() / terms;
   const int parts = divide_up(channels, kChannelsAPart);
   const int stride = divide_up(divide_up(channels, parts), tier.lanes) * tier.lanes;
-  std::vector<float> by_part(size_t(parts) * taps * stride);  // [part][tap][channel]
+  std::vector<float> by_part(size_t(parts) * terms * stride);  // [part][term][channel]
   for (int channel = 0; channel < channels; ++channel) {
-    for (int tap = 0; tap < taps; ++tap) {
-      const int row = channel / stride * taps + tap;
-      by_part[row * stride + channel % stride] = weights[channel * taps + tap];
+    for (int term = 0; term < terms; ++term) {
+      const int row = channel / stride * terms + term;
+      by_part[row * stride + channel % stride] = weights[channel * terms + term];
     }
   }
-  auto advance = [=, &tier](int part, float* state, Inputs in, Rows output, int rows) {
-    const int start = part * stride;
+  auto advance = [=, &tier](StatePart part, Inputs in, Rows output, int rows) {
+    const int start = part.index * stride;
     const int width = std::min(stride, channels - start);
-    tier.convolve({state, &by_part[part * taps * stride], taps, stride,
-                   columns_of(in[0], start, width), columns_of(output, start, width), rows});
+    tier.convolve({part.data, &by_part[start * terms], taps, stride,
+                   columns_of(in[0], start, width), columns_of(output, start, width), silu, rows});
   };
   return {parts, (taps - 1) * stride, {channels}, advance};
 }
@@ -91,14 +91,14 @@ Recurrence linear_attention(const Tier& tier, LinearAttentionShape shape) {
   const int vectors = std::min(kMaxStateVectors, divide_up(shape.value_size, tier.lanes));
   const int columns = vectors * tier.lanes;
   const int parts_a_head = divide_up(shape.value_size, columns);
-  auto advance = [=, &tier](int part, float* state, Inputs in, Rows output, int rows) {
-    const int head = part / parts_a_head;
+  auto advance = [=, &tier](StatePart part, Inputs in, Rows output, int rows) {
+    const int head = part.index / parts_a_head;
     const int key_start = head / (shape.heads / shape.key_heads) * shape.key_size;
-    const int column = part % parts_a_head * columns;
+    const int column = part.index % parts_a_head * columns;
     const int value_start = head * shape.value_size + column;
     const int width = std::min(columns, shape.value_size - column);
     tier.attend_linearly({
-        .state = state,
+        .state = part.data,
         .vectors = vectors,
         .queries = columns_of(in[0], key_start, shape.key_size),
         .keys = columns_of(in[1], key_start, shape.key_size),
@@ -107,6 +107,7 @@ Recurrence linear_attention(const Tier& tier, LinearAttentionShape shape) {
         .strengths = shape.delta_rule ? columns_of(in[4], head, 1) : Rows{},
         .output = columns_of(output, value_start, width),
         .rows = rows,
+        .next_state = part.next,
     });
   };
   const int keys = shape.key_heads * shape.key_size;
@@ -120,8 +121,9 @@ Recurrence elementwise_scan(const Tier& tier, int size) {
   const ElementwiseFunction multiply = elementwise_function(tier, "Multiply");
   const ElementwiseFunction add = elementwise_function(tier, "Add");
   const int part_size = std::min(size, kChannelsAPart);
-  auto advance = [=](int part, float* state, Inputs in, Rows output, int rows) {
-    const int start = part * part_size;
+  auto advance = [=](StatePart part, Inputs in, Rows output, int rows) {
+    float* const state = part.data;
+    const int start = part.index * part_size;
     const int width = std::min(part_size, size - start);
     for (int row = 0; row < rows; ++row) {
       const Operand factors[] = {{state, false}, {in[0][row] + start, false}};
@@ -147,8 +149,14 @@ RowOp recurrent_op(Recurrence recurrence, int slot) {
     }
     // Each thread's run of tasks has some parts of every sequence, so a long span is shared too.
     const int count = works.size();
-    parallel_for(recurrence.parts * count, batch.rows * recurrence.state_size() / 8,
-                 [&](int task) { advance_part(recurrence, works[task % count], task / count); });
+    const int tasks = recurrence.parts * count;
+    auto data_of = [&](int task) {
+      return works[task % count].cache.state + size_t(task / count) * recurrence.part_size;
+    };
+    parallel_for(tasks, batch.rows * recurrence.state_size() / 8, [&](int task) {
+      const float* next = task + 1 < tasks ? data_of(task + 1) : nullptr;
+      advance_part(recurrence, works[task % count], {task / count, data_of(task), next});
+    });
     for (const Work& work : works) {
       if (work.cache.undoable) append_to_journal(work);
     }

@@ -6,12 +6,18 @@
 namespace warmlm {
 
 // A state is cut into parts that are independent of each other. A part is one thread's task.
+struct StatePart {
+  int index;
+  float* data;
+  const float* next = nullptr;  // the data of the thread's next task, to prefetch
+};
+
 struct Recurrence {
   int parts;
   int part_size;            // in floats
   std::vector<int> widths;  // of the inputs
   // Takes one part through `rows` tokens. If `output` has no data, only the state moves on.
-  std::function<void(int part, float* state, Inputs inputs, Rows output, int rows)> advance;
+  std::function<void(StatePart part, Inputs inputs, Rows output, int rows)> advance;
 
   size_t state_size() const { return size_t(parts) * part_size; }
   int journal_width() const;
@@ -19,8 +25,8 @@ struct Recurrence {
   void apply(float* state, float* journal, int rows) const;
 };
 
-// A causal depthwise convolution. `weights` is [channel][tap]. Inputs: x.
-Recurrence convolution(const Tier&, const std::vector<float>& weights, int taps);
+// A causal depthwise convolution. `weights` has each channel's taps and then its bias. Inputs: x.
+Recurrence convolution(const Tier&, const std::vector<float>& weights, int taps, bool silu);
 
 struct LinearAttentionShape {
   int heads;

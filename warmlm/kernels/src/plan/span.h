@@ -34,12 +34,13 @@ struct Block {
 };
 
 // What a plan reads of each token, in this order. `kSections` begins RoPE's three positions.
-enum TokenInput { kTokenId, kPosition, kSections, kTokenInputs = kSections + 3 };
+enum TokenInput { kTokenId, kPosition, kAdapter, kSections, kTokenInputs = kSections + 3 };
 
 struct Span {
   std::vector<int32_t> tokens;
   int position;
-  int wanted;  // how many of the last tokens need logits
+  int wanted;   // how many of the last tokens need logits
+  int adapter;  // which LoRA adapter its tokens use, or 0
   std::vector<AttentionCache> attention;
   std::vector<RecurrentCache> recurrent;
   // These three are empty for text.

@@ -6,6 +6,7 @@
 
 #include "../row_jobs.h"
 #include "functions.h"
+#include "row_prefetch.h"
 
 namespace {
 
@@ -32,10 +33,31 @@ inline const T* vector_at(const HeadVectors& vectors, int position) {
   return (const T*)((const uint8_t*)vectors.data + position * vectors.stride);
 }
 
-template <class T>
-inline void prefetch(const T* start, int size) {
-  for (int i = 0; i < size; i += kCacheLine / sizeof(T)) __builtin_prefetch(start + i);
-}
+// The elements of a vector that are left after its whole registers. They are loaded with the
+// elements before them, which are then masked: that is far quicker than a copy of the few.
+class Tail {
+ public:
+  explicit Tail(int size) : size_(size) {
+    WARMLM_UNROLL for (int lane = 0; lane < kLanes; ++lane) own_[lane] =
+        -(lane >= kLanes - size % kLanes);
+  }
+
+  template <class T>
+  F32 of(const T* vector) const {
+    if (size_ < kLanes) return load(vector, size_);
+    return (F32)((I32)load(vector + size_ - kLanes) & own_);
+  }
+
+  void set(float* vector, F32 x) const {
+    if (size_ < kLanes) return store(vector, x, size_);
+    float* last = vector + size_ - kLanes;
+    store(last, own_ ? x : load(last));
+  }
+
+ private:
+  int size_;
+  I32 own_;
+};
 
 // Adds the products of a tile of queries, from element `start` on, with the keys from `key` on.
 template <class T, int Rows, int Size>
@@ -48,17 +70,19 @@ template <class T, int Rows, int Size>
     rows[k] = vector_at<T>(keys, least(key + k, end - 1));
     if (prefetches) prefetch(vector_at<T>(keys, key + k + kKeysAhead), size);
   }
-  auto add = [&](int d, int count) __attribute__((always_inline)) {
+  auto add = [&](auto part_of) __attribute__((always_inline)) {
     F32 query[Rows];
-    WARMLM_UNROLL for (int r = 0; r < Rows; ++r) query[r] = load(queries[r] + start + d, count);
+    WARMLM_UNROLL for (int r = 0; r < Rows; ++r) query[r] = part_of(queries[r] + start);
     WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
-      const F32 part = load(rows[k] + d, count);
+      const F32 part = part_of(rows[k]);
       WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][k] = fma(query[r], part, sums[r][k]);
     }
   };
-  for (int d = 0; d + kLanes <= size; d += kLanes) add(d, kLanes);
+  for (int d = 0; d + kLanes <= size; d += kLanes) {
+    add([d](auto* vector) { return load(vector + d); });
+  }
   if constexpr (Size == 0) {
-    if (size % kLanes) add(size - size % kLanes, size % kLanes);
+    if (size % kLanes) add([tail = Tail(size)](auto* vector) { return tail.of(vector); });
   }
 }
 
@@ -118,31 +142,38 @@ void weigh_scores(const Query& query, Scoring scoring, float* scores, Range tile
   for (int key = end; key < tile.end; ++key) scores[key] = 0;
 }
 
-// Adds weighted values to the outputs, from `column` on. The last vector may be `Partial`.
+// Adds weighted values to the outputs, from `column` on. If `Partial`, those are their tails.
 template <class T, int Rows, int Vectors, bool Partial = false>
 [[gnu::noinline]] void weigh_tile(const AttentionJob& job, int row, Range keys, int column) {
   const HeadVectors values = job.kv.values;
-  const int count = Partial ? values.size - column : kLanes;
+  const Tail tail(values.size);
+  auto part_of = [&](auto* vector, int v) {
+    return Partial ? tail.of(vector) : load(vector + column + v * kLanes);
+  };
   const size_t score_stride = job.score_stride;
   const float* scores = job.scores + row * score_stride;
   F32 sums[Rows][Vectors];
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
-    const float* output = job.queries[row + r].output + column;
-    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = load(output + v * kLanes, count);
+    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
+        part_of(job.queries[row + r].output, v);
   }
   for (int key = keys.first; key < keys.end; ++key) {
-    const T* value = vector_at<T>(values, key) + column;
     if (row == 0) prefetch(vector_at<T>(values, key + kKeyBlock) + column, Vectors * kLanes);
     F32 weights[Rows];
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) weights[r] = splat(scores[r * score_stride + key]);
     WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const F32 part = load(value + v * kLanes, count);
+      const F32 part = part_of(vector_at<T>(values, key), v);
       WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(weights[r], part, sums[r][v]);
     }
   }
   WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
-    float* output = job.queries[row + r].output + column;
-    WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) store(output + v * kLanes, sums[r][v], count);
+    float* output = job.queries[row + r].output;
+    if constexpr (Partial) {
+      tail.set(output, sums[r][0]);
+    } else {
+      WARMLM_UNROLL for (int v = 0; v < Vectors; ++v)
+          store(output + column + v * kLanes, sums[r][v]);
+    }
   }
 }
 

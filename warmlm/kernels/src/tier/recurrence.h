@@ -4,26 +4,33 @@
 // differently for each place where a prompt is cut, and a cache hit would change the answer.
 #pragma once
 
-#include "vector.h"
+#include "elementwise.h"
+#include "row_prefetch.h"
 
 namespace {
 
+// A job reads a few cache lines of each token's row, and the rows are pages apart.
+constexpr int kRowsAhead = 2;
+
 template <int Taps>
-void convolve_taps(const ConvolutionJob& job) {
+void convolve_taps(const ConvolutionJob job) {
   const int channels = job.input.width;
   for (int row = 0; row < job.rows; ++row) {
     const float* input = job.input.data + row * job.input.stride;
     float* output = job.output.data ? job.output.data + row * job.output.stride : nullptr;
     for (int channel = 0; channel < channels; channel += kLanes) {
       float* history = job.history + channel;
-      F32 total = splat(0);
+      __builtin_prefetch(input + job.input.stride + channel);
+      F32 total = load(job.weights + Taps * job.stride + channel);
       WARMLM_UNROLL for (int tap = 0; tap < Taps; ++tap) {
         const F32 x = tap + 1 < Taps ? load(history + tap * job.stride)
                                      : load(input + channel, channels - channel);
         total = fma(x, load(job.weights + tap * job.stride + channel), total);
         if (tap > 0) store(history + (tap - 1) * job.stride, x);
       }
-      if (output) store(output + channel, total, channels - channel);
+      if (!output) continue;
+      __builtin_prefetch(output + job.output.stride + channel);
+      store(output + channel, job.silu ? gated(total, total) : total, channels - channel);
     }
   }
 }
@@ -51,7 +58,7 @@ inline void recall(const float* state, const float* key, const float* decay, int
 }
 
 template <int Vectors, bool DecayEach>
-void attend_linearly_over(const LinearAttentionJob& job) {
+void attend_linearly_over(const LinearAttentionJob job) {
   const int size = job.keys.width;
   const int columns = job.values.width;
   for (int row = 0; row < job.rows; ++row) {
@@ -59,6 +66,12 @@ void attend_linearly_over(const LinearAttentionJob& job) {
     const float* query = row_of(job.queries);
     const float* key = row_of(job.keys);
     const float* decay = row_of(job.decays);
+    if (row + kRowsAhead < job.rows) {
+      const Rows all[] = {job.queries, job.keys, job.values, job.decays, job.strengths, job.output};
+      WARMLM_UNROLL for (const Rows& rows : all) {
+        if (rows.data) prefetch(row_of(rows) + kRowsAhead * rows.stride, rows.width);
+      }
+    }
 
     F32 value[Vectors];
     WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) value[v] =
@@ -73,7 +86,9 @@ void attend_linearly_over(const LinearAttentionJob& job) {
     F32 output[Vectors] = {};
     const F32 common_decay = splat(*decay);
     float* state = job.state;
+    const float* next_state = row + 1 == job.rows ? job.next_state : nullptr;
     for (int element = 0; element < size; ++element, state += Vectors * kLanes) {
+      if (next_state) prefetch(next_state + element * Vectors * kLanes, Vectors * kLanes);
       const F32 kept = DecayEach ? splat(decay[element]) : common_decay;
       const F32 written = splat(key[element]);
       const F32 asked = splat(query[element]);

@@ -1,5 +1,6 @@
 // The table of attention and row kernels. Compiled once for each vector layer.
 #include "attention.h"
+#include "attention_bf16.h"
 #include "elementwise.h"
 #include "recurrence.h"
 #include "rowwise.h"
@@ -10,6 +11,7 @@ extern const RowKernels WARMLM_TABLE = {
     .lanes = kLanes,
     .elementwise = kElementwise,
     .attend = attend,
+    .attend_in_bf16 = attend_in_bf16,
     .convolve = convolve,
     .attend_linearly = attend_linearly,
     .rms_norm = rms_norm,
