@@ -154,9 +154,7 @@ class Service:
         """Find the model that a request names, and validate the request for it. It waits if the model is loading."""
 
         def read_if_open(fields: Fields) -> Entry | tuple[_Result, ServedModel]:
-            # With one model any `model` will do, even one that is not a string.
-            name = fields.string("model") if self.catalog.several else None
-            entry = self.catalog.find(name, asks)
+            entry = self.catalog.find(self._model_name(fields), asks)
             return (read(fields, entry.served), entry.served) if entry.served else entry
 
         await self.ready()
@@ -166,6 +164,14 @@ class Service:
         # The body is parsed again afterwards, since parsed it takes too much memory to keep while a model loads.
         served = await self.open(outcome)
         return await self.prepare(request, lambda fields: read(fields, served)), served
+
+    def _model_name(self, fields: Fields) -> str | None:
+        try:
+            return fields.string("model")
+        except RequestError:
+            if self.catalog.several:
+                raise
+            return None  # With one model any `model` will do, even one that is not a string.
 
     async def _open_stream(self, exchange: Exchange, served: ServedModel, next_turn: NextTurn | None) -> http.Response:
         inbox = Inbox(self._limits.all_bodies_bytes, streams=True)

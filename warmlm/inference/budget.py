@@ -141,6 +141,3 @@ class MemoryAccount:
 
     def _others(self) -> list["MemoryAccount"]:
         return [account for account in self.budget.accounts if account is not self]
-
-
-from warmlm.models.fit import refuse_if_too_large as refuse_if_too_large, room_beside as room_beside  # noqa: E402, I001

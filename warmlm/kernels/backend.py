@@ -101,13 +101,6 @@ def worker_threads(count: int) -> Iterator[None]:
         change(-1, 1)
 
 
-def wire_memory(backend: Backend, limit: int) -> int:
-    """Gives the memory limit, within a CUDA card's own. On a Mac it keeps the weights resident, as mlx-lm does."""
-    if backend.name == "metal":
-        mx.set_wired_limit(min(limit, int(mx.device_info()["max_recommended_working_set_size"])))
-    return min(limit, int(mx.device_info()["total_memory"])) if backend.name == "cuda" else limit
-
-
 def choose_backend(device: str) -> Backend:
     gpu = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
     if device == "gpu" and not gpu:

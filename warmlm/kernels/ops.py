@@ -24,7 +24,7 @@ _ACTIVATIONS = {
 
 
 def overrides_for(tier: Any, *, bf16_attention: bool = False) -> Overrides:
-    """Return the hooks for a tier. With `bf16_attention`, attention without a mask rounds to bf16 if that is quicker."""
+    """Return the hooks for a tier. With `bf16_attention`, unmasked attention rounds to bf16 if that is quicker."""
     ops = _Ops(tier, bf16_attention and tier.has_bf16_attention)
     activations = {name: partial(ops.activate, function) for name, function in _ACTIVATIONS.items()}
     return {

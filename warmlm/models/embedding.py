@@ -4,7 +4,6 @@ Both follow the model's sentence-transformers files.
 """
 
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from warmlm.errors import ContextOverflow, StartupError, one_line
 from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.config import BERT_TYPES
 from warmlm.models.files import Json, read_json
-from warmlm.models.folder import FolderCheckpoint, sentence_modules
+from warmlm.models.folder import sentence_modules
 from warmlm.settings import public_name
 
 Floats = NDArray[np.float32]
@@ -142,8 +141,3 @@ def _pooling_modes(pooling: Json) -> list[str]:
         return [named] if isinstance(named, str) else list(named)
     endings = ("", "_token", "_tokens")
     return [mode for mode in _POOLINGS if any(pooling.get(f"pooling_mode_{mode}{end}") for end in endings)]
-
-
-class Recipe(EmbeddingRecipe):  # until its callers have moved to `Checkpoint`
-    def __init__(self, name: str, folder: Path, vocabulary: Vocabulary, context: int) -> None:
-        super().__init__(FolderCheckpoint(name, folder), vocabulary, context)

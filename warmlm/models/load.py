@@ -30,7 +30,6 @@ def load_model(
     settings: Settings,
     *,
     kind: Kind | None = None,
-    vision: bool = False,
     shard: Shard | None = None,
     check_size: CheckSize | None = None,
     between_steps: BetweenSteps | None = None,
@@ -45,7 +44,7 @@ def load_model(
     options = ReadOptions(
         kind, settings.trust_remote_code, own_kernels, check_size or do_nothing, between_steps or do_nothing
     )
-    reader = _Reader(checkpoint, options, settings, vision)
+    reader = _Reader(checkpoint, options, settings)
     copies.remove_abandoned(settings.cache_root)
     stored_bits = checkpoint.config.quantized_bits
     if settings.quantize and stored_bits is None:
@@ -65,14 +64,12 @@ def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> nn.Mod
             return _checked(reader, kept, bits, shard)
 
     model = reader.read(checkpoint)
-    calibrated = not reader.vision and effort.wants_calibration(
-        checkpoint, model, settings, reader.options.kind, bool(shard)
-    )
+    calibrated = effort.wants_calibration(checkpoint, model, settings, reader.options.kind, bool(shard))
     if calibrated:
         reader.options.check_size(effort.calibrated_bytes(checkpoint, bits, reader.options), bits)
         effort.calibrate(checkpoint, model, bits, settings, reader.options)
     else:
-        quantizer.quantize(model.language_model if reader.vision else model, bits)
+        quantizer.quantize(model, bits)
         _checked(reader, model, bits, shard)
     folder = reader.copy_folder(bits, calibrated)
     # Writing a copy takes the whole model in memory, which a rank need not have room for.
@@ -103,17 +100,9 @@ class _Reader:
     original: Checkpoint
     options: ReadOptions
     settings: Settings
-    vision: bool
 
     def read(self, source: Checkpoint) -> nn.Module:
-        if not self.vision:
-            return source.read_model(self.options)
-        from warmlm.models.vision.model import read_vision_model
-
-        try:
-            return read_vision_model(source.path, self.options.trust_remote_code)[0]
-        except Exception as error:
-            raise StartupError(f"mlx-vlm can't load {source.name}: {one_line(error)}.") from None
+        return source.read_model(self.options)
 
     def copy_folder(self, bits: int, calibrated: bool) -> Path | None:
         """Return where the copy belongs, or None for a model whose own code or format can't be kept with it."""

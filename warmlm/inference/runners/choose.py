@@ -6,8 +6,10 @@ from collections.abc import Callable
 from mlx import nn
 
 from warmlm.inference.runners.base import LocalRunner
+from warmlm.inference.runners.graph import GraphRunner
 from warmlm.inference.runners.plan import PlanRunner
 from warmlm.kernels.backend import Backend
+from warmlm.kernels.plan.nodes import PlanRefused
 
 log = logging.getLogger("warmlm")
 
@@ -21,7 +23,22 @@ def choose_runner(
     between_steps: Callable[[], None] = lambda: None,
 ) -> LocalRunner:
     """Return the quickest runner for `model`, whose weights are read here. `GraphRunner` explains the options."""
-    runner = PlanRunner(model, backend, shares=shares)
-    runner.kind = "plan" if runner.plan else "graph"
-    log.info("forward path: %s, on %s", runner.kind, backend.name)
+    graph = GraphRunner(model, backend, shares=shares, sharded=sharded, between_steps=between_steps)
+    if backend.tier is None:
+        log.info("forward path: graph, on %s", backend.name)
+        return _noting_turns(graph)
+    try:
+        if not shares:
+            raise PlanRefused("its ranks form a pipeline")
+        runner = PlanRunner(graph)
+    except PlanRefused as refusal:
+        log.warning("forward path: graph, on %s; it has no plan, which is quicker, because %s", backend.name, refusal)
+        return _noting_turns(graph)
+    log.info("forward path: plan, on %s", backend.name)
     return runner
+
+
+def _noting_turns(graph: GraphRunner) -> GraphRunner:
+    if graph.why_no_batching:
+        log.warning("requests to this model take turns, since it can't be batched: %s", graph.why_no_batching)
+    return graph

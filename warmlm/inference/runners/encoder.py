@@ -20,8 +20,10 @@ Sliced = Generator[None, None, _T]  # each `next` does a little of the work
 class Slicer:
     """Computes an encoder's passes in slices, each of which ends at an attention layer."""
 
-    def __init__(self, model: nn.Module, backend: Backend, rehearse: Callable[[], object], *, bf16_attention: bool = False) -> None:
-        """Read the weights of `model`. `rehearse` builds a pass like those to come. See `overrides_for` for the option."""
+    def __init__(
+        self, model: nn.Module, backend: Backend, rehearse: Callable[[], object], *, bf16_attention: bool = False
+    ) -> None:
+        """Read the weights of `model`. `rehearse` builds a pass like those to come."""
         self._device = backend.device
         self._overrides = overrides_for(backend.tier, bf16_attention=bf16_attention) if backend.tier else {}
         packed_bytes = repack_encoder(model, backend.tier, lambda: self._build(rehearse)) if backend.tier else 0

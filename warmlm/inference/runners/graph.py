@@ -215,6 +215,3 @@ def _part(span: Span, part: slice) -> Span:
 def _state_arrays(spans: list[Span]) -> list[mx.array]:
     """Return the spans' cache arrays, each once even if the sequences share it."""
     return list({id(array): array for span in spans for array in span.state.arrays()}.values())
-
-
-Runner = GraphRunner

@@ -20,6 +20,7 @@ from warmlm.kernels.backend import native
 from warmlm.kernels.plan import trace
 from warmlm.kernels.plan.nodes import PlanRefused
 from warmlm.kernels.plan.record import record_plan
+from warmlm.models.adapters import selecting
 
 # What a model raises when it asks a stand-in for something that the stand-in lacks, such as its position as an int.
 _MISUSE = (AttributeError, LookupError, TypeError, ValueError)
@@ -28,23 +29,8 @@ _MISUSE = (AttributeError, LookupError, TypeError, ValueError)
 class PlanRunner(LocalRunner):
     kind: RunnerKind = "plan"
 
-    plan = True
-
-    def __new__(cls, graph, backend=None, **options):  # type: ignore[no-untyped-def]
-        """Serve the callers that still pass a model and a back end, as `choose_runner` does."""
-        if backend is None:
-            return super().__new__(cls)
-        fallback = GraphRunner(graph, backend, **options)
-        fallback.plan = False
-        try:
-            return cls(fallback) if options.get("shares", True) else fallback
-        except PlanRefused:
-            return fallback
-
-    def __init__(self, graph: GraphRunner, backend: object = None, **options: object) -> None:
+    def __init__(self, graph: GraphRunner) -> None:
         """Record a plan of the model that `graph` has loaded, or raise `PlanRefused`."""
-        if backend is not None:
-            return
         if graph.backend.tier is None:
             raise PlanRefused("plans need our CPU kernels")
         if not graph.layout.known:
@@ -101,7 +87,7 @@ class PlanRunner(LocalRunner):
             options["positions"] = trace.sections()
         caches = caches_with(self.model, iter(layers), iter(states))
         try:
-            with self.building(), hooks.overriding(trace.OVERRIDES):
+            with self.building(), hooks.overriding(trace.OVERRIDES), selecting(trace.adapter()):
                 logits = self.model(trace.token(), cache=caches, **options)
         except _MISUSE as error:
             raise PlanRefused(f"it can't be traced ({one_line(error)})") from error
@@ -131,6 +117,7 @@ def _native_span(span: Span) -> object:
     attention = [(layer.keys, layer.values, layer.base) for layer in span.state.layers]
     recurrent = [slot for layer in _recurrent_layers(span) for slot in layer.for_pass()]
     converted = native().plan.span(span.tokens, start, span.wanted, attention, recurrent)
+    converted.adapter = span.adapter
     for position, embedding in span.embeddings.items():
         converted.set_embedding(position - start, embedding)
     if span.positions is not None:

@@ -30,10 +30,10 @@ from warmlm.kernels.backend import Backend, WeightsKey
 from warmlm.models.adapters import add_adapters
 from warmlm.models.checkpoint import Checkpoint, Fingerprinted, files_digest
 from warmlm.models.kinds import Kind
-from warmlm.models.load import weights_of
 from warmlm.models.lora import apply_adapter, read_adapter
 from warmlm.models.mtp import load_mtp_head
 from warmlm.models.vision.language import accept_images
+from warmlm.models.weights import bytes_of
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ class PartsLoader:
         """Return the runner of a draft model or an MTP head, if there is one, and the digest of its files."""
         if self._settings.uses_mtp:
             draft = load_mtp_head(self._checkpoint, model, self._settings.quantize)
-            self._context.claim_weights(sum(array.nbytes for array in weights_of(draft).values()), None)
+            self._context.claim_weights(bytes_of(draft), None)
             files = f"{target_files} head"
         elif self._draft and self._draft.kind is not Kind.DRAFTER:
             draft = self._context.load_model(self._draft)

@@ -1,1 +1,0 @@
-from warmlm.inference.problem import Problem as Problem

@@ -1,1 +1,0 @@
-from warmlm.inference.device import release_memory as release_memory
