@@ -114,7 +114,7 @@ def _hook_compiled_calls() -> None:
         plain = None if _thread.compiles else _source_of_compiled(transformed)
         return plain(*args, **kwargs) if plain else call_transformed(transformed, *args, **kwargs)
 
-    kind.__call__ = call  # type: ignore[method-assign, assignment]
+    kind.__call__ = call  # type: ignore[method-assign]
 
 
 def _source_of_compiled(transformed: Function) -> Function | None:

@@ -80,7 +80,9 @@ def _pack_all(packers: list[Packer], key: WeightsKey | None, between_steps: Call
 def _layers_with_weights(model: nn.Module) -> dict[str, nn.Module]:
     """Return each layer once, by its path. They are in running order, which keeps a pass's reads sequential."""
     kinds = tuple(REPLACEMENTS)
-    found = {id(layer): (path, layer) for path, layer in reversed(model.named_modules()) if isinstance(layer, kinds)}
+    found: dict[int, tuple[str, nn.Module]] = {
+        id(layer): (path, layer) for path, layer in reversed(model.named_modules()) if isinstance(layer, kinds)
+    }
     return {path: layer for path, layer in found.values() if "weight" in layer and layer["weight"].size}
 
 

@@ -26,13 +26,13 @@ _ACTIVATIONS = {
 def overrides_for(tier: Any, *, bf16_attention: bool = False) -> Overrides:
     """Return the hooks for a tier. With `bf16_attention`, unmasked attention rounds to bf16 if that is quicker."""
     ops = _Ops(tier, bf16_attention and tier.has_bf16_attention)
-    activations = {name: partial(ops.activate, function) for name, function in _ACTIVATIONS.items()}
     return {
         ATTENTION: ops.attend,
         "layer_norm": ops.layer_norm,
         "rms_norm": ops.rms_norm,
         "rope": ops.rope,
-    } | activations
+        **{name: partial(ops.activate, function) for name, function in _ACTIVATIONS.items()},
+    }
 
 
 def _fits(x: mx.array) -> bool:

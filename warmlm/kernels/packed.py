@@ -60,7 +60,7 @@ class Packed(nn.Module):
             super().__setattr__(name, value)
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return self._product(x, self.get("bias"))
+        return self._product(x, dict.get(self, "bias"))
 
     def _product(self, x: mx.array, bias: mx.array | None) -> mx.array:
         storage = self.storage
@@ -76,6 +76,8 @@ class PackedLinear(Packed):
 
 class PackedShard(Packed):
     """A linear layer that has some of the inputs, under tensor parallelism. The ranks add up their results."""
+
+    group: mx.distributed.Group
 
     def __call__(self, x: mx.array) -> mx.array:
         total = mx.distributed.all_sum(self._product(x, None), group=self.group)
@@ -107,7 +109,7 @@ class PackedExperts(Packed):
         else:
             x = mx.broadcast_to(x, (*leading, storage.columns))
             indices = mx.broadcast_to(indices[..., None, None], (*leading, 1))
-        bias = _as_bias(self.get("bias"), (storage.count, storage.rows))
+        bias = _as_bias(dict.get(self, "bias"), (storage.count, storage.rows))
         return storage.packed.route(x, indices, bias).reshape(*leading, storage.rows)
 
 

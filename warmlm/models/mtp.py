@@ -148,7 +148,7 @@ def _model_with_one_layer(values: Json, family: _Family) -> nn.Module:
     config = copy.deepcopy(values)
     config.get("text_config", config).update(family.settings, num_hidden_layers=1)
     build, arguments = classes_for(config, Kind.CHAT)
-    return build(arguments.from_dict(config))  # type: ignore[attr-defined]
+    return build(arguments.from_dict(config))
 
 
 def _take_stored_formats(head: MTPHead, weights: Tensors) -> None:

@@ -24,7 +24,7 @@ class Edited:
 
 
 def apply_edits(fields: Fields, conversation: Conversation, count_tokens: _Counter) -> Edited:
-    applied = []
+    applied: list[JsonObject] = []
     for edit in fields.object("context_management").objects("edits", MAX_EDITS):
         kind = edit.required_string("type")
         if undated(kind) == "clear_thinking":

@@ -35,7 +35,7 @@ class Generation:
         self._call_id = call_id
         self._send = send
         self._on_end = on_end
-        self._job: Job | None = None
+        self._job: Job[GenerateRequest] | None = None
         self._cancelled = False
         self._pieces: list[str] = []
         self._reason: str | None = None

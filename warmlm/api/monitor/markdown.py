@@ -123,7 +123,7 @@ def _highlight(code: str, language: str) -> tuple[Node, ...]:
 
 
 def _class_of(kind: kinds._TokenType) -> str | None:
-    return next((name for parent, name in _CLASSES if kind in parent), None)
+    return next((name for parent, name in _CLASSES if kinds.is_token_subtype(kind, parent)), None)
 
 
 def _text_of(node: Node) -> str:

@@ -51,7 +51,7 @@ class _Slot:
 
     def __init__(self, recurrence: Recurrence) -> None:
         self.recurrence = recurrence
-        self.state = _floats(1, recurrence.state_size)[0]
+        self.state = _floats(1, recurrence.state_size).reshape(-1)
         self.state[:] = 0
         self.journal = _floats(0, recurrence.journal_width)
 

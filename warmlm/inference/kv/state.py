@@ -49,8 +49,6 @@ class Mark:
 class SequenceCache:
     """The KV cache and recurrent state of one running sequence."""
 
-    full = windows = recurrent = foreign = _all = []  # type: ignore  # noqa: RUF012
-
     def __init__(
         self,
         model: nn.Module | None,

@@ -79,7 +79,8 @@ class PlanRunner(LocalRunner):
     def _trace(self) -> tuple[mx.array, list[mx.array], list[mx.array]]:
         """Call the model on stand-ins. Return its logits, its writes to the KV cache and its new recurrent states."""
         layers = [trace.TracedAttention(index, shape.window) for index, shape in enumerate(self.layout.shapes)]
-        states = trace.traced_states([[slot and slot.shape for slot in shape.slots] for shape in self.layout.states])
+        slot_shapes = [[slot.shape if slot else None for slot in shape.slots] for shape in self.layout.states]
+        states = trace.traced_states(slot_shapes)
         options: dict[str, object] = {}
         if getattr(self.model, "takes_embeddings", False):
             options["substitute"] = trace.substitute
@@ -98,7 +99,7 @@ class PlanRunner(LocalRunner):
         """Say whether the model takes an empty state for zeros, as a plan does. Only one that scans may not."""
         zeroed = self._graph.new_state()
         for layer, shape in zip(zeroed.recurrent, self.layout.states, strict=True):
-            layer.import_state([slot and _zeros(slot.shape) for slot in shape.slots])
+            layer.import_state([_zeros(slot.shape) if slot else None for slot in shape.slots])
         logits = [self._graph.run([Span(state, [1], 1)])[0] for state in (self._graph.new_state(), zeroed)]
         return np.allclose(logits[0], logits[1], atol=1e-3)
 

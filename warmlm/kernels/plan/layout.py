@@ -37,7 +37,7 @@ def _slice(node: Node, source: Addresses) -> Addresses:
 def _split(node: Node, source: Addresses) -> Addresses:
     (cuts, axis), part = node.parameters
     parts: list[Addresses] = np.split(source, cuts, axis)
-    return parts[part]
+    return parts[int(part)]
 
 
 def _concatenate(node: Node, *sources: Addresses) -> Addresses:

@@ -121,7 +121,7 @@ def _search(groups: Floats, emphasis: Floats, top: int) -> tuple[Floats, Floats]
     best_gains = np.zeros_like(low)
     whole_range = best_scales.copy()
     for clipping in _CLIPPINGS:
-        kept = 1 - (1 - clipping) * min(1, 15 / top)  # finer levels gain less from clipping
+        kept = np.float32(1 - (1 - clipping) * min(1, 15 / top))  # finer levels gain less from clipping
         codes = _codes(groups, whole_range * kept, low * kept, top)
         code_mean = mean(codes)
         codes -= code_mean

@@ -12,7 +12,7 @@ _WINDOW = 256  # tokens that are run together, from an empty context
 
 def sample_tokens(tokenizer: Tokenizer, most: int, context: int) -> mx.array:
     """Return at most `most` tokens as [window, token], in the model's own chat format."""
-    tokens = []
+    tokens: list[int] = []
     for exchange in files(__package__).joinpath("sample.txt").read_text(encoding="utf-8").split("\n===\n"):
         question, answer = exchange.split("\n---\n")
         conversation = Conversation((Message("user", question), Message("assistant", answer)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 from mlx import nn
 from mlx_lm.utils import _get_classes as mlx_lm_classes
@@ -24,8 +24,7 @@ from warmlm.models.kinds import Kind
 class ArgsClass(Protocol):
     """The class of a model's argument."""
 
-    @property
-    def from_dict(self) -> Callable[[Json], object]: ...
+    def from_dict(self, config: Json, /) -> object: ...
 
 
 # The families that mlx-lm lacks, by model type and job. Each class is built from a `Config`.
@@ -47,7 +46,7 @@ def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], Arg
         return idefics3.Model, idefics3.ModelArgs
     own = _OWN_FAMILIES.get((config["model_type"], kind))
     if own:
-        return own, Config
+        return own, cast(ArgsClass, Config)
     if kind is not Kind.CHAT:
         known = ", ".join(name for name, job in _OWN_FAMILIES if job is kind)
         raise StartupError(f"warmlm has no {config['model_type']} {kind.value}; the families that it has are {known}.")

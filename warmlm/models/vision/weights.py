@@ -4,7 +4,7 @@ import mlx.core as mx
 from mlx import nn
 
 from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.load import weights_of
+from warmlm.models.weights import weights_of
 
 _CHANNELS = 3
 

@@ -34,7 +34,7 @@ class Output:
             yield self._open_part({"type": "output_text", "text": "", "annotations": [], "logprobs": []})
         self._pieces.append(text)
         self._logprobs += logprobs
-        spelled = token_logprobs(self._vocabulary, logprobs) if logprobs else []
+        spelled: object = token_logprobs(self._vocabulary, logprobs) if logprobs else []
         yield self._event("output_text.delta", content_index=0, delta=text, logprobs=spelled)
 
     def add_reasoning(self, text: str) -> StreamEvents:

@@ -12,10 +12,11 @@ from warmlm.httpcore.messages import HttpError, Request, Response
 
 def responses_routes(service: Service) -> list[Route]:
     store = ResponseStore()
-    memory = {"store": store, "calls": service.calls}
+    respond = partial(ResponseExchange, store=store, calls=service.calls)
+    count = partial(count_input_tokens, store=store, calls=service.calls)
     return [
-        Route("POST", "/responses", service.generating(partial(ResponseExchange, **memory))),
-        Route("POST", "/responses/input_tokens", service.plain(partial(count_input_tokens, **memory))),
+        Route("POST", "/responses", service.generating(respond)),
+        Route("POST", "/responses/input_tokens", service.plain(count)),
         Route("POST", "/responses/compact", _refuse_compaction),
         Route("GET", "/responses", _refuse_upgrade),
         Route("GET", "/responses/*", partial(_retrieve, service, store)),

@@ -33,7 +33,7 @@ class LookupFirst(Drafter):
         return self._other.seconds(length) if self._other in self._chosen.values() else 0.0
 
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        drafts = {}
+        drafts: dict[Sequence, list[int]] = {}
         for drafter in (self._lookup, self._other):
             own = {sequence: length for sequence, length in lengths.items() if self._chosen[sequence] is drafter}
             drafts |= drafter.propose(own)
