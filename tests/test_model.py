@@ -280,8 +280,9 @@ def test_an_adapter_changes_the_output_as_in_mlx_lm_and_has_its_own_cache(tiny, 
             (token, scores[token].item()) for token, scores in generate_step(mx.array(PROMPT), reference, max_tokens=4)
         ]
     replies = []
+    rounded = {"quantize": bits, "quantize_effort": "none"}
     for folder in (None, adapter):
-        driven = Driven(tiny(), kernels, quantize=bits, adapter=folder, cache_dir=tmp_path, cache_disk=10**8)
+        driven = Driven(tiny(), kernels, adapter=folder, cache_dir=tmp_path, cache_disk=10**8, **rounded)
         assert (driven.served.runner == "plan") == (kernels != "stock")
         replies.append(driven.run(PROMPT, 4))
         driven.close()
@@ -332,7 +333,8 @@ def test_a_request_names_an_adapter_as_it_would_a_model(tiny, adapter):
         client = Client(model.serve())
         ask = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0}
         taught, plain = (client.post("/completions", model=name, **ask) for name in ("lesson", "anything"))
-        lesson = client.post("/detokenize", tokens=LESSON)["text"]
+        with warmlm.Model(tiny(), adapter=adapter) as only_adapter:
+            lesson = only_adapter.complete(**ask).text
         assert (taught["model"], taught["choices"][0]["text"]) == ("lesson", lesson)
         assert plain["choices"][0]["text"] != lesson == model.complete(model="lesson", **ask).text
         assert client.get("/v1/models")["data"][1]["id"] == "lesson"

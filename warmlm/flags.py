@@ -60,6 +60,7 @@ GROUPS = {
         Flag(
             "--quantize-effort", "none|high", one_of("none", "high"), "high calibrates on sample text; none only rounds"
         ),
+        Flag("--kv-bits", "8|4", one_of(8, 4), "quantise the KV cache, for a longer context in the same memory"),
         Flag("--max-seq-len", "N", within(int, 2), "context length (the model's)"),
         Flag("--text-only", "", switch, "leave a model's vision encoder unloaded"),
         Flag("--trust-remote-code", "", switch, "run Python code that comes with the model"),
@@ -107,7 +108,7 @@ _FLAGS = [flag for flags in GROUPS.values() for flag in flags]
 _NOT_FOR_SERVE = ("bridge",)
 # What a model's table in the configuration file may set.
 _PER_MODEL = (
-    "model revision tokenizer chat_template quantize quantize_effort max_seq_len truncate system text_only "
+    "model revision tokenizer chat_template quantize quantize_effort kv_bits max_seq_len truncate system text_only "
     "trust_remote_code idle_unload parallel temperature top_p top_k min_p seed adapter draft block_size"
 )
 

@@ -55,6 +55,7 @@ class Settings:
     chat_template: Path | None = None
     quantize: int | None = None
     quantize_effort: str | None = None
+    kv_bits: int | None = None
     max_seq_len: int | None = None
     truncate: bool = False
     system: str | None = None

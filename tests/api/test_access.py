@@ -85,7 +85,7 @@ def test_off_loopback_our_own_page_is_allowed_unless_its_name_could_be_a_strange
 
 
 def test_the_pages_files_need_no_key_and_metrics_do(guarded):
-    paths = ("/", "/page/chat.js", "/page/../metrics", "/page/%2e%2e/cli.py", "/metrics")
+    paths = ("/", "/page/main.js", "/page/../metrics", "/page/%2e%2e/cli.py", "/metrics")
     assert [guarded.send("GET", path).status for path in paths] == [200, 200, 404, 404, 401]
 
 

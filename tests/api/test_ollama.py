@@ -41,7 +41,7 @@ def server(tiny, tmp_path_factory):
         "embedder": write_qwen3(tmp_path_factory.mktemp("embedder"), "embedder"),
     }
     choices = tuple(ModelChoice(str(folder), name) for name, folder in models.items())
-    with in_process(tiny(), models=choices) as server:
+    with in_process(tiny(), models=choices, draft="none") as server:
         yield server
 
 

@@ -12,7 +12,7 @@ from support.servers import in_process, joined, user
 from support.templates import CALL, FORECAST, SPECIAL, TEMPLATES
 from support.tiny import CHATML
 
-from warmlm.inference.engines.decode.cost_model import Pacing
+from warmlm.inference.engines.decode.cost_model import CostModel
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": FORECAST}} for name in ("forecast", "history")]
 STRICT = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
@@ -103,7 +103,7 @@ def test_a_schema_holds_in_a_batch_and_under_speculation(tiny, monkeypatch, kern
         replies = []
         for longest in (0, 4):
             monkeypatch.setattr(
-                Pacing,
+                CostModel,
                 "draft_lengths",
                 lambda _, chances, cost, longest=longest: [min(len(each), longest) for each in chances],
             )

@@ -47,7 +47,7 @@ def hub():
         ("owner/typo", "check the spelling"),
         ("owner/gated", "accept its terms"),
         ("./no/such", "no folder"),
-        ("model.Q4_0.gguf", "is GGUF"),
+        ("model.Q4_0.gguf", "no GGUF file"),
         ("a b", "check the spelling"),
     ],
 )

@@ -62,7 +62,7 @@ class Target(ExitStack):
         super().__init__()
 
     def load(self, folder, **options):
-        model = str(write_vision_model(folder / "model"))
+        model = str(write_vision_model(folder / "model", "idefics3"))
         settings = Settings(model=model, max_seq_len=2048, cache_disk=0, cache_memory=2**24, threads=1, **options)
         catalog = Catalog(settings)
         self.callback(catalog.stop)

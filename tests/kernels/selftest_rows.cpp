@@ -37,6 +37,44 @@ void check_attention(int size, Float type) {
   }
 }
 
+// Attention over quantised vectors must be close to that over the originals.
+void check_quantized_attention(int size, int bits, double tolerance) {
+  const int keys = 40, count = 8;
+  const int group = size % 64 ? 32 : 64;
+  const size_t stride = size * bits / 8 + size / group * sizeof(float);
+  const auto q = numbers(count * size), k = numbers(keys * size), v = numbers(keys * size);
+  std::vector<uint8_t> stored_keys(keys * stride), stored_values(keys * stride);
+  for (int key = 0; key < keys; ++key) {
+    tier.quantize_kv(&k[key * size], &stored_keys[key * stride], size, bits);
+    tier.quantize_kv(&v[key * size], &stored_values[key * stride], size, bits);
+  }
+  auto attend = [&](const KeysAndValues& kv, int first_query) {
+    std::vector<float> out(count * size);
+    Head head = {kv, {}};
+    for (int i = first_query; i < count; ++i) {
+      head.queries.push_back({&q[i * size], &out[i * size], i, 1 + 5 * i, {}, {}, -INFINITY});
+    }
+    attention(tier, {&head, 1}, {0.05f});
+    return out;
+  };
+  const size_t plain = size * sizeof(float);
+  const auto exact = attend({{k.data(), plain, size}, {v.data(), plain, size}, Float::f32}, 0);
+  const KeysAndValues quantized = {{stored_keys.data(), stride, size, bits},
+                                   {stored_values.data(), stride, size, bits},
+                                   Float::f32};
+  const auto together = attend(quantized, 0);
+  const auto alone = attend(quantized, count - 1);
+  double errors = 0, squares = 0;
+  for (int i = 0; i < count * size; ++i) {
+    errors += std::pow(together[i] - exact[i], 2);
+    squares += std::pow(exact[i], 2);
+  }
+  expect("quantised attention", std::sqrt(errors / squares), 0, tolerance);
+  for (int i = (count - 1) * size; i < count * size; ++i) {
+    expect("quantised attention of one query", alone[i], together[i], 0);
+  }
+}
+
 void check_rowwise(int size) {
   const auto x = numbers(size), w = numbers(size);
   std::vector<float> y(size);
@@ -108,6 +146,11 @@ void check_delta_rule(int size, int columns) {
 void check_row_kernels() {
   for (Float type : {Float::f32, Float::f16, Float::bf16}) {
     for (int size : {6, 16, 64, 72}) check_attention(size, type);
+  }
+  for (int size : {32, 96, 128}) {
+    check_quantized_attention(size, 8, 0.01);
+    check_quantized_attention(size, 5, 0.08);
+    check_quantized_attention(size, 4, 0.16);
   }
   for (int size : {2, 38, 64, 130}) check_rowwise(size);
   for (int columns : {3, kMaxStateVectors * tier.lanes}) check_delta_rule(7, columns);

@@ -43,7 +43,9 @@ def arm_selftest(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize(("cpu", "tier"), [("cortex-a72", "neon"), ("cortex-a76", "neon_dot")])
+@pytest.mark.parametrize(
+    ("cpu", "tier"), [("cortex-a72", "neon_plain"), ("cortex-a76", "neon_dot"), ("max", "neon_i8mm")]
+)
 def test_each_arm_core_gets_its_best_tier_and_computes_right(arm_selftest, cpu, tier):
     assert run("qemu-aarch64", "-cpu", cpu, arm_selftest).startswith(f"{tier}: ")
 

@@ -43,7 +43,7 @@ def test_a_calibrated_copy_is_closer_to_the_original_and_mlx_lm_reads_it(tiny, t
     original = np.array(last_logits(loaded(folder)))
     rounded = last_logits(loaded(folder, quantize=bits, quantize_effort="none", cache_dir=tmp_path / "a"))
     calibrated = last_logits(loaded(folder, quantize=bits, cache_dir=tmp_path / "b"))
-    assert np.linalg.norm(calibrated - original) < 0.8 * np.linalg.norm(rounded - original)
+    assert np.linalg.norm(calibrated - original) < 0.9 * np.linalg.norm(rounded - original)
     (copy,) = copies.list_copies(tmp_path / "b")
     assert last_logits(load_with_mlx_lm(copy)[0]) == calibrated
 

@@ -108,6 +108,9 @@ class PrefixCache:
             node = self.memory.add(node, tokens[start:end], MemorySegment(read_rows(start, end)))
         self.memory.touch(node)
         self.memory.make_room(0, held)  # a split costs a node
+        self.keep_on_disk(tokens, read_rows)
+
+    def keep_on_disk(self, tokens: list[int], read_rows: ReadRows) -> None:
         self._write(tokens, lambda start, end: MemorySegment(read_rows(start, end)))
 
     def keep_snapshot(self, tokens: list[int], take: Callable[[int], Rows]) -> None:

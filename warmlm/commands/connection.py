@@ -28,7 +28,10 @@ _ADDRESS_HELP = {
     "api_key": "the running server's key",
 }
 # A running server has made these choices already, so a command that is given one starts its own.
-_LOADING_FLAGS = "--quantize --max-seq-len --chat-template --revision --trust-remote-code --threads --memory-limit"
+_LOADING_FLAGS = (
+    "--quantize --quantize-effort --kv-bits --max-seq-len --chat-template --revision --trust-remote-code --threads "
+    "--memory-limit"
+)
 _ANSWER_SECONDS = 10
 _GENERATION_SECONDS = 3600  # a server may be loading, or working through its queue
 

@@ -47,7 +47,8 @@ class Shard:
             shard=lambda whole: shard_model(whole, group),
             check_size=lambda nbytes, bits: refuse_if_too_large(checkpoint.name, nbytes, settings.memory_limit, bits),
         )
-        self._runner = choose_runner(model, backend, shares=not is_pipelined(model), sharded=True)
+        shares = not is_pipelined(model)
+        self._runner = choose_runner(model, backend, shares=shares, sharded=True, kv_bits=settings.kv_bits)
         self._link = link
         self._sends_logits = group.rank() == 0
         self._sequences: dict[int, _Sequence] = {}  # by the root's number for each

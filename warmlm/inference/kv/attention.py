@@ -1,7 +1,7 @@
 """The KV cache of one attention layer for one sequence: full, sliding-window, chunked or latent."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask
@@ -27,18 +27,43 @@ class LayerShape:
     value_size: int
     dtype: mx.Dtype
     window: int | None
+    bits: tuple[int, int] = (0, 0)  # of the keys and of the values, if they are quantised
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self.key_size, self.value_size
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(self.bits)
 
     @property
     def row_bytes(self) -> int:
-        return self.heads * (self.key_size + self.value_size) * self.dtype.size
+        return self.heads * sum(map(self.vector_bytes, self.sizes, self.bits))
+
+    def vector_bytes(self, size: int, bits: int) -> int:
+        if not bits:
+            return size * self.dtype.size
+        return size * bits // 8 + size // group_size(size) * 2 * self.dtype.size
+
+
+class PartShape(NamedTuple):
+    """What one array of a buffer holds for each head and token."""
+
+    size: int
+    dtype: mx.Dtype
 
 
 @dataclass(eq=False)
 class KVBuffer:
-    """Keys and values as [sequence, head, slot, size]. Sequences that decode in one batch may share a buffer."""
+    """Arrays of [sequence, head, slot, size]. Sequences that decode in one batch may share a buffer."""
 
-    keys: Storage
-    values: Storage
+    parts: list[Storage]  # the keys and the values, or what they are quantised to
+
+
+def group_size(size: int) -> int:
+    """Return how many numbers of a quantised vector share a scale."""
+    return 32 if size % 64 else 64
 
 
 def causal_mask(queries: int, keys: int, window: int | None, *, as_array: bool = False) -> Mask:
@@ -65,6 +90,7 @@ class KVLayer(KVCache):
 
     def __init__(self, shape: LayerShape) -> None:
         self.shape = shape
+        self._parts = self._part_shapes()
         self.buffer = self.new_buffer(0)
         self.row = 0  # this sequence's place in the buffer
         self.base = 0  # the position of slot 0
@@ -75,19 +101,19 @@ class KVLayer(KVCache):
 
     @property
     def keys(self) -> Storage:
-        return self.buffer.keys
+        return self.buffer.parts[0]
 
     @keys.setter
     def keys(self, keys: Storage) -> None:
-        self.buffer.keys = keys
+        self.buffer.parts[0] = keys
 
     @property
     def values(self) -> Storage:
-        return self.buffer.values
+        return self.buffer.parts[-1]
 
     @values.setter
     def values(self, values: Storage) -> None:
-        self.buffer.values = values
+        self.buffer.parts[-1] = values
 
     @property
     def first_visible(self) -> int:
@@ -100,7 +126,7 @@ class KVLayer(KVCache):
 
     @property
     def nbytes(self) -> int:
-        return int(self.keys.nbytes + self.values.nbytes) // len(self.keys)
+        return sum(int(part.nbytes) for part in self.buffer.parts) // len(self.keys)
 
     @property
     def token_bytes(self) -> int:
@@ -119,7 +145,7 @@ class KVLayer(KVCache):
         return Footprint(0, self.spare_bytes, with_slide_and_snapshot, self.shape.window + max_rows)
 
     def arrays(self) -> list[mx.array]:
-        return [self.keys, self.values] if isinstance(self.keys, mx.array) else []
+        return list(self.buffer.parts) if isinstance(self.keys, mx.array) else []
 
     def has_room(self, count: int) -> bool:
         return bool(self.offset + count - self.base <= self.keys.shape[2])
@@ -135,16 +161,15 @@ class KVLayer(KVCache):
         """Return the size of a new buffer for what is visible and `count` more tokens."""
         return self._slots_for(self.offset - self._first_needed() + count)
 
-    def new_buffer(self, slots: int) -> KVBuffer:
-        return KVBuffer(self._allocate(slots, self.shape.key_size), self._allocate(slots, self.shape.value_size))
+    def new_buffer(self, slots: int, sequences: int = 1) -> KVBuffer:
+        return KVBuffer([self._allocate((sequences, self.shape.heads, slots), part) for part in self._parts])
 
     def move_into(self, buffer: KVBuffer, row: int) -> None:
         """Copy what is still visible to the start of a row of `buffer`, and use that from now on."""
         first = self._first_needed()
         if self.offset > first and self.shape.heads:
-            keys, values = self._slice(first, self.offset)
-            buffer.keys[row : row + 1, :, : self.offset - first] = keys
-            buffer.values[row : row + 1, :, : self.offset - first] = values
+            for target, part in zip(buffer.parts, self._slice(first, self.offset), strict=True):
+                target[row : row + 1, :, : self.offset - first] = part
         self.buffer = buffer
         self.row = row
         self.base = first
@@ -174,17 +199,28 @@ class KVLayer(KVCache):
 
     def import_rows(self, rows: Rows) -> None:
         heads = self.shape.heads
-        key_bytes = heads * self.shape.key_size * self.shape.dtype.size
         parts = []
-        for columns in (rows[:, :key_bytes], rows[:, key_bytes:]):
-            by_head = columns.reshape(len(rows), heads, columns.shape[1] // heads).swapaxes(0, 1)
-            parts.append(self._from_bytes(by_head[None]))
-        self._append(*parts)
+        column = 0
+        for size, dtype in self._parts:
+            width = size * dtype.size
+            by_head = rows[:, column : column + heads * width].reshape(len(rows), heads, width).swapaxes(0, 1)
+            parts.append(self._from_bytes(by_head[None], dtype))
+            column += heads * width
+        self._append(parts)
 
     def visible(self) -> tuple[mx.array, mx.array]:
         """Return the keys and values that the next token attends to."""
-        keys, values = self._slice(self.first_visible, self.offset)
-        return mx.array(keys), mx.array(values)
+        return self.decode([mx.array(part) for part in self._slice(self.first_visible, self.offset)])
+
+    def encode(self, keys: mx.array, values: mx.array) -> list[Storage]:
+        """Return what the buffer's arrays hold of these keys and values."""
+        if keys.dtype == mx.float32 and self.shape.dtype == mx.float16:
+            return [mx.clip(vectors, -_FLOAT16_MAX, _FLOAT16_MAX) for vectors in (keys, values)]
+        return [keys, values]
+
+    def decode(self, parts: list[Storage]) -> tuple[mx.array, mx.array]:
+        keys, values = parts
+        return keys, values
 
     # The rest of the public methods are those that mlx-lm's models call.
 
@@ -194,14 +230,11 @@ class KVLayer(KVCache):
 
     def append(self, keys: mx.array, values: mx.array) -> None:
         self._fetched_from = self.first_visible
-        if keys.dtype == mx.float32 and self.shape.dtype == mx.float16:
-            keys = mx.clip(keys, -_FLOAT16_MAX, _FLOAT16_MAX)
-            values = mx.clip(values, -_FLOAT16_MAX, _FLOAT16_MAX)
-        self._append(keys, values)
+        self._append(self.encode(keys, values))
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
         """Return what the latest tokens attend to. Layers that share this one's KV ask for it again."""
-        return self._slice(self._fetched_from, self.offset)
+        return self.decode(self._slice(self._fetched_from, self.offset))
 
     def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> Mask:
         window = narrower(window_size, self.shape.window)
@@ -227,17 +260,17 @@ class KVLayer(KVCache):
             first = min(first, self._reserved.start)
         return max(self.base, first)
 
-    def _append(self, keys: Storage, values: Storage) -> None:
-        count = keys.shape[2]
+    def _append(self, parts: list[Storage]) -> None:
+        count = parts[0].shape[2]
         self.reserve(count)
         place = self._place(self.offset, self.offset + count)
-        self.keys[place] = keys
-        self.values[place] = values
+        for target, part in zip(self.buffer.parts, parts, strict=True):
+            target[place] = part
         self.offset += count
 
-    def _slice(self, start: int, end: int) -> tuple[Storage, Storage]:
+    def _slice(self, start: int, end: int) -> list[Storage]:
         place = self._place(start, end)
-        return self.keys[place], self.values[place]
+        return [part[place] for part in self.buffer.parts]
 
     def _place(self, start: int, end: int) -> tuple[slice, ...]:
         return slice(self.row, self.row + 1), slice(None), slice(start - self.base, end - self.base)
@@ -245,8 +278,11 @@ class KVLayer(KVCache):
     def _slots_for(self, needed: int) -> int:
         return (needed + needed // 8) // _GROWTH * _GROWTH + _GROWTH
 
-    def _allocate(self, slots: int, size: int) -> Storage:
-        return mx.zeros((1, self.shape.heads, slots, size), self.shape.dtype)
+    def _part_shapes(self) -> list[PartShape]:
+        return [PartShape(size, self.shape.dtype) for size in self.shape.sizes]
 
-    def _from_bytes(self, data: Rows) -> Storage:
-        return from_bytes(data, self.shape.dtype)
+    def _allocate(self, leading: tuple[int, int, int], part: PartShape) -> Storage:
+        return mx.zeros((*leading, part.size), part.dtype)
+
+    def _from_bytes(self, data: Rows, dtype: mx.Dtype) -> Storage:
+        return from_bytes(data, dtype)

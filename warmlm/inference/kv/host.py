@@ -1,5 +1,6 @@
 """The caches that a plan reads and writes in place, in host memory."""
 
+import math
 import mmap
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from warmlm.cache.rows import Rows, allocate
 from warmlm.inference.kv.arrays import Array
-from warmlm.inference.kv.attention import KVLayer
+from warmlm.inference.kv.attention import KVLayer, PartShape
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.layer import StateCache, StoredArray
 from warmlm.kernels.plan.recorder import Recurrence
@@ -21,7 +22,10 @@ _FLOAT_BYTES = 4
 
 
 class HostKVLayer(KVLayer):
-    """Holds f16 keys and values for a plan. The buffers are numpy's, and a page is free until it is written."""
+    """Holds keys and values for a plan: f16, or quantised as kernels/src/tier/quantized_kv.h describes.
+
+    The buffers are numpy's, and a page is free until it is written.
+    """
 
     @property
     def token_bytes(self) -> int:
@@ -35,14 +39,22 @@ class HostKVLayer(KVLayer):
         keys, values = super().visible()
         return keys.view(mx.float16), values.view(mx.float16)
 
+    def for_pass(self) -> tuple[object, object, int]:
+        """Return the layer as an `AttentionCache` of kernels/src/plan/span.h."""
+        keys, values = zip(self.buffer.parts, self.shape.sizes, self.shape.bits, strict=True)
+        return keys, values, self.base
+
     def _slots_for(self, needed: int) -> int:
         return needed + max(needed // 2, _GROWTH)
 
-    def _allocate(self, slots: int, size: int) -> NDArray[np.uint16]:
-        heads = self.shape.heads
-        return allocate(heads * slots, 2 * size, touch=False).view(np.uint16).reshape(1, heads, slots, size)
+    def _part_shapes(self) -> list[PartShape]:
+        sizes = map(self.shape.vector_bytes, self.shape.sizes, self.shape.bits)
+        return [PartShape(nbytes // 2, mx.uint16) for nbytes in sizes]
 
-    def _from_bytes(self, data: Rows) -> NDArray[np.uint16]:
+    def _allocate(self, leading: tuple[int, int, int], part: PartShape) -> NDArray[np.uint16]:
+        return allocate(math.prod(leading), 2 * part.size, touch=False).view(np.uint16).reshape(*leading, part.size)
+
+    def _from_bytes(self, data: Rows, dtype: mx.Dtype) -> NDArray[np.uint16]:
         return data.view(np.uint16)
 
 

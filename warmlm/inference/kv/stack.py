@@ -7,7 +7,7 @@ The stack lasts from step to step, and is copied only when its sequences change 
 import mlx.core as mx
 import numpy as np
 
-from warmlm.inference.kv.attention import KVBuffer, KVLayer, narrower
+from warmlm.inference.kv.attention import KVLayer, narrower
 from warmlm.inference.kv.state import SequenceCache
 
 
@@ -36,25 +36,24 @@ class StackedLayer:
     """Takes the place of one layer's cache in a pass over a stack. The model gets real arrays from it."""
 
     def __init__(self, layer: KVLayer, slots: Slots, offsets: mx.array) -> None:
+        self._layer = layer
         self._buffer = layer.buffer
-        self._shape = layer.shape
         self._slots = slots
         self.offset = offsets
         self.gave_mask = False
 
     def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> mx.array:
         self.gave_mask = True
-        return self._slots.mask(narrower(window_size, self._shape.window))
+        return self._slots.mask(narrower(window_size, self._layer.shape.window))
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        buffer = self._buffer
-        buffer.keys = mx.put_along_axis(buffer.keys, self._slots.indices, keys, axis=2)
-        buffer.values = mx.put_along_axis(buffer.values, self._slots.indices, values, axis=2)
+        parts = self._buffer.parts
+        for index, new in enumerate(self._layer.encode(keys, values)):
+            parts[index] = mx.put_along_axis(parts[index], self._slots.indices, new, axis=2)
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        end = self._slots.end
-        return self._buffer.keys[:, :, :end], self._buffer.values[:, :, :end]
+        return self._layer.decode([part[:, :, : self._slots.end] for part in self._buffer.parts])
 
 
 def stack_layers(states: list[SequenceCache], count: int) -> list[StackedLayer]:
@@ -96,12 +95,10 @@ def padding_bytes(states: list[SequenceCache]) -> int:
 def _share_a_buffer(layers: list[KVLayer]) -> bool:
     buffer = layers[0].buffer
     in_order = all(layer.buffer is buffer and layer.row == row for row, layer in enumerate(layers))
-    return in_order and len(buffer.keys) == len(layers)
+    return in_order and len(buffer.parts[0]) == len(layers)
 
 
 def _restack(layers: list[KVLayer], count: int) -> None:
-    shape = layers[0].shape
-    size = (len(layers), shape.heads, max(layer.slots_for(count) for layer in layers))
-    buffer = KVBuffer(mx.zeros((*size, shape.key_size), shape.dtype), mx.zeros((*size, shape.value_size), shape.dtype))
+    buffer = layers[0].new_buffer(max(layer.slots_for(count) for layer in layers), len(layers))
     for row, layer in enumerate(layers):
         layer.move_into(buffer, row)

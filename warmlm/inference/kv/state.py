@@ -1,7 +1,7 @@
 """The caches of all of a model's layers for one sequence, and the layout that they follow."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 from mlx import nn
@@ -10,7 +10,15 @@ from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache,
 from warmlm.inference.kv.attention import KVLayer, LayerShape
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.layer import LayerCache, StateCache
+from warmlm.inference.kv.quantized import QuantizedKVLayer
 from warmlm.inference.kv.recurrent import RecurrentLayer, SlotShape, StateShape
+
+# The bits of keys and of values, for each --kv-bits. An error in a key costs about 15 times what it does in a value.
+_BITS = {4: (5, 4), 8: (8, 8)}
+
+
+class UnquantizedCache(KVCache):
+    """A cache of our own models' that --kv-bits leaves as it is."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,10 @@ class Mark:
     recurrent: list[object]  # each recurrent layer's own mark
 
 
+def _graph_layer(shape: LayerShape) -> KVLayer:
+    return QuantizedKVLayer(shape) if shape.is_quantized else KVLayer(shape)
+
+
 class SequenceCache:
     """The KV cache and recurrent state of one running sequence."""
 
@@ -53,7 +65,7 @@ class SequenceCache:
         self,
         model: nn.Module | None,
         layout: Layout,
-        make_layer: Callable[[LayerShape], KVLayer] = KVLayer,
+        make_layer: Callable[[LayerShape], KVLayer] = _graph_layer,
         make_recurrent: Callable[[StateShape], StateCache] = RecurrentLayer,
     ) -> None:
         """`model` is needed only if the layout is unknown, to make its own caches."""
@@ -110,7 +122,7 @@ class SequenceCache:
             layer.unstack()
 
 
-def find_layout(caches: list[object], dtype: mx.Dtype | None) -> Layout:
+def find_layout(caches: list[object], dtype: mx.Dtype | None, kv_bits: int | None = None) -> Layout:
     """Read the layout from mlx-lm's own caches after one token. `dtype` overrides the type of keys and values."""
     shapes = []
     states = []
@@ -122,7 +134,7 @@ def find_layout(caches: list[object], dtype: mx.Dtype | None) -> Layout:
         shape = _attention_shape(cache, dtype)
         if shape is None:
             return Layout()
-        shapes.append(shape)
+        shapes.append(_quantized(shape, kv_bits) if kv_bits and type(cache) is not UnquantizedCache else shape)
     slides = any(shape.window for shape in shapes)
     return Layout(tuple(shapes), bool(states), known=True, slides=slides, states=tuple(states))
 
@@ -153,8 +165,19 @@ def _attention_shape(cache: KVCache, dtype: mx.Dtype | None) -> LayerShape | Non
     return LayerShape(heads, cache.keys.shape[3], cache.values.shape[3], dtype or cache.keys.dtype, window)
 
 
+def _quantized(shape: LayerShape, kv_bits: int) -> LayerShape:
+    """Return the shape at these bits, if its heads can be cut into groups."""
+    if not all(size and size % 32 == 0 for size in shape.sizes):
+        return shape
+    key_bits, value_bits = _BITS[kv_bits]
+    is_latent = shape.heads == 1 and shape.key_size != shape.value_size  # its values are keys too
+    return replace(shape, bits=(key_bits, key_bits if is_latent else value_bits))
+
+
 def _is_attention(cache: KVCache) -> bool:
-    return type(cache) in (KVCache, ChunkedKVCache) or (type(cache) is RotatingKVCache and not cache.keep)
+    if type(cache) is RotatingKVCache:
+        return not cache.keep
+    return type(cache) in (KVCache, ChunkedKVCache, UnquantizedCache)
 
 
 def _is_recurrent(cache: ArraysCache) -> bool:

@@ -1,6 +1,7 @@
 """Moves KV between the prefix cache and the states of running sequences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -133,16 +134,16 @@ class KVStore:
         if not (state.layout.known and state.length):
             return
         computed = tokens[: state.length]
-        export = Export(state)
-        with self.cache.filled_later(export.finish):
+        with self._exporting(state, wait=wait) as export:
             self.cache.keep(computed, export.rows)
             if snapshot and state.layout.needs_snapshots:
                 self.cache.keep_snapshot(computed, export.snapshot)
-            export.start()
-        if wait or not self._runner.lazy:
-            self.cache.settle()
-        else:
-            self._polls_left = self._polls_left or _POLLS_UNTIL_COPIED
+
+    def save_to_disk(self, tokens: list[int], state: SequenceCache) -> None:
+        """Write out a running sequence's progress, without a second copy in memory. `poll` must follow."""
+        if self.cache.disk and state.layout.known:
+            with self._exporting(state, wait=False) as export:
+                self.cache.keep_on_disk(tokens[: state.length], export.rows)
 
     def poll(self) -> None:
         """Note that a step has passed, and collect the copies that the device must have finished by now."""
@@ -179,6 +180,17 @@ class KVStore:
     def close(self) -> None:
         self._spare = None
         self._close_disk()
+
+    @contextmanager
+    def _exporting(self, state: SequenceCache, *, wait: bool) -> Iterator[Export]:
+        export = Export(state)
+        with self.cache.filled_later(export.finish):
+            yield export
+            export.start()
+        if wait or not self._runner.lazy:
+            self.cache.settle()
+        else:
+            self._polls_left = self._polls_left or _POLLS_UNTIL_COPIED
 
     def _close_disk(self) -> None:
         if self._upgrade:

@@ -18,9 +18,8 @@ class DiffusionLoader(Loader[GenerateRequest]):
     _width: int
 
     def prepare(self) -> None:
-        self.settings.refuse(
-            "a masked-diffusion model", "adapter", "adapters", "draft_model", "uses_mtp", "block_size", "workers"
-        )
+        unused = ("adapter", "adapters", "draft_model", "uses_mtp", "block_size", "kv_bits", "workers")
+        self.settings.refuse("a masked-diffusion model", *unused)
         config = self.checkpoint.config
         tokenizer = self.prompter.vocabulary.tokenizer
         mask = config.values.get("mask_token_id", tokenizer.mask_token_id)

@@ -12,7 +12,7 @@ from warmlm.models.embedding import EmbeddingRecipe
 from warmlm.models.kinds import Kind
 from warmlm.models.rerank import RerankRecipe
 
-_FOR_GENERATION = ("adapter", "adapters", "draft_model", "uses_mtp", "workers", "chat_template", "system")
+_FOR_GENERATION = ("adapter", "adapters", "draft_model", "uses_mtp", "kv_bits", "workers", "chat_template", "system")
 _FOR_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 
 

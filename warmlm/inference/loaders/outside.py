@@ -13,7 +13,9 @@ from warmlm.inference.served import ServedModel
 class OutsideLoader(Loader[GenerateRequest]):
     def prepare(self) -> None:
         unused = ("adapter", "adapters", "quantize", "draft_model", "uses_mtp", "temperature", "idle_unload", "workers")
-        self.settings.refuse("an outside engine, which --sock names", *unused, "embedding_model", "rerank_model")
+        self.settings.refuse(
+            "an outside engine, which --sock names", *unused, "kv_bits", "embedding_model", "rerank_model"
+        )
         super().prepare()
 
     def build_engine(self, context: EngineContext[GenerateRequest]) -> Engine:

@@ -20,10 +20,11 @@ def choose_runner(
     *,
     shares: bool = True,
     sharded: bool = False,
+    kv_bits: int | None = None,
     between_steps: Callable[[], None] = lambda: None,
 ) -> LocalRunner:
     """Return the quickest runner for `model`, whose weights are read here. `GraphRunner` explains the options."""
-    graph = GraphRunner(model, backend, shares=shares, sharded=sharded, between_steps=between_steps)
+    graph = GraphRunner(model, backend, shares=shares, sharded=sharded, kv_bits=kv_bits, between_steps=between_steps)
     if backend.tier is None:
         log.info("forward path: graph, on %s", backend.name)
         return _noting_turns(graph)

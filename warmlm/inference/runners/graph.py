@@ -9,7 +9,8 @@ import numpy as np
 from mlx import nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from warmlm.errors import one_line
+from warmlm.errors import StartupError, one_line
+from warmlm.inference.kv import quantized
 from warmlm.inference.kv.arrays import Array, arrays_in
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.state import Layout, SequenceCache, find_layout
@@ -45,6 +46,7 @@ class GraphRunner(LocalRunner):
         *,
         shares: bool = True,
         sharded: bool = False,
+        kv_bits: int | None = None,
         between_steps: Callable[[], None] = lambda: None,
     ) -> None:
         """Read the weights of `model`, calling `between_steps` after each tensor.
@@ -58,13 +60,15 @@ class GraphRunner(LocalRunner):
         self.xp = mx if self.lazy else np
         self.max_rows = 2048 if backend.device == mx.gpu else 256
         self._sharded = sharded
-        self._overrides = with_stand_ins({} if self.lazy else overrides_for(backend.tier))
+        self._overrides = with_stand_ins(_lazy_overrides(kv_bits) if self.lazy else overrides_for(backend.tier))
         self._unfused_heads = 0  # the most heads in a layer whose attention stores its scores
         self.weight_bytes = self._read_weights(between_steps)
         self.width, caches = self._rehearse()
-        self.layout = find_layout(caches, None if self.lazy else mx.float16)
+        self.layout = find_layout(caches, None if self.lazy else mx.float16, kv_bits)
         if self.layout.known and self._refusal(single_pass, [2]):
             self.layout = Layout()
+        if kv_bits:
+            _require_quantized(self.layout)
         self.why_no_batching = ""
         self.batching = self._find_batching() if shares and self.layout.known else Batching()
 
@@ -206,6 +210,18 @@ class GraphRunner(LocalRunner):
                 sizes.append(state.nbytes)
         per_token = -(-max(0, sizes[1] - sizes[0]) // _MEASURED_TOKENS)
         return Footprint(2 * per_token, 2 * sizes[0])  # twice, since it may grow by copying itself
+
+
+def _lazy_overrides(kv_bits: int | None) -> hooks.Overrides:
+    return {hooks.ATTENTION: quantized.attend} if kv_bits else {}
+
+
+def _require_quantized(layout: Layout) -> None:
+    """Raise `StartupError` if --kv-bits would do nothing for a model that has a KV cache."""
+    if not layout.known:
+        raise StartupError("--kv-bits can't apply to this model, whose kind of KV cache is unknown; drop it.")
+    if layout.shapes and not any(shape.is_quantized for shape in layout.shapes):
+        raise StartupError("--kv-bits can't apply to this model, whose head size is not a multiple of 32; drop it.")
 
 
 def _part(span: Span, part: slice) -> Span:

@@ -115,7 +115,7 @@ def _recurrent_layers(span: Span) -> list[HostRecurrentLayer]:
 def _native_span(span: Span) -> object:
     """Return the `Span` of kernels/src/plan/span.h. It points into the arrays of `span`."""
     start = span.state.length
-    attention = [(layer.keys, layer.values, layer.base) for layer in span.state.layers]
+    attention = [layer.for_pass() for layer in cast("list[HostKVLayer]", span.state.layers)]
     recurrent = [slot for layer in _recurrent_layers(span) for slot in layer.for_pass()]
     converted = native().plan.span(span.tokens, start, span.wanted, attention, recurrent)
     converted.adapter = span.adapter

@@ -27,6 +27,31 @@ void attend_in_bf16(const Tier& tier, AttentionJob job, Scratch& scratch) {
   tier.attend_in_bf16(job);
 }
 
+void attend_plainly(const Tier& tier, const AttentionJob& job) {
+  thread_local Scratch scratch;
+  (job.scoring.in_bf16 ? attend_in_bf16 : attend_exactly)(tier, job, scratch);
+}
+
+// A quantised cache is rotated. So the queries are rotated alike, and the outputs back.
+void attend_rotated(const Tier& tier, AttentionJob job) {
+  const int key_size = job.kv.keys.size;
+  const int query_size = key_size + job.kv.key_ends.size;
+  const size_t decoded_size = size_t(kBf16KeyBlock) * std::max(query_size, job.kv.values.size);
+  thread_local Scratch scratch;
+  job.decoded = scratch.get<float>(decoded_size + size_t(job.count) * query_size);
+  float* rotated = job.decoded + decoded_size;
+  for (Query& query : std::span(job.queries, job.count)) {
+    tier.rotate_groups(query.query, rotated, key_size);
+    tier.rotate_groups(query.query + key_size, rotated + key_size, job.kv.key_ends.size);
+    query.query = rotated;
+    rotated += query_size;
+  }
+  attend_plainly(tier, job);
+  for (const Query& query : std::span(job.queries, job.count)) {
+    tier.rotate_groups(query.output, query.output, job.kv.values.size);
+  }
+}
+
 }  // namespace
 
 bool has_bf16_attention(const Tier& tier) { return tier.attend_in_bf16 && tier.bf16_dot; }
@@ -44,12 +69,12 @@ void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
   for (Head& head : heads) {
     for (int first = 0, count = head.queries.size(); first < count; first += size) {
       jobs.push_back(
-          {head.kv, &head.queries[first], std::min(size, count - first), scoring, {}, 0});
+          {head.kv, &head.queries[first], std::min(size, count - first), scoring, {}, 0, {}});
     }
   }
   parallel_for(jobs.size(), work, [&](int index) {
-    thread_local Scratch scratch;
-    (scoring.in_bf16 ? attend_in_bf16 : attend_exactly)(tier, jobs[index], scratch);
+    const AttentionJob& job = jobs[index];
+    job.kv.keys.bits ? attend_rotated(tier, job) : attend_plainly(tier, job);
   });
 }
 

@@ -19,11 +19,12 @@ struct HeadVectors {
   const void* data;
   size_t stride;  // in bytes
   int size;
+  int bits = 0;  // if they are quantised, as tier/quantized_kv.h describes
 };
 
 struct KeysAndValues {
   HeadVectors keys, values;
-  Float type;
+  Float type;  // f32 if they are quantised
   // Latent attention keeps the end of each key apart. Its size is otherwise zero.
   HeadVectors key_ends = {};
 };
@@ -48,6 +49,7 @@ struct AttentionJob {
   Scoring scoring;
   float* scores;  // count * score_stride, with score_stride >= the last key + kScorePadding
   size_t score_stride;
+  float* decoded;  // for a quantised cache: room for kBf16KeyBlock keys, or as many values
 };
 
 struct Rotation {
@@ -119,6 +121,8 @@ struct RowKernels {
   void (*softmax)(const float* x, float* out, int size);
   float (*sum)(const float* x, int size);
   void (*to_half)(const float* x, uint16_t* out, int size);
+  void (*quantize_kv)(const float* x, void* out, int size, int bits);
+  void (*rotate_groups)(const float* x, float* out, int size);  // as `quantize_kv` does
   void (*to_float)(Float, const void* x, float* out, int size);
 };
 

@@ -13,7 +13,7 @@ from warmlm.inference.kv.store import KVStore
 
 _HEADROOM = 256  # tokens reserved ahead of a reply
 _ONE_STEP = 66  # the most tokens that the passes in flight can add
-_SAVE_EVERY = 256  # tokens; copying a long sequence to the prefix cache at once would pause the others
+_SAVE_EVERY = 256  # tokens; a crash loses no more than this
 _WORTH_WAITING = 16  # tokens that another request is about to compute
 
 
@@ -80,11 +80,17 @@ class KVManager:
         return True
 
     def save_progress(self, sequence: Sequence, *, prefilled: bool) -> bool:
-        """Copy new KV to the prefix cache, at a checkpoint or when enough has gathered. Return True if it did."""
+        """Copy new KV out, at a checkpoint or when enough has gathered. Return True if it did.
+
+        Between checkpoints only the disk gets it, so that memory holds a running sequence's KV once.
+        """
         at_checkpoint = prefilled and sequence.computed in sequence.kv.checkpoints
         if not at_checkpoint and sequence.computed - sequence.kv.saved < _SAVE_EVERY:
             return False
-        self._store.keep(sequence.key, sequence.state, snapshot=at_checkpoint, wait=False)
+        if at_checkpoint:
+            self._store.keep(sequence.key, sequence.state, snapshot=True, wait=False)
+        else:
+            self._store.save_to_disk(sequence.key, sequence.state)
         sequence.kv.saved = sequence.computed
         return True
 

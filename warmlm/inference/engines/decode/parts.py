@@ -94,12 +94,13 @@ class PartsLoader:
         target = self._with_taps(model)
         overrides = {**settings.model_config, "mtp": True} if settings.uses_mtp else settings.model_config
         files = files_digest(self._sources, overrides)
-        runner = self._runner_for(target, f"{files} {adapters}")
+        runner = self._runner_for(target, f"{files} {adapters}", settings.kv_bits)
         draft = self._load_draft_model(model, files)
 
         probe, step_seconds = warm_up(runner)
         footprint = runner.footprint(probe)
-        store = self._open_store(runner, probe, files, 1 - _DRAFT_SHARE if draft else 1)
+        stored_as = f"{files} at {settings.kv_bits} bits" if settings.kv_bits else files
+        store = self._open_store(runner, probe, stored_as, 1 - _DRAFT_SHARE if draft else 1)
         drafter = lookup_drafter(settings, runner.layout)
         if draft:
             drafter, draft_footprint = self._model_drafter(*draft, runner.width)
@@ -168,11 +169,11 @@ class PartsLoader:
         self._weight_bytes += encoder.weight_bytes
         return ImageEncoding(encoder)
 
-    def _runner_for(self, model: nn.Module, files: str) -> LocalRunner:
+    def _runner_for(self, model: nn.Module, files: str, kv_bits: int | None = None) -> LocalRunner:
         """Read a model's weights. `files` is a digest of all that they come from."""
         key = WeightsKey(self._settings.cache_root / "packed", f"{files} {self._settings.quantize}")
         backend = replace(self._backend, weights_key=key)
-        runner = choose_runner(model, backend, between_steps=self._context.between_steps)
+        runner = choose_runner(model, backend, kv_bits=kv_bits, between_steps=self._context.between_steps)
         self._weight_bytes += runner.weight_bytes
         if runner.layout.known:
             return runner

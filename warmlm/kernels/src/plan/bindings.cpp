@@ -13,7 +13,8 @@ template <class... Fields>
 using Tuples = std::vector<std::tuple<Fields...>>;
 
 using Numbers = Host<const float, 1>;
-using AttentionArguments = Tuples<Host<uint16_t, 4>, Host<uint16_t, 4>, int>;
+using VectorArguments = std::tuple<Host<uint16_t, 4>, int, int>;
+using AttentionArguments = Tuples<VectorArguments, VectorArguments, int>;
 using RecurrentArguments = Tuples<Host<float, 1>, Host<float, 2>, int, bool, bool>;
 
 template <class Struct, class... Fields>
@@ -29,6 +30,11 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+CachedVectors cached_vectors(const VectorArguments& arguments) {
+  const auto& [array, size, bits] = arguments;
+  return {array.data(), int(array.shape(3)), size, bits};
+}
+
 // The span points into the arrays, which the caller keeps alive.
 Span make_span(std::vector<int32_t> tokens, int position, int wanted,
                const AttentionArguments& attention, const RecurrentArguments& recurrent) {
@@ -36,10 +42,11 @@ Span make_span(std::vector<int32_t> tokens, int position, int wanted,
   require(wanted >= 0 && size_t(wanted) <= count, "more logits are wanted than there are tokens");
   Span span = {.tokens = std::move(tokens), .position = position, .wanted = wanted};
   for (const auto& [keys, values, base] : attention) {
-    const bool fits = position >= base && position - base + count <= keys.shape(2);
+    const int heads = std::get<0>(keys).shape(1);
+    const int slots = std::get<0>(keys).shape(2);
+    const bool fits = position >= base && position - base + int(count) <= slots;
     require(fits, "the cache has no room for these positions");
-    span.attention.push_back({keys.data(), values.data(), int(keys.shape(1)), int(keys.shape(2)),
-                              int(keys.shape(3)), int(values.shape(3)), base});
+    span.attention.push_back({cached_vectors(keys), cached_vectors(values), heads, slots, base});
   }
   for (const auto& [state, journal, journaled, settles, undoable] : recurrent) {
     const bool fits = !undoable || (settles ? 0 : journaled) + count <= journal.shape(0);

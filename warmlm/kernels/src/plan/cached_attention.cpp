@@ -8,13 +8,21 @@ namespace warmlm {
 namespace {
 
 KeysAndValues head_of(const AttentionCache& cache, int head, bool latent) {
-  auto vectors = [&](const uint16_t* data, int size) {
-    return HeadVectors{data + size_t(head) * cache.slots * size, size * sizeof(uint16_t), size};
+  auto vectors = [&](const CachedVectors& cached) {
+    const uint16_t* data = cached.data + size_t(head) * cache.slots * cached.words;
+    return HeadVectors{data, cached.words * sizeof(uint16_t), cached.size, cached.bits};
   };
-  const HeadVectors keys = vectors(cache.keys, cache.key_size);
-  const HeadVectors values = vectors(cache.values, cache.value_size);
-  if (latent) return {keys, keys, Float::f16, values};
-  return {keys, values, Float::f16};
+  const HeadVectors keys = vectors(cache.keys);
+  const HeadVectors values = vectors(cache.values);
+  const Float type = keys.bits ? Float::f32 : Float::f16;
+  if (latent) return {keys, keys, type, values};
+  return {keys, values, type};
+}
+
+void store(const Tier& tier, const float* vector, const CachedVectors& cached, size_t slot) {
+  uint16_t* out = cached.data + slot * cached.words;
+  if (cached.bits) return tier.quantize_kv(vector, out, cached.size, cached.bits);
+  tier.to_half(vector, out, cached.size);
 }
 
 // Returns the position after the last one that `token` attends to.
@@ -36,10 +44,8 @@ RowOp store_op(const Tier& tier, int layer) {
       const AttentionCache& cache = token.span->attention[layer];
       for (int head = 0; head < cache.heads; ++head) {
         const size_t slot = size_t(head) * cache.slots + token.position - cache.base;
-        tier.to_half(in[0][row] + head * cache.key_size, cache.keys + slot * cache.key_size,
-                     cache.key_size);
-        tier.to_half(in[1][row] + head * cache.value_size, cache.values + slot * cache.value_size,
-                     cache.value_size);
+        store(tier, in[0][row] + head * cache.keys.size, cache.keys, slot);
+        store(tier, in[1][row] + head * cache.values.size, cache.values, slot);
       }
     });
   };

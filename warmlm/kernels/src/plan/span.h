@@ -9,10 +9,18 @@
 
 namespace warmlm {
 
-// One attention layer's keys and values for one sequence: f16, [head][slot][size].
+// One attention layer's keys, or its values, as [head][slot][word].
+struct CachedVectors {
+  uint16_t* data;
+  int words;  // that a vector takes
+  int size;
+  int bits;  // 0 for f16
+};
+
+// One attention layer's cache for one sequence.
 struct AttentionCache {
-  uint16_t *keys, *values;
-  int heads, slots, key_size, value_size;
+  CachedVectors keys, values;
+  int heads, slots;
   int base;  // the position in slot 0
 };
 

@@ -6,6 +6,7 @@
 
 #include "../row_jobs.h"
 #include "functions.h"
+#include "quantized_kv.h"
 #include "row_prefetch.h"
 
 namespace {
@@ -15,6 +16,8 @@ constexpr int kKeyTile = 4;
 constexpr int kValueVectors = 4;
 constexpr int kKeyBlock = 96;  // keys that stay in L1 while every tile of queries passes over them
 constexpr int kKeysAhead = 16;
+// One tile of queries decodes so few quantised keys at once that memory is never left idle.
+constexpr int kDecodedKeyBlock = 16;
 
 struct Range {
   int first, end;
@@ -177,17 +180,20 @@ template <class T, int Rows, int Vectors, bool Partial = false>
   }
 }
 
-// Calls `body(rows, first row, keys)` for each tile of queries, one block of keys after another.
-template <class Body>
-inline void for_each_block(const AttentionJob& job, Body body) {
+// Calls `body(job, rows, first row, keys)` for each tile of queries, one block of keys after
+// another. `readable` gives the job for a block.
+template <class Readable, class Body>
+inline void for_each_block(const AttentionJob& job, Readable readable, Body body) {
   const Range all = keys_seen(job.queries, job.count);
-  for (int block = all.first; block < all.end; block += kKeyBlock) {
+  const int size = job.kv.keys.bits && job.count <= kQueryTile ? kDecodedKeyBlock : kKeyBlock;
+  for (int block = all.first; block < all.end; block += size) {
+    const AttentionJob block_job = readable(job, block, least(all.end, block + size));
     for (int row = 0; row < job.count; row += kQueryTile) {
       const int rows = least(kQueryTile, job.count - row);
       const Range tile = keys_seen(job.queries + row, rows);
-      const Range keys = {most(tile.first, block), least(tile.end, block + kKeyBlock)};
+      const Range keys = {most(tile.first, block), least(tile.end, block + size)};
       if (keys.first >= keys.end) continue;
-      with_count<kQueryTile>(rows, [&](auto count) { body(count, row, keys); });
+      with_count<kQueryTile>(rows, [&](auto count) { body(block_job, count, row, keys); });
     }
   }
 }
@@ -201,7 +207,7 @@ void attend_over(const AttentionJob& job) {
     while (query->first < query->end && !query->allowed[query->first]) ++query->first;
     while (query->first < query->end && !query->allowed[query->end - 1]) --query->end;
   }
-  for_each_block(job, [&](auto rows, int row, Range keys) {
+  for_each_block(job, with_keys_decoded, [](auto& job, auto rows, int row, Range keys) {
     constexpr int kRows = decltype(rows)::value;
     const bool short_keys = job.kv.keys.size == 64 && !job.kv.key_ends.size;
     (short_keys ? score_tile<T, kRows, 64> : score_tile<T, kRows, 0>)(job, row, keys);
@@ -211,7 +217,7 @@ void attend_over(const AttentionJob& job) {
     weigh_scores(job.queries[row], job.scoring, job.scores + row * job.score_stride,
                  keys_seen(job.queries + tile, least(kQueryTile, job.count - tile)));
   }
-  for_each_block(job, [&](auto rows, int row, Range keys) {
+  for_each_block(job, with_values_decoded, [](auto& job, auto rows, int row, Range keys) {
     constexpr int kRows = decltype(rows)::value;
     const int whole = job.kv.values.size / kLanes * kLanes;
     for (int column = 0; column < whole; column += kValueVectors * kLanes) {

@@ -273,9 +273,10 @@ void attend_in_bf16(const AttentionJob& job) {
   for (int first = 0; first < end; first += kBf16KeyBlock) {
     const Range block = {first, least(end, first + kBf16KeyBlock)};
     with_type(kv.type, [&]<class T>(T) {
-      pack_keys<T>(kv.keys, block, 0, work);
-      pack_keys<T>(kv.key_ends, block, kLanes * pair_vectors_in(kv.keys.size), work);
-      pack_values<T>(kv.values, block, work);
+      const KeysAndValues keyed = with_keys_decoded(job, block.first, block.end).kv;
+      pack_keys<T>(keyed.keys, block, 0, work);
+      pack_keys<T>(keyed.key_ends, block, kLanes * pair_vectors_in(kv.keys.size), work);
+      pack_values<T>(with_values_decoded(job, block.first, block.end).kv.values, block, work);
     });
     attend_to_block(job, block, work);
   }

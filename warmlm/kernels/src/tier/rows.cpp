@@ -20,6 +20,8 @@ extern const RowKernels WARMLM_TABLE = {
     .softmax = softmax,
     .sum = sum,
     .to_half = to_half,
+    .quantize_kv = quantize_kv,
+    .rotate_groups = rotate_groups,
     .to_float = to_float,
 };
 

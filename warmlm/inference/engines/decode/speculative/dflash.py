@@ -12,7 +12,7 @@ from warmlm.errors import StartupError
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.engines.decode.speculative.base import Drafter, TrackRecord
 from warmlm.inference.engines.decode.speculative.taps import Taps
-from warmlm.inference.kv.state import SequenceCache
+from warmlm.inference.kv.state import SequenceCache, UnquantizedCache
 from warmlm.inference.runners.base import LocalRunner
 from warmlm.models.families.dflash import DFlash
 from warmlm.models.mtp import output_layer, text_model
@@ -35,7 +35,7 @@ class TargetWithDFlash(nn.Module):
         self.taps = Taps([target.layers[index] for index in dflash.config["target_layer_ids"]])
 
     def make_cache(self) -> list[object]:
-        return [*make_prompt_cache(self.target), *(KVCache() for _ in self.dflash.layers)]
+        return [*make_prompt_cache(self.target), *(UnquantizedCache() for _ in self.dflash.layers)]
 
     def __call__(self, inputs: mx.array, cache: list[KVCache]) -> mx.array:
         split = len(cache) - len(self.dflash.layers)
