@@ -5,7 +5,10 @@ import signal
 
 from warmlm.flags import add_flags, read_settings
 
-_FLAGS = "--quantize --trust-remote-code --device --threads --parallel --memory-limit --cache-memory --cache-dir"
+_FLAGS = (
+    "--quantize --quantize-effort --kv-bits --trust-remote-code --device --threads --parallel --memory-limit "
+    "--cache-memory --cache-dir"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
