@@ -40,4 +40,33 @@ inline __m512i emulated_cvtepi8_epi32(__m128i x) {
   return joined<__m512i>(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)));
 }
 
+#define _mm512_maskz_loadu_epi8 emulated_maskz_loadu_epi8
+
+inline __m512i emulated_maskz_loadu_epi8(uint64_t mask, const void* p) {
+  __m512i x = {};
+  for (int i = 0; i < 64; ++i) ((uint8_t*)&x)[i] = mask >> i & 1 ? ((const uint8_t*)p)[i] : 0;
+  return x;
+}
+
 #include "tier/avx512.h"
+
+namespace {
+
+// The instruction adds the product of the upper halves first.
+inline F32 add_pairs(F32 sum, Pairs a, Pairs b) {
+  sum += (F32)(a & -65536) * (F32)(b & -65536);
+  return sum + (F32)(a << 16) * (F32)(b << 16);
+}
+
+inline Pairs to_pairs(F32 first, F32 second) {
+  uint16_t rounded[2 * kLanes];
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    const uint32_t bits = ((I32)(i < kLanes ? first : second))[i % kLanes];
+    rounded[i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to the nearest, and a tie to even
+  }
+  Pairs pairs;
+  __builtin_memcpy(&pairs, rounded, sizeof pairs);
+  return pairs;
+}
+
+}  // namespace

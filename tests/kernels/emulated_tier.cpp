@@ -7,7 +7,9 @@ extern const RowKernels emulated_rows;
 extern const MatmulKernels emulated_matmul;
 
 std::vector<const Tier*> supported_tiers() {
-  static const Tier tier = {emulated_rows, &emulated_matmul, TIER_NAME, TIER_NAME};
+  static const Tier tier = {emulated_rows, &emulated_matmul,
+                            TIER_NAME,     TIER_NAME,
+                            nullptr,       emulated_rows.attend_in_bf16 != nullptr};
   return {&tier};
 }
 

@@ -37,6 +37,36 @@ void check_attention(int size, Float type) {
   }
 }
 
+// The keys fill more than two blocks, and the last part of each key is apart, as a latent's is.
+void check_bf16_attention(int size, int end_size, Float type) {
+  const int keys = 2 * kBf16KeyBlock + 9, count = 14;
+  const int query_size = size + end_size;
+  const auto q = numbers(count * query_size);
+  const auto k = stored(numbers(keys * size), type), ends = stored(numbers(keys * end_size), type);
+  const size_t width = type == Float::f32 ? 4 : 2;
+  const HeadVectors latents = {k.data(), size * width, size};
+  const KeysAndValues kv = {latents, latents, type, {ends.data(), end_size * width, end_size}};
+  auto attend = [&](int first_query, int end_query, bool in_bf16) {
+    std::vector<float> out(count * size);
+    Head head = {kv, {}};
+    for (int i = first_query; i < end_query; ++i) {
+      head.queries.push_back(
+          {&q[i * query_size], &out[i * size], 0, 1 + 20 * i, {}, {}, -INFINITY});
+    }
+    attention(tier, {&head, 1}, {0.1f, 0, in_bf16});
+    return out;
+  };
+  const auto exact = attend(0, count, false);
+  const auto together = attend(0, count, true);
+  for (int query = 0; query < count; ++query) {
+    const auto alone = attend(query, query + 1, true);
+    for (int i = query * size; i < (query + 1) * size; ++i) {
+      expect("bf16 attention", together[i], exact[i], 0.01);
+      expect("bf16 attention of one query", alone[i], together[i], 0);
+    }
+  }
+}
+
 // Attention over quantised vectors must be close to that over the originals.
 void check_quantized_attention(int size, int bits, double tolerance) {
   const int keys = 40, count = 8;
@@ -146,6 +176,10 @@ void check_delta_rule(int size, int columns) {
 void check_row_kernels() {
   for (Float type : {Float::f32, Float::f16, Float::bf16}) {
     for (int size : {6, 16, 64, 72}) check_attention(size, type);
+  }
+  if (tier.has_bf16_attention) {
+    check_bf16_attention(72, 0, Float::f32);
+    check_bf16_attention(128, 24, Float::f16);
   }
   for (int size : {32, 96, 128}) {
     check_quantized_attention(size, 8, 0.01);

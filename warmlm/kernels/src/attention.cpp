@@ -54,8 +54,6 @@ void attend_rotated(const Tier& tier, AttentionJob job) {
 
 }  // namespace
 
-bool has_bf16_attention(const Tier& tier) { return tier.attend_in_bf16 && tier.bf16_dot; }
-
 void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
   size_t queries = 0, work = 0;
   for (const Head& head : heads) {

@@ -13,9 +13,6 @@ struct Head {
   std::vector<Query> queries;
 };
 
-// Says whether this tier can run `Scoring::in_bf16`.
-bool has_bf16_attention(const Tier& tier);
-
 // It may change the heads' queries.
 void attention(const Tier& tier, std::span<Head> heads, Scoring scoring);
 

@@ -47,7 +47,7 @@ void bind_plan(nb::module_& m, nb::class_<Tier>& tier_class) {
       .def("rope", rope)
       .def("attend", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "causal"_a,
            "mask"_a.none(), "sinks"_a.none(), "in_bf16"_a)
-      .def_prop_ro("has_bf16_attention", has_bf16_attention);
+      .def_ro("has_bf16_attention", &Tier::has_bf16_attention);
   nb::module_ plan = m.def_submodule("plan");
   bind_steps(plan);
   bind_nodes(plan);

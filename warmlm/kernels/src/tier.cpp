@@ -43,8 +43,8 @@ std::vector<const Tier*> supported_tiers() {
   static const Tier avx2 = {avx2_rows, &avx2_matmul, "avx2", "avx2_fma"};
   static const Tier avx2_vnni = {avx2_rows, &avx2_vnni_matmul, "avx2", "avx2_vnni"};
   static const Tier avx512 = {avx512_rows, &avx512_matmul, "avx512", "avx512_vnni"};
-  static const Tier avx512_bf16 = {avx512_rows, &avx512_matmul, "avx512", "avx512_bf16",
-                                   &avx512_bf16_dot};
+  static const Tier avx512_bf16 = {avx512_rows,   &avx512_matmul,   "avx512",
+                                   "avx512_bf16", &avx512_bf16_dot, true};
   // Every CPU with AVX2 and FMA has F16C too.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
   std::vector<const Tier*> tiers;

@@ -21,6 +21,7 @@ struct Tier : RowKernels {
   const char* name;
   const char* variant;
   const Kernel* bf16_dot = nullptr;  // a quicker kernel for bf16 weights, which rounds activations
+  bool has_bf16_attention = false;   // whether it can run `Scoring::in_bf16`
 };
 
 // Returns the tiers that this CPU can run, the fastest first.

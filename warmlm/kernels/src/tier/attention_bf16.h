@@ -9,28 +9,13 @@
 
 #include "attention.h"
 
-#ifdef __AVX512BW__
+#ifdef WARMLM_HAS_BF16_PAIRS
 
 namespace {
-
-using Pairs = I32;  // each lane has two bf16
 
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = 4;
 constexpr int kBlockVectors = kBf16KeyBlock / kLanes;
-
-// These are written in assembly so that the rest of this tier needs no BF16.
-inline F32 add_pairs(F32 sum, Pairs a, Pairs b) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
-
-// Rounds 32 consecutive numbers.
-inline Pairs to_pairs(F32 first, F32 second) {
-  Pairs pairs;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
-  return pairs;
-}
 
 // Rounds two vectors, and pairs their lanes.
 inline Pairs interleaved(F32 even, F32 odd) {
@@ -70,7 +55,7 @@ inline Pairs load_pairs(const T* vector, int start, int size) {
 inline int vectors_in(int size) { return (size + kLanes - 1) / kLanes; }
 inline int pair_vectors_in(int size) { return (vectors_in(size) + 1) / 2; }
 
-// A job's working memory. `bf16_attention_floats` gives its size.
+// A job's working memory. `attend_in_bf16` in ../attention.cpp bounds its size.
 struct Workspace {
   int key_pairs;      // in a query or a key
   int value_vectors;  // in a value or an output
@@ -180,7 +165,7 @@ inline void weigh_block(const Workspace& work, int row, int visible, float scale
       scores[v] = kLane + v * kLanes < visible ? scores[v] : splat(-kInfinity);
     largest = max(largest, scores[v]);
   }
-  const float maximum = _mm512_reduce_max_ps(largest);
+  const float maximum = max_of(largest);
   const F32 rescale = coarse_exp2(splat(work.maxima[row] - maximum));
   F32 total = work.totals[row] * rescale;
   WARMLM_UNROLL for (int v = 0; v < kBlockVectors; v += 2) {

@@ -56,6 +56,24 @@ inline I32 look_up(const uint8_t (&table)[16], I32 bytes) {
   return (I32)_mm512_shuffle_epi8(tables, (__m512i)bytes);
 }
 
+// These two need AVX-512 BF16. They are in assembly so that the rest of this tier does not.
+#define WARMLM_HAS_BF16_PAIRS
+using Pairs = I32;  // each lane has two bf16
+
+#ifdef __AVX512BW__
+inline F32 add_pairs(F32 sum, Pairs a, Pairs b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+// Rounds 32 consecutive numbers.
+inline Pairs to_pairs(F32 first, F32 second) {
+  Pairs pairs;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+  return pairs;
+}
+#endif
+
 constexpr bool kTakesSignedWeights = false;
 
 // Adds four products of an unsigned weight and a signed activation to each lane.
