@@ -111,7 +111,9 @@ class _Ops:
             return None
         causal = isinstance(mask, str)
         full = mx.broadcast_to(mask, (*q.shape[:3], k.shape[2])) if isinstance(mask, mx.array) else None
-        in_bf16 = self._bf16_attention and mask is None and sinks is None and k.shape[2] >= _BF16_KEYS
+        is_plain = mask is None and sinks is None and k.shape[2] >= _BF16_KEYS
+        has_small_scores = scale * q.shape[-1] ** 0.5 < 1.01  # Gemma 4 does not scale them down, and would lose more
+        in_bf16 = self._bf16_attention and is_plain and has_small_scores
         return self._tier.attend(q, k, v, scale, causal, full, sinks, in_bf16).swapaxes(1, 2)
 
 
