@@ -4,6 +4,7 @@ python benchmarks/perplexity.py HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 8 -
 """
 
 import argparse
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -19,14 +20,12 @@ from warmlm.models.tokenizer import load_tokenizer
 from warmlm.models.weights import weights_of
 from warmlm.settings import Settings
 
-WINDOW = 512  # tokens that are scored together, from an empty context
-
 
 def logprobs_of(settings: Settings, windows: list[list[int]]) -> tuple[NDArray[np.float32], int]:
     """Return the log-probabilities of every token that could come next, and the bytes of the weights."""
     model = load_model(open_model(settings), settings)
     nbytes = sum(array.nbytes for array in weights_of(model).values())
-    runner = choose_runner(model, choose_backend(settings.device))
+    runner = choose_runner(model, choose_backend(settings.device), kv_bits=settings.kv_bits)
     rows = []
     for window in windows:
         (logits,) = runner.run([Span(runner.new_state(), window[:-1], len(window) - 1)])
@@ -41,19 +40,20 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--bits", type=int, nargs="*", default=[4, 8], help="for --quantize")
     parser.add_argument("--also", nargs="*", default=[], help="other checkpoints of the same model, such as GGUF files")
+    parser.add_argument("--kv-bits", type=int, nargs="*", default=[], help="each is tried with the 16-bit weights")
     parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--window", type=int, default=512, help="tokens that are scored together, from no context")
     arguments = parser.parse_args()
 
     original = Settings(model=arguments.model, device="cpu")
     vocabulary = load_tokenizer(open_model(original), original).vocabulary
     tokens = vocabulary.encode(topics["objects"] + topics["execmodel"] + topics["types"])[: arguments.tokens]
-    windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens), WINDOW)]
+    windows = [tokens[start : start + arguments.window] for start in range(0, len(tokens), arguments.window)]
     targets = [token for window in windows for token in window[1:]]
     candidates = {"16 bits": original}
-    candidates |= {
-        f"--quantize {bits}": Settings(model=arguments.model, quantize=bits, device="cpu") for bits in arguments.bits
-    }
-    candidates |= {name: Settings(model=name, device="cpu") for name in arguments.also}
+    candidates |= {f"--quantize {bits}": replace(original, quantize=bits) for bits in arguments.bits}
+    candidates |= {f"--kv-bits {bits}": replace(original, kv_bits=bits) for bits in arguments.kv_bits}
+    candidates |= {name: replace(original, model=name) for name in arguments.also}
 
     print("| Weights | MB | KL | Perplexity |\n|---|---|---|---|")
     reference = None

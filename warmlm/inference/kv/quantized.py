@@ -25,7 +25,7 @@ class QuantizedKVLayer(KVLayer):
     """Its buffer has the codes, scales and biases of the keys, and then those of the values."""
 
     def encode(self, keys: mx.array, values: mx.array) -> list[Storage]:
-        parts = []
+        parts: list[Storage] = []
         for vectors, bits in zip(super().encode(keys, values), self.shape.bits, strict=True):
             parts += mx.quantize(_rotated(vectors.astype(self.shape.dtype)), group_size(vectors.shape[-1]), bits)
         return parts
