@@ -1,5 +1,6 @@
 """Fixtures and rules for all the tests."""
 
+import gc
 import os
 
 import pytest
@@ -17,6 +18,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each load of a model collects garbage, which is far quicker if it skips all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

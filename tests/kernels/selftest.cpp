@@ -153,6 +153,7 @@ int main() {
   for (const Tier* supported : supported_tiers()) {
     tier = *supported;
     checks = 0;
+    generator.seed(1);
     check_matmuls();
     check_row_kernels();
     std::printf("%s: %d checks hold\n", tier.variant, checks);

@@ -67,7 +67,8 @@ void check_bf16_attention(int size, int end_size, Float type) {
   }
 }
 
-// Attention over quantised vectors must be close to that over the originals.
+// Attention over quantised vectors must be close to that over the originals. Each query sees many
+// keys, since the tolerance is for the mean error: one group alone may have a clipped number.
 void check_quantized_attention(int size, int bits, double tolerance) {
   const int keys = 40, count = 8;
   const int group = size % 64 ? 32 : 64;
@@ -82,7 +83,7 @@ void check_quantized_attention(int size, int bits, double tolerance) {
     std::vector<float> out(count * size);
     Head head = {kv, {}};
     for (int i = first_query; i < count; ++i) {
-      head.queries.push_back({&q[i * size], &out[i * size], i, 1 + 5 * i, {}, {}, -INFINITY});
+      head.queries.push_back({&q[i * size], &out[i * size], i, 19 + 3 * i, {}, {}, -INFINITY});
     }
     attention(tier, {&head, 1}, {0.05f});
     return out;

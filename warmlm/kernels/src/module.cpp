@@ -9,9 +9,10 @@ using namespace warmlm;
 
 static std::vector<const Tier*> fastest_of_each_name() {
   std::vector<const Tier*> tiers = supported_tiers();
-  const auto repeats =
-      std::ranges::unique(tiers, {}, [](const Tier* tier) { return std::string_view(tier->name); });
-  tiers.erase(repeats.begin(), repeats.end());
+  auto same_name = [](const Tier* a, const Tier* b) {
+    return std::string_view(a->name) == b->name;
+  };
+  tiers.erase(std::unique(tiers.begin(), tiers.end(), same_name), tiers.end());
   return tiers;
 }
 

@@ -68,9 +68,9 @@ void set_sections(Span& span, Host<const int32_t, 2> sections) {
 }
 
 void set_blocks(Span& span, const Tuples<int, int>& blocks, bool in_full_layers) {
-  span.blocks = structs<Block>(blocks);
+  span.blocks = structs<BidirectionalBlock>(blocks);
   span.blocks_in_full_layers = in_full_layers;
-  for (const Block& block : span.blocks) {
+  for (const BidirectionalBlock& block : span.blocks) {
     require(block.end <= span.position + std::ssize(span.tokens), "a block ends after its span");
   }
 }

@@ -28,7 +28,7 @@ void store(const Tier& tier, const float* vector, const CachedVectors& cached, s
 // Returns the position after the last one that `token` attends to.
 int visible_end(const Token& token, int window) {
   if (window || token.span->blocks_in_full_layers) {
-    for (const Block& block : token.span->blocks) {
+    for (const BidirectionalBlock& block : token.span->blocks) {
       if (block.start <= token.position && token.position < block.end) return block.end;
     }
   }

@@ -94,7 +94,7 @@ nb::object parameters_of(Array array) {
 // Gives the primitive's name, its inputs and its parameters. An array of data has the name "".
 nb::tuple describe(Array array) {
   if (!array.has_primitive()) return nb::make_tuple("", nb::list(), nb::none());
-  const std::vector<mx::array> inputs = array.inputs();
+  const std::vector<mx::array>& inputs = array.inputs();
   return nb::make_tuple(array.primitive().name(), nb::cast(inputs, nb::rv_policy::copy),
                         parameters_of(array));
 }

@@ -37,7 +37,7 @@ struct RecurrentCache {
 };
 
 // Positions that attend to each other both ways, such as an image's.
-struct Block {
+struct BidirectionalBlock {
   int start, end;
 };
 
@@ -55,7 +55,7 @@ struct Span {
   std::vector<std::span<const float>>
       embeddings;                 // by token; one that is not empty replaces its own
   std::vector<int32_t> sections;  // [token][3]
-  std::vector<Block> blocks;
+  std::vector<BidirectionalBlock> blocks;
   bool blocks_in_full_layers;  // if not, only sliding windows heed the blocks
 };
 
