@@ -65,13 +65,9 @@ class Driven:
     """A model under a manager whose thread never starts. Pass `manager` to share one between models."""
 
     def __init__(self, folder, kernels=BACKENDS[0], *, manager=None, evictable=False, **settings):
-        settings = {
-            "cache_disk": 0,
-            "draft": "none",
-            "threads": 2,
-            "cache_dir": Path(os.environ["WARMLM_CACHE_DIR"]),
-            **settings,
-        }
+        settings = {"cache_disk": 0, "draft": "none", "threads": 2, **settings}
+        if "cache_dir" not in settings:
+            settings["cache_dir"] = Path(os.environ["WARMLM_CACHE_DIR"])
         entry, *_ = named_entries(Settings(model=str(folder), **{"device": "cpu", **settings}))
         with mock.patch.dict(os.environ, WARMLM_KERNELS=kernels):
             loader = choose_loader(entry.settings, entry.checkpoint, entry.kind)
