@@ -2,6 +2,8 @@
 
 import gc
 import os
+import random
+import secrets
 
 import pytest
 from huggingface_hub import constants
@@ -37,6 +39,12 @@ def private_folders(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("xdg-config")))
         patch.setenv("WARMLM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))  # for the commands
         yield
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(monkeypatch):
+    """A request with no seed gets a random one. In the tests' own process, those are the same in every run."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
 
 
 @pytest.hookimpl(wrapper=True)

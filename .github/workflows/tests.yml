@@ -26,6 +26,16 @@ jobs:
           key: models-${{ hashFiles('.ci/fetch_models.py') }}
       - run: .ci/run
 
+  sanitizers:
+    runs-on: ubuntu-24.04
+    container: python:3.11-bookworm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - run: pip install '.[dev]' cmake==4.4.4 ninja==1.13.2 nanobind==3.1.0 --config-settings wheel.cmake=false
+      - run: pip uninstall --yes warmlm # only its dependencies are needed
+      - run: .ci/sanitize
+
   # A Mac builds no kernels, so the linters, the sanitizers and the emulators run on Linux only.
   macos:
     runs-on: macos-15

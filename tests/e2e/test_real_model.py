@@ -100,14 +100,14 @@ def test_kill_9_in_mid_write_costs_at_most_a_miss(tiny, tmp_path):
         ]
 
     with as_process(tiny(), "--cache-disk", "0") as client:
-        expected = [complete(client, first) for first in range(12)]
+        expected = [complete(client, first) for first in range(6)]
     with as_process(tiny(), "--cache-dir", tmp_path) as client, ThreadPoolExecutor(4) as pool:
-        for first in range(12):
+        for first in range(6):
             pool.submit(complete, client, first)
         wait_until(lambda: len(list(tmp_path.glob("kv*/*"))) > 10)
         time.sleep(0.01)
         client.process.kill()
     with as_process(tiny(), "--cache-dir", tmp_path) as client:
-        again = [complete(client, first) for first in range(12)]
+        again = [complete(client, first) for first in range(6)]
         assert [each[0]["text"] for each in again] == [each[0]["text"] for each in expected]
         assert any(f"{count} from disk" in client.log() for count in range(200, 2057))

@@ -70,7 +70,7 @@ def test_the_dialects_and_spellings_of_one_picture_share_its_cache(client):
     block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": packed}}
     message = client.anthropic.messages.create(model="x", max_tokens=16, messages=[user([block, text("Hi")])])
     parts = [{"type": "input_image", "image_url": data_url(data)}, {"type": "input_text", "text": "Hi"}]
-    response = client.openai.responses.create(model="x", max_output_tokens=16, input=[user(parts)])
+    response = client.openai.responses.create(model="x", max_output_tokens=16, input=[user(parts)], temperature=0)
     assert message.usage.cache_read_input_tokens == response.usage.input_tokens_details.cached_tokens == warm
     later = client.openai.responses.create(
         model="x", max_output_tokens=1, input="And?", previous_response_id=response.id

@@ -41,7 +41,9 @@ def cramped(monkeypatch, folder, tokens, kernels=BACKENDS[0], **settings):
     + [("llama", BACKENDS[0], {"cache_disk": 2**30}), ("gemma3_text", BACKENDS[0], {}), ("lfm2", BACKENDS[0], {})],
 )
 def test_replies_that_outgrow_the_memory_take_turns_and_say_the_same(tiny, monkeypatch, name, kernels, options):
-    roomy, tight, pool = cramped(monkeypatch, tiny(name), 1600 if name == "gemma3_text" else 1000, kernels, **options)
+    # Stock MLX is scalar, so its model is smaller.
+    folder = tiny(name, num_hidden_layers=1, num_attention_heads=2) if kernels == "stock" else tiny(name)
+    roomy, tight, pool = cramped(monkeypatch, folder, 1600 if name == "gemma3_text" else 1000, kernels, **options)
     asks = [(f"Story {index}", 450, Sampling(seed=index)) for index in range(3)]
     replies, most, paused = [tight.submit(*ask) for ask in asks], 0, False
     while not all(reply.ended for reply in replies):

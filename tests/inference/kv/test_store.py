@@ -124,7 +124,8 @@ def test_a_cancelled_prefill_resumes(tiny, script, name):
 
 @pytest.mark.parametrize("kernels", BACKENDS)
 def test_two_hundred_turns_stay_within_a_small_budget(tiny, kernels):
-    driven, tokens = Driven(tiny(), kernels, cache_memory=100_000), []
+    folder = tiny(num_attention_heads=2, intermediate_size=32)  # most of each prompt is computed again
+    driven, tokens = Driven(folder, kernels, cache_memory=100_000), []
     before = mx.get_active_memory()
     for turn in range(200):
         tokens = [*tokens, *[turn] * 2]
