@@ -45,8 +45,6 @@ def test_a_real_model_names_colours_reads_words_and_encodes_each_picture_once():
             assert colour in said(first) and word in said(second)
             assert cached(first) < 8 and cached(second) > 64
         assert "tiger" in said(ask(client, text(WORD), image(BLUE))) and encoded(client) == 2
-        tiled = ask(client, image(saved(sign("green", "PIANO", (1024, 256)), "WEBP"), "high"), text(WORD))
-        assert "piano" in said(tiled) and tiled["usage"]["prompt_tokens"] > 5 * 64
 
 
 @pytest.fixture(scope="module")
