@@ -8,7 +8,7 @@ from warmlm.api.parse.fields import shown
 from warmlm.api.service import Service
 from warmlm.errors import RequestError
 from warmlm.httpcore.messages import Request
-from warmlm.inference.listing import Entry
+from warmlm.inference.entry import Entry
 from warmlm.models.kinds import Kind
 from warmlm.settings import Settings, public_name
 

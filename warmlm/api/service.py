@@ -18,8 +18,8 @@ from warmlm.httpcore import messages as http
 from warmlm.httpcore.json_body import read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.inference.catalog import Catalog
+from warmlm.inference.entry import Entry
 from warmlm.inference.events import Event, Failure, Usage
-from warmlm.inference.listing import Entry
 from warmlm.inference.request import GenerateRequest, Request
 from warmlm.inference.served import ServedModel
 from warmlm.settings import Settings

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmlm.errors import RequestError, StartupError, one_line
-from warmlm.inference.listing import Entry, found_entry, found_models, named_entries
+from warmlm.inference.entry import Entry
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import EmbedRequest, GenerateRequest, Request, ScoreRequest
 from warmlm.inference.served import ServedModel
@@ -150,6 +150,8 @@ class Catalog:
             self._remove_instances([entry.served.instance])
 
     def _scan(self) -> None:
+        from warmlm.inference.listing import found_models
+
         found = found_models(self._settings)
         for entry in list(self._entries):
             has_left = entry.name in self._found and found.get(entry.name) != self._found[entry.name]
@@ -162,6 +164,8 @@ class Catalog:
         self._scanned_at = time.monotonic()
 
     def _add_found(self, name: str, location: str) -> None:
+        from warmlm.inference.listing import found_entry
+
         if any(entry.name == name for entry in self._entries):
             return
         entry = found_entry(self._settings, name, location)
@@ -171,6 +175,9 @@ class Catalog:
 
     def _start(self) -> None:
         try:
+            # Imported here, so that the port opens before the Hub's client is read.
+            from warmlm.inference.listing import named_entries
+
             # Before the slow imports, so that a typo is reported at once.
             self._entries = named_entries(self._settings)
             at_once = self._entries[:1] if self.several else [each for each in self._entries if not each.base]

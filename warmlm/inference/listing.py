@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from warmlm.errors import StartupError
-from warmlm.inference.served import ServedModel
+from warmlm.inference.entry import Entry
 from warmlm.models import library
 from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.kinds import Kind, require_kind
@@ -17,38 +16,6 @@ log = logging.getLogger("warmlm")
 
 # These say something about one model's files, so with several models they belong in --config.
 _FOR_ONE_MODEL = "adapter adapters draft_model uses_mtp tokenizer revision chat_template workers sock"
-
-
-@dataclass(eq=False)
-class Entry:
-    """A model that a server offers, whether or not it has ever been loaded."""
-
-    name: str
-    settings: Settings
-    checkpoint: Checkpoint
-    kind: Kind
-    named: bool = True  # by the user, and not just found in a folder or the library
-    base: "Entry | None" = None  # for a LoRA adapter, the model whose weights it shares
-    adapter: int = 0
-    opening: Future[ServedModel] | None = field(default=None, repr=False)  # from its first use on
-
-    @property
-    def served(self) -> ServedModel | None:
-        """The model, once it has been loaded for the first time."""
-        if self.base:
-            served = self.base.served
-            return self.adapted(served) if served else None
-        opening = self.opening
-        return opening.result() if opening and opening.done() and not opening.exception() else None
-
-    @property
-    def loaded(self) -> bool:
-        served = self.served
-        return served is not None and served.loaded
-
-    def adapted(self, base: ServedModel) -> ServedModel:
-        """Return this adapter as a model of its own."""
-        return replace(base, name=self.name, adapter=self.adapter)
 
 
 def named_entries(settings: Settings) -> list[Entry]:

@@ -8,7 +8,7 @@ from warmlm.chat.messages import Json, JsonObject
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
-from warmlm.inference.listing import Entry
+from warmlm.inference.entry import Entry
 from warmlm.inference.served import ServedModel
 from warmlm.settings import Settings
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from warmlm.api.ollama.exchange import timestamp
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.prompt import Prompter
-from warmlm.inference.listing import Entry
+from warmlm.inference.entry import Entry
 from warmlm.models.checkpoint import files_digest
 from warmlm.models.kinds import Kind
 

@@ -23,7 +23,7 @@ from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference import request as inference
-from warmlm.inference.listing import Entry
+from warmlm.inference.entry import Entry
 from warmlm.version import VERSION
 
 # Apps compare this with the least that they need, so it is the version of Ollama whose API is followed.

@@ -41,8 +41,9 @@ class HostKVLayer(KVLayer):
 
     def for_pass(self) -> tuple[object, object, int]:
         """Return the layer as an `AttentionCache` of kernels/src/plan/span.h."""
-        keys, values = zip(self.buffer.parts, self.shape.sizes, self.shape.bits, strict=True)
-        return keys, values, self.base
+        keys, values = self.buffer.parts
+        shape = self.shape
+        return (keys, shape.key_size, shape.bits[0]), (values, shape.value_size, shape.bits[1]), self.base
 
     def _slots_for(self, needed: int) -> int:
         return needed + max(needed // 2, _GROWTH)
