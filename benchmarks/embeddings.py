@@ -4,21 +4,12 @@ python benchmarks/embeddings.py "warmlm=warmlm serve --embedding-model MODEL --t
 """
 
 import base64
-import time
-from pydoc_data.topics import topics
+from functools import partial
 
 import numpy as np
-import torch
+from encoders import MANUAL, Reference, rate_of
 from harness import Server, interleave, parser_for, running
 from sentence_transformers import SentenceTransformer
-
-
-class Reference(Server):
-    """In this process, so it pays for no HTTP."""
-
-    def __init__(self, model: SentenceTransformer) -> None:
-        super().__init__("sentence-transformers=http://")
-        self.model = model
 
 
 def embed(server: Server, texts: list[str]) -> np.ndarray:
@@ -28,27 +19,23 @@ def embed(server: Server, texts: list[str]) -> np.ndarray:
     return np.array([np.frombuffer(base64.b64decode(each["embedding"]), "<f4") for each in reply["data"]])
 
 
+def embed_all(server: Server, batches: list[list[str]]) -> int:
+    return sum(len(embed(server, batch)) for batch in batches)
+
+
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
-    reference = Reference(SentenceTransformer(arguments.model, device="cpu"))
-    manual = " ".join(" ".join(topics.values()).split())
+    reference = Reference(SentenceTransformer(arguments.model, device="cpu"), arguments.threads)
     fits = lambda text: len(reference.model.tokenizer.encode(text)) <= reference.model.max_seq_length  # noqa: E731
-    sentences = list(filter(fits, dict.fromkeys(each for each in manual.split(". ") if 20 < len(each) < 300)))[:512]
-    passages = list(filter(fits, (manual[start : start + 800] for start in range(0, 200_000, 800))))[:128]
+    sentences = list(filter(fits, dict.fromkeys(each for each in MANUAL.split(". ") if 20 < len(each) < 300)))[:512]
+    passages = list(filter(fits, (MANUAL[start : start + 800] for start in range(0, 200_000, 800))))[:128]
     work = {"sentences": [sentences], "passages": [passages], "single queries": [[each] for each in sentences[:128]]}
 
     def measure(server: Server) -> dict[str, float]:
-        figures = {}
-        for name, batches in work.items():
-            time.sleep(0.3)  # the other side's threads spin for a while
-            started = time.perf_counter()
-            count = sum(len(embed(server, batch)) for batch in batches)
-            figures[f"{name}, texts/s"] = count / (time.perf_counter() - started)
-        return figures
+        return {f"{name}, texts/s": rate_of(partial(embed_all, server, batches)) for name, batches in work.items()}
 
     with running(arguments.servers, warm_up=lambda server: embed(server, ["Hello"])):
         theirs = embed(reference, sentences + passages)

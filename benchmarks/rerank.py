@@ -3,23 +3,12 @@
 python benchmarks/rerank.py "warmlm=warmlm serve --rerank-model MODEL --threads 2 --port {port}"
 """
 
-import time
-from pydoc_data.topics import topics
-
 import numpy as np
-import torch
+from encoders import MANUAL, Reference, rate_of
 from harness import Server, interleave, parser_for, running
 from sentence_transformers import CrossEncoder
 
 QUERY = "How is an exception caught?"
-
-
-class Reference(Server):
-    """In this process, so it pays for no HTTP."""
-
-    def __init__(self, model: CrossEncoder) -> None:
-        super().__init__("sentence-transformers=http://")
-        self.model = model
 
 
 def scores(server: Server, documents: list[str]) -> np.ndarray:
@@ -34,16 +23,11 @@ def main() -> None:
     parser.add_argument("--model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
-    reference = Reference(CrossEncoder(arguments.model, device="cpu"))
-    manual = " ".join(" ".join(topics.values()).split())
-    passages = [manual[500 * index : 500 * (index + 1)] for index in range(100)]
+    reference = Reference(CrossEncoder(arguments.model, device="cpu"), arguments.threads)
+    passages = [MANUAL[500 * index : 500 * (index + 1)] for index in range(100)]
 
     def measure(server: Server) -> dict[str, float]:
-        time.sleep(0.3)  # the other side's threads spin for a while
-        started = time.perf_counter()
-        count = len(scores(server, passages))
-        return {"passages/s": count / (time.perf_counter() - started)}
+        return {"passages/s": rate_of(lambda: len(scores(server, passages)))}
 
     with running(arguments.servers, warm_up=lambda server: scores(server, ["Hello"])):
         theirs = scores(reference, passages)
