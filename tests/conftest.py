@@ -14,6 +14,7 @@ from warmlm.models.mlx_import import import_mlx_lm
 TEMPLATES = "WARMLM_TEST_TEMPLATES"
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ["MLX_ENABLE_TF32"] = "0"  # or a GPU rounds the inputs of f32 products to 10 bits
 import_mlx_lm()
 
 settings.register_profile(

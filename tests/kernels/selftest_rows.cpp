@@ -37,6 +37,35 @@ void check_attention(int size, Float type) {
   }
 }
 
+// Many queries take another kernel than one does. The last part of each key is apart, if it has one.
+void check_prefill_attention(int count, int size, int end_size, Float type, Scoring scoring) {
+  const int keys = 2 * kPrefillKeyBlock + count + 3;
+  const int query_size = size + end_size;
+  const auto q = numbers(count * query_size);
+  const auto k = stored(numbers(keys * size), type), v = stored(numbers(keys * size), type);
+  const auto ends = stored(numbers(keys * end_size), type);
+  const size_t width = type == Float::f32 ? 4 : 2;
+  Head head = {{{k.data(), size * width, size},
+                {v.data(), size * width, size},
+                type,
+                {ends.data(), end_size * width, end_size}},
+               {}};
+  std::vector<float> out(count * size), alone(size);
+  for (int i = 0; i < count; ++i) {
+    const int end = i == 5 ? 0 : keys - count + i + 1;  // one query sees nothing
+    const int first = std::min(end, 3 + i);
+    const float sink = i % 2 ? -INFINITY : i;
+    head.queries.push_back({&q[i * query_size], &out[i * size], first, end, {}, {}, sink});
+  }
+  attention(tier, {&head, 1}, scoring);
+  for (const Query& query : head.queries) {
+    Head single = {head.kv, {query}};
+    single.queries[0].output = alone.data();
+    attention(tier, {&single, 1}, scoring);
+    for (int d = 0; d < size; ++d) expect("attention in a prefill", query.output[d], alone[d], 0);
+  }
+}
+
 // The keys fill more than two blocks, and the last part of each key is apart, as a latent's is.
 void check_bf16_attention(int size, int end_size, Float type) {
   const int keys = 2 * kBf16KeyBlock + 9, count = 14;
@@ -70,7 +99,7 @@ void check_bf16_attention(int size, int end_size, Float type) {
 // Attention over quantised vectors must be close to that over the originals. Each query sees many
 // keys, since the tolerance is for the mean error: one group alone may have a clipped number.
 void check_quantized_attention(int size, int bits, double tolerance) {
-  const int keys = 40, count = 8;
+  const int keys = 120, count = 34;
   const int group = size % 64 ? 32 : 64;
   const size_t stride = size * bits / 8 + size / group * sizeof(float);
   const auto q = numbers(count * size), k = numbers(keys * size), v = numbers(keys * size);
@@ -178,6 +207,9 @@ void check_row_kernels() {
   for (Float type : {Float::f32, Float::f16, Float::bf16}) {
     for (int size : {6, 16, 64, 72}) check_attention(size, type);
   }
+  check_prefill_attention(113, 64, 0, Float::f16, {0.1f});
+  check_prefill_attention(66, 72, 0, Float::f32, {0.1f, 5});
+  check_prefill_attention(40, 32, 16, Float::bf16, {0.3f});
   if (tier.has_bf16_attention) {
     check_bf16_attention(72, 0, Float::f32);
     check_bf16_attention(128, 24, Float::f16);

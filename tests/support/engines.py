@@ -31,9 +31,14 @@ BACKENDS = [*TIERS[:1], "stock"]
 needs_kernels = pytest.mark.skipif(not TIERS, reason="the CPU kernels are not built")
 
 
+def _device_of(kernels):
+    """Stock MLX runs on the GPU where there is one, so that the same tests cover Metal and CUDA."""
+    return "auto" if kernels == "stock" else "cpu"
+
+
 def backend(name):
     with mock.patch.dict(os.environ, WARMLM_KERNELS=name):
-        return choose_backend("cpu")
+        return choose_backend(_device_of(name))
 
 
 class Reply:
@@ -68,7 +73,7 @@ class Driven:
         settings = {"cache_disk": 0, "draft": "none", "threads": 2, **settings}
         if "cache_dir" not in settings:
             settings["cache_dir"] = Path(os.environ["WARMLM_CACHE_DIR"])
-        entry, *_ = named_entries(Settings(model=str(folder), **{"device": "cpu", **settings}))
+        entry, *_ = named_entries(Settings(model=str(folder), **{"device": _device_of(kernels), **settings}))
         with mock.patch.dict(os.environ, WARMLM_KERNELS=kernels):
             loader = choose_loader(entry.settings, entry.checkpoint, entry.kind)
         loader.prepare()

@@ -3,18 +3,17 @@
 import random
 from concurrent.futures import wait
 
-import mlx.core as mx
 import numpy as np
 
+from support.engines import backend
 from support.tiny import build
 from warmlm.cache.prefix_cache import PrefixCache
 from warmlm.inference.kv.identity import Identity
 from warmlm.inference.kv.store import KVStore
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.graph import GraphRunner
-from warmlm.kernels.backend import Backend
 
-STOCK = Backend("stock", mx.Device(mx.cpu))  # the code path that a GPU takes
+STOCK = backend("stock")  # on a GPU, or else on the code path that a GPU takes
 IDENTITY = Identity("ab" * 32, "checkpoint")
 
 

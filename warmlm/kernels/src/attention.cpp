@@ -11,11 +11,32 @@ namespace {
 // The exact kernel keeps a score for every key, and the bf16 kernel only for a block of them.
 constexpr int kQueriesATask = 24;
 constexpr int kBf16QueriesATask = 192;
+constexpr int kFewestPrefillQueries = 16;  // with fewer, too many lanes would be idle
+
+bool suits_prefill_kernel(const Tier& tier, const KeysAndValues& kv, std::span<Query> queries) {
+  if (!tier.attend_in_prefill || queries.size() < kFewestPrefillQueries) return false;
+  if (queries[0].allowed || queries[0].score_bias) return false;
+  const int lanes = tier.sum_lanes;
+  if (kv.keys.size % lanes || kv.key_ends.size % lanes || kv.values.size % lanes) return false;
+  const int widest = std::max(kv.keys.size + kv.key_ends.size, kv.values.size);
+  return widest + tier.lanes <= kPrefillRowStride;
+}
+
+int last_key(const AttentionJob& job) {
+  return std::ranges::max(std::span(job.queries, job.count), {}, &Query::end).end;
+}
+
+void attend_in_prefill(const Tier& tier, AttentionJob job, Scratch& scratch) {
+  const size_t each_query = job.kv.keys.size + job.kv.key_ends.size + job.kv.values.size +
+                            last_key(job) + kScorePadding;
+  const size_t block = kPrefillKeyBlock * kPrefillRowStride;
+  job.scores = scratch.get<float>(block + each_query * kPrefillVectors * tier.lanes);
+  tier.attend_in_prefill(job, tier.sum_lanes);
+}
 
 void attend_exactly(const Tier& tier, AttentionJob job, Scratch& scratch) {
-  const int keys = std::ranges::max(std::span(job.queries, job.count), {}, &Query::end).end;
   // An odd number of cache lines, so that the rows don't fall into the same cache sets.
-  job.score_stride = (divide_up(keys + kScorePadding, 16) | 1) * 16;
+  job.score_stride = (divide_up(last_key(job) + kScorePadding, 16) | 1) * 16;
   job.scores = scratch.get<float>(job.count * job.score_stride);
   tier.attend(job);
 }
@@ -29,7 +50,11 @@ void attend_in_bf16(const Tier& tier, AttentionJob job, Scratch& scratch) {
 
 void attend_plainly(const Tier& tier, const AttentionJob& job) {
   thread_local Scratch scratch;
-  (job.scoring.in_bf16 ? attend_in_bf16 : attend_exactly)(tier, job, scratch);
+  if (job.scoring.in_bf16) return attend_in_bf16(tier, job, scratch);
+  if (suits_prefill_kernel(tier, job.kv, std::span(job.queries, job.count))) {
+    return attend_in_prefill(tier, job, scratch);
+  }
+  attend_exactly(tier, job, scratch);
 }
 
 // A quantised cache is rotated. So the queries are rotated alike, and the outputs back.
@@ -52,6 +77,12 @@ void attend_rotated(const Tier& tier, AttentionJob job) {
   }
 }
 
+int most_queries_a_task(const Tier& tier, Head& head, Scoring scoring) {
+  if (scoring.in_bf16) return kBf16QueriesATask;
+  if (suits_prefill_kernel(tier, head.kv, head.queries)) return kPrefillVectors * tier.lanes;
+  return kQueriesATask;
+}
+
 }  // namespace
 
 void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
@@ -61,10 +92,10 @@ void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
     for (const Query& query : head.queries) work += size_t(query.end - query.first) * 32;
   }
   // Large tasks read the keys fewer times, but every thread needs one.
-  const int most = scoring.in_bf16 ? kBf16QueriesATask : kQueriesATask;
-  const int size = std::clamp<int>(divide_up(queries, thread_count()), 1, most);
+  const int share = divide_up(queries, thread_count());
   std::vector<AttentionJob> jobs;
   for (Head& head : heads) {
+    const int size = std::min(share, most_queries_a_task(tier, head, scoring));
     for (int first = 0, count = head.queries.size(); first < count; first += size) {
       jobs.push_back(
           {head.kv, &head.queries[first], std::min(size, count - first), scoring, {}, 0, {}});

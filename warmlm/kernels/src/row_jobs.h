@@ -41,6 +41,11 @@ struct Scoring {
 constexpr int kScorePadding = 32;
 constexpr int kBf16KeyBlock = 128;
 
+// The sizes of tier/attention_prefill.h. A row fits a latent key, in an odd number of cache lines.
+constexpr int kPrefillVectors = 3;  // of queries, in a job
+constexpr int kPrefillKeyBlock = 32;
+constexpr int kPrefillRowStride = 592;
+
 // Queries that share one head's keys and values.
 struct AttentionJob {
   KeysAndValues kv;
@@ -109,9 +114,12 @@ constexpr int kMaxStateVectors = 4;
 
 struct RowKernels {
   int lanes;
+  int sum_lanes;  // that `attend` spreads a sum over
   const NamedFunction* elementwise;  // ends with a null name
   void (*attend)(const AttentionJob&);
-  void (*attend_in_bf16)(const AttentionJob&);  // may be null; `scores` is its working memory
+  // These two may be null, and `scores` is their working memory.
+  void (*attend_in_prefill)(const AttentionJob&, int sum_lanes);
+  void (*attend_in_bf16)(const AttentionJob&);
   void (*convolve)(const ConvolutionJob&);
   void (*attend_linearly)(const LinearAttentionJob&);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);

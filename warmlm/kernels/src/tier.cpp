@@ -30,7 +30,7 @@ std::vector<const Tier*> supported_tiers() {
 #else
 
 extern const RowKernels avx2_rows, avx512_rows;
-extern const MatmulKernels avx2_matmul, avx2_vnni_matmul, avx512_matmul;
+extern const MatmulKernels avx2_matmul, avx2_vnni_matmul, avx2_wide_matmul, avx512_matmul;
 extern const Kernel avx512_bf16_dot;
 
 // Not every compiler's `__builtin_cpu_supports` knows this extension.
@@ -39,9 +39,21 @@ static bool has_avx_vnni() {
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
 }
 
+// AVX2's bits from AVX-512's registers: these kernels add across lanes in AVX2's order, or never.
+static RowKernels avx2_wide_rows() {
+  RowKernels rows = avx2_rows;
+  rows.lanes = avx512_rows.lanes;
+  rows.elementwise = avx512_rows.elementwise;
+  rows.attend_in_prefill = avx512_rows.attend_in_prefill;
+  rows.convolve = avx512_rows.convolve;
+  rows.attend_linearly = avx512_rows.attend_linearly;
+  return rows;
+}
+
 std::vector<const Tier*> supported_tiers() {
   static const Tier avx2 = {avx2_rows, &avx2_matmul, "avx2", "avx2_fma"};
   static const Tier avx2_vnni = {avx2_rows, &avx2_vnni_matmul, "avx2", "avx2_vnni"};
+  static const Tier avx2_wide = {avx2_wide_rows(), &avx2_wide_matmul, "avx2", "avx2_wide"};
   static const Tier avx512 = {avx512_rows, &avx512_matmul, "avx512", "avx512_vnni"};
   static const Tier avx512_bf16 = {avx512_rows,   &avx512_matmul,   "avx512",
                                    "avx512_bf16", &avx512_bf16_dot, true};
@@ -53,6 +65,7 @@ std::vector<const Tier*> supported_tiers() {
     tiers.push_back(&avx512);
   }
   if (has_avx_vnni()) tiers.push_back(&avx2_vnni);
+  if (__builtin_cpu_supports("avx512bw")) tiers.push_back(&avx2_wide);
   tiers.push_back(&avx2);
   return tiers;
 }

@@ -16,8 +16,8 @@ struct MatmulKernels;
 
 struct Tier : RowKernels {
   const MatmulKernels* matmul;
-  // Tiers of one name differ only in the extensions that their matrix products use. Except with
-  // `bf16_dot` they compute the same bits.
+  // Tiers of one name differ only in the extensions that they use. Except with `bf16_dot` they
+  // compute the same bits.
   const char* name;
   const char* variant;
   const Kernel* bf16_dot = nullptr;  // a quicker kernel for bf16 weights, which rounds activations

@@ -21,7 +21,7 @@ void quantize_row(const float* row, int columns, uint8_t* blocks) {
     F32 sum = splat(0);
     for (int i = 0; i < Group; i += kLanes) {
       largest = max(largest, abs(load(x + i)));
-      sum += load(x + i);
+      sum = accumulate(sum, load(x + i));
     }
     const float scale = max_of(largest) / 127;
     const F32 inverse = splat(1 / scale);

@@ -81,50 +81,25 @@ struct VnniDot {
 template <CodeRange>
 using DotFor = VnniDot;
 
+}  // namespace
+
 #else
 
-constexpr bool kTakesSignedWeights = true;
+constexpr int kByteDotRows = 4;
+constexpr int kNarrowDotRows = 6;
 
-// Stops the compiler from reordering a chain of integer adds into a tree that spills.
-inline I32 pinned(__m256i x) {
-  asm volatile("" : "+x"(x));
-  return (I32)x;
+// Multiplies unsigned bytes by signed ones, and adds neighbours into 16-bit words.
+inline I32 multiply_bytes(I32 a, I32 b) {
+  return (I32)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+inline I32 add_words(I32 x) { return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+inline I32 magnitudes(I32 bytes) { return (I32)_mm256_abs_epi8((__m256i)bytes); }
+inline I32 with_signs_of(I32 signs, I32 bytes) {
+  return (I32)_mm256_sign_epi8((__m256i)bytes, (__m256i)signs);
 }
 
-inline __m256i add_pairs(__m256i words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
+}  // namespace
 
-// Adds four products of a weight and an activation to each lane.
-template <CodeRange Range>
-struct DotFor {
-  static constexpr int kWidenedRows = 4;
-  static int32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
-  static I32 add(I32 sum, I32 weights, I32 inputs) {
-    if constexpr (Range == CodeRange::byte) {
-      // The multiply wants one side unsigned, so the weight's sign moves to the activation.
-      inputs = (I32)_mm256_sign_epi8((__m256i)inputs, (__m256i)weights);
-      weights = (I32)_mm256_abs_epi8((__m256i)weights);
-    }
-    const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-    return pinned(_mm256_add_epi32((__m256i)sum, add_pairs(pairs)));
-  }
-  static I32 finish(I32 sum) { return sum; }
-};
-
-// Sums stay in 16-bit lanes for a whole group, which halves the multiplies. They may wrap on the
-// way, but each ends in range.
-template <>
-struct DotFor<CodeRange::narrow> {
-  static constexpr int kWidenedRows = 6;
-  static int32_t start(int first_pairs, int second_pairs) {
-    return int32_t(uint16_t(first_pairs) | uint32_t(uint16_t(second_pairs)) << 16);
-  }
-  static I32 add(I32 sum, I32 weights, I32 inputs) {
-    const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-    return pinned(_mm256_add_epi16((__m256i)sum, pairs));
-  }
-  static I32 finish(I32 sum) { return (I32)add_pairs((__m256i)sum); }
-};
+#include "byte_dot.h"
 
 #endif
-
-}  // namespace

@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 with VNNI.
+// The vector layer for AVX-512, with VNNI or, for Skylake, without.
 #pragma once
 
 #include <immintrin.h>
@@ -74,6 +74,8 @@ inline Pairs to_pairs(F32 first, F32 second) {
 }
 #endif
 
+#ifndef WARMLM_WITHOUT_VNNI
+
 constexpr bool kTakesSignedWeights = false;
 
 // Adds four products of an unsigned weight and a signed activation to each lane.
@@ -90,3 +92,30 @@ template <CodeRange>
 using DotFor = VnniDot;
 
 }  // namespace
+
+#else
+
+constexpr int kByteDotRows = 6;
+constexpr int kNarrowDotRows = 8;
+
+// Multiplies unsigned bytes by signed ones, and adds neighbours into 16-bit words.
+inline I32 multiply_bytes(I32 a, I32 b) {
+  return (I32)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+inline I32 add_words(I32 x) { return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
+inline I32 magnitudes(I32 bytes) { return (I32)_mm512_abs_epi8((__m512i)bytes); }
+inline I32 with_signs_of(I32 signs, I32 bytes) {
+  const __mmask64 negative = _mm512_movepi8_mask((__m512i)signs);
+  return (I32)_mm512_mask_sub_epi8((__m512i)bytes, negative, __m512i{}, (__m512i)bytes);
+}
+
+// This variant gives AVX2's bits, so it keeps a sum in eight lanes.
+inline F32 accumulate(F32 sum, F32 x) {
+  return sum + _mm512_maskz_mov_ps(0xff, x) + _mm512_maskz_shuffle_f32x4(0xff, x, x, 0xee);
+}
+
+}  // namespace
+
+#include "byte_dot.h"
+
+#endif

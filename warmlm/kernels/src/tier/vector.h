@@ -69,6 +69,10 @@ inline void store(T* p, F32 x, int count) {
   __builtin_memcpy(p, padded, count * sizeof(T));
 }
 
+#ifndef WARMLM_WITHOUT_VNNI
+inline F32 accumulate(F32 sum, F32 x) { return sum + x; }
+#endif
+
 inline float sum_of(F32 x) {
   float sums[4];
   store_sums(sums, x, x, x, x);
