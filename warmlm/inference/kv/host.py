@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from warmlm.cache.rows import Rows, allocate
 from warmlm.inference.kv.arrays import Array
-from warmlm.inference.kv.attention import KVLayer, PartShape
+from warmlm.inference.kv.attention import KVBuffer, KVLayer, PartShape
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.layer import StateCache, StoredArray
+from warmlm.kernels.backend import native
 from warmlm.kernels.plan.recorder import Recurrence
 
 Floats = NDArray[np.float32]
@@ -27,6 +28,9 @@ class HostKVLayer(KVLayer):
     The buffers are numpy's, and a page is free until it is written.
     """
 
+    _described: tuple[KVBuffer, int] | None = None  # the buffer and the base that `_for_pass` stands for
+    _for_pass: object = None
+
     @property
     def token_bytes(self) -> int:
         return self.shape.row_bytes
@@ -39,11 +43,18 @@ class HostKVLayer(KVLayer):
         keys, values = super().visible()
         return keys.view(mx.float16), values.view(mx.float16)
 
-    def for_pass(self) -> tuple[object, object, int]:
-        """Return the layer as an `AttentionCache` of kernels/src/plan/span.h."""
-        keys, values = self.buffer.parts
-        shape = self.shape
-        return (keys, shape.key_size, shape.bits[0]), (values, shape.value_size, shape.bits[1]), self.base
+    def for_pass(self, count: int) -> object:
+        """Make room for `count` tokens, and return the layer as an `AttentionCache` of kernels/src/plan/span.h.
+
+        This runs for every layer at every token, so it does little unless the buffer has changed.
+        """
+        if self.shape.window or self.offset + count - self.base > self.buffer.parts[0].shape[2]:
+            self.reserve(count)
+        if self._described != (self.buffer, self.base):
+            keys, values = zip(self.buffer.parts, self.shape.sizes, self.shape.bits, strict=True)
+            self._for_pass = native().plan.attention_cache(keys, values, self.base)
+            self._described = (self.buffer, self.base)
+        return self._for_pass
 
     def _slots_for(self, needed: int) -> int:
         return needed + max(needed // 2, _GROWTH)
@@ -116,8 +127,9 @@ class HostRecurrentLayer(StateCache):
                 longer[: self._journaled] = slot.journal[: self._journaled]
                 slot.journal = longer
 
-    def for_pass(self) -> list[tuple[Floats, Floats, int, bool, bool]]:
-        """Return each slot as a `RecurrentCache` of kernels/src/plan/span.h. `finish_pass` must follow."""
+    def for_pass(self, count: int) -> list[tuple[Floats, Floats, int, bool, bool]]:
+        """Make room for `count` tokens, and return each slot as a `RecurrentCache`. `finish_pass` must follow."""
+        self.reserve(count)
         return [(slot.state, slot.journal, self._journaled, self._settles, self._undoable) for slot in self._slots]
 
     def finish_pass(self, count: int) -> None:

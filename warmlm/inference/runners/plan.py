@@ -65,8 +65,6 @@ class PlanRunner(LocalRunner):
 
     def replay(self, spans: list[Span], logits: NDArray[np.float32] | None) -> None:
         """Advance the spans and fill `logits`, which is None on a machine that only helps another to get them."""
-        for span in spans:
-            span.state.reserve(len(span.tokens))
         self._plan.run([_native_span(span) for span in spans], logits)
         for span in spans:
             for layer in _recurrent_layers(span):
@@ -115,8 +113,9 @@ def _recurrent_layers(span: Span) -> list[HostRecurrentLayer]:
 def _native_span(span: Span) -> object:
     """Return the `Span` of kernels/src/plan/span.h. It points into the arrays of `span`."""
     start = span.state.length
-    attention = [layer.for_pass() for layer in cast("list[HostKVLayer]", span.state.layers)]
-    recurrent = [slot for layer in _recurrent_layers(span) for slot in layer.for_pass()]
+    count = len(span.tokens)
+    attention = [layer.for_pass(count) for layer in cast("list[HostKVLayer]", span.state.layers)]
+    recurrent = [slot for layer in _recurrent_layers(span) for slot in layer.for_pass(count)]
     converted = native().plan.span(span.tokens, start, span.wanted, attention, recurrent)
     converted.adapter = span.adapter
     for position, embedding in span.embeddings.items():

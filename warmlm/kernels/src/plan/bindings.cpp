@@ -14,7 +14,6 @@ using Tuples = std::vector<std::tuple<Fields...>>;
 
 using Numbers = Host<const float, 1>;
 using VectorArguments = std::tuple<Host<uint16_t, 4>, int, int>;
-using AttentionArguments = Tuples<VectorArguments, VectorArguments, int>;
 using RecurrentArguments = Tuples<Host<float, 1>, Host<float, 2>, int, bool, bool>;
 
 template <class Struct, class... Fields>
@@ -35,18 +34,23 @@ CachedVectors cached_vectors(const VectorArguments& arguments) {
   return {array.data(), int(array.shape(3)), size, bits};
 }
 
-// The span points into the arrays, which the caller keeps alive.
+// This and a span point into the arrays, which the caller keeps alive.
+AttentionCache attention_cache(const VectorArguments& keys, const VectorArguments& values,
+                               int base) {
+  const int heads = std::get<0>(keys).shape(1);
+  const int slots = std::get<0>(keys).shape(2);
+  return {cached_vectors(keys), cached_vectors(values), heads, slots, base};
+}
+
 Span make_span(std::vector<int32_t> tokens, int position, int wanted,
-               const AttentionArguments& attention, const RecurrentArguments& recurrent) {
+               std::vector<AttentionCache> attention, const RecurrentArguments& recurrent) {
   const size_t count = tokens.size();
   require(wanted >= 0 && size_t(wanted) <= count, "more logits are wanted than there are tokens");
   Span span = {.tokens = std::move(tokens), .position = position, .wanted = wanted};
-  for (const auto& [keys, values, base] : attention) {
-    const int heads = std::get<0>(keys).shape(1);
-    const int slots = std::get<0>(keys).shape(2);
-    const bool fits = position >= base && position - base + int(count) <= slots;
+  span.attention = std::move(attention);
+  for (const AttentionCache& cache : span.attention) {
+    const bool fits = position >= cache.base && position - cache.base + int(count) <= cache.slots;
     require(fits, "the cache has no room for these positions");
-    span.attention.push_back({cached_vectors(keys), cached_vectors(values), heads, slots, base});
   }
   for (const auto& [state, journal, journaled, settles, undoable] : recurrent) {
     const bool fits = !undoable || (settles ? 0 : journaled) + count <= journal.shape(0);
@@ -166,7 +170,9 @@ void bind_steps(nb::module_& m) {
       .def("set_embedding", set_embedding, "index"_a, "embedding"_a.noconvert())
       .def("set_sections", set_sections)
       .def("set_blocks", set_blocks);
-  m.def("span", make_span, "tokens"_a, "position"_a, "wanted"_a, "attention"_a.noconvert(),
+  nb::class_<AttentionCache>(m, "AttentionCache");
+  m.def("attention_cache", attention_cache, "keys"_a.noconvert(), "values"_a.noconvert(), "base"_a);
+  m.def("span", make_span, "tokens"_a, "position"_a, "wanted"_a, "attention"_a,
         "recurrent"_a.noconvert());
   nb::class_<Plan>(m, "Plan")
       .def("__init__", construct_plan)
