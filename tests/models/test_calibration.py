@@ -19,7 +19,7 @@ def test_the_search_and_the_feedback_each_lower_the_error_on_unseen_inputs(bits)
     mixing = random.normal(size=(64, 256)) * random.lognormal(size=256)  # correlated channels, of unequal sizes
     seen, unseen = (random.normal(size=(2, 512, 64)) @ mixing + random.normal(size=(2, 512, 256))).astype(np.float32)
     weight = random.normal(size=(48, 256)).astype(np.float32)
-    statistics = gptq.statistics_of(seen)
+    statistics = gptq.statistics_of(seen, lambda: None)
     grid = gptq.search_grid(weight, statistics.importance, bits, 64, lambda values: values)
 
     rounded = np.array(mx.dequantize(*mx.quantize(mx.array(weight), 64, bits), 64, bits))
@@ -29,10 +29,29 @@ def test_the_search_and_the_feedback_each_lower_the_error_on_unseen_inputs(bits)
     assert errors[1] < 0.95 * errors[0] and errors[2] < 0.7 * errors[1]
 
 
+def test_the_feedback_of_a_matrix_of_several_blocks_is_that_of_its_whole_hessian():
+    random = np.random.default_rng(0)
+    inputs = (random.normal(size=(300, 40)) @ random.normal(size=(40, 608))).astype(np.float32)
+    statistics = gptq.statistics_of(inputs, lambda: None)
+    backwards = statistics.order[::-1]
+    hessian = inputs[:, backwards].T.astype(float) @ inputs[:, backwards] / len(inputs)
+    np.fill_diagonal(hessian, 1.1 * statistics.importance[backwards])
+    factor = np.linalg.cholesky(hessian)
+    assert np.allclose(statistics.feedback, (factor / factor.diagonal())[::-1, ::-1].T, atol=1e-3)
+
+    weight = random.normal(size=(70, 608)).astype(np.float32)
+    grid = gptq.search_grid(weight, statistics.importance, 4, 32, lambda values: values)
+    codes = gptq.round_with_feedback(weight, grid, statistics, lambda: None)
+    errors = (weight - grid.values(codes))[:, statistics.order]
+    targets = weight.copy()
+    targets[:, statistics.order] += errors @ np.tril(statistics.feedback, -1).T
+    assert np.mean(grid.nearest(targets) == codes) > 0.999
+
+
 def test_a_group_of_equal_weights_and_an_unused_channel_survive():
     weight = np.full((2, 64), 0.5, np.float32)
     inputs = np.eye(8, 64, dtype=np.float32)
-    statistics = gptq.statistics_of(inputs)
+    statistics = gptq.statistics_of(inputs, lambda: None)
     grid = gptq.search_grid(weight, statistics.importance, 4, 64, lambda values: values)
     assert np.allclose(grid.values(gptq.round_with_feedback(weight, grid, statistics, lambda: None)), weight)
 

@@ -5,6 +5,7 @@ import logging
 from mlx import nn
 
 from warmlm.errors import RequestError, StartupError, one_line
+from warmlm.kernels.backend import choose_backend
 from warmlm.models import fit
 from warmlm.models import quantize as rounding
 from warmlm.models.checkpoint import Checkpoint, ReadOptions
@@ -58,7 +59,8 @@ def calibrate(checkpoint: Checkpoint, model: nn.Module, bits: int, settings: Set
     tokenizer = load_tokenizer(checkpoint, settings)
     try:
         tokens = sample_tokens(tokenizer, _token_count(model), checkpoint.config.context_length())
-        quantize_calibrated(model, rounding.mixed_formats(model, bits), tokens, options.between_steps)
+        formats = rounding.mixed_formats(model, bits)
+        quantize_calibrated(model, formats, tokens, choose_backend(settings.device), options.between_steps)
     except (RequestError, ValueError, TypeError, AttributeError) as error:
         reason = one_line(error)
         raise StartupError(f"can't calibrate {checkpoint.name}: {reason}; pass --quantize-effort none.") from None

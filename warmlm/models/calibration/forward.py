@@ -15,6 +15,8 @@ from mlx.utils import tree_unflatten
 from numpy.typing import NDArray
 
 from warmlm.kernels import hooks
+from warmlm.kernels.backend import Backend
+from warmlm.kernels.ops import overrides_for
 from warmlm.models import quantize as rounding
 from warmlm.models.calibration import gptq
 from warmlm.models.calibration.gptq import Floats
@@ -27,7 +29,7 @@ _EMBEDDING_ROWS = 4096  # quantised at once
 
 
 def quantize_calibrated(
-    model: nn.Module, formats: rounding.Formats, tokens: mx.array, between_steps: BetweenSteps
+    model: nn.Module, formats: rounding.Formats, tokens: mx.array, backend: Backend, between_steps: BetweenSteps
 ) -> None:
     """Quantise the layers that `formats` lists. `tokens` is the sample text, as [window, token]."""
     modules = dict(model.named_modules())
@@ -35,7 +37,7 @@ def quantize_calibrated(
     # The output layer is too large to be worth its feedback, and an embedding has no inputs to learn from.
     hooked = [path for path in formats if type(modules[path]) is nn.Linear and not rounding.is_vocabulary(path)]
     model.update_modules(tree_unflatten([(path, _Calibrating(path, modules[path], quantizer)) for path in hooked]))
-    with hooks.building(mx.default_device(), {}):
+    with hooks.building(backend.device, overrides_for(backend.tier) if backend.tier else {}):
         model(tokens)  # what follows the last hooked layer is never computed
     for path in formats:
         if path not in quantizer.finished:
@@ -62,7 +64,7 @@ class _Quantizer:
             inputs = _floats(x).reshape(-1, x.shape[-1])
             if not np.isfinite(inputs).all():
                 raise ValueError(f"the inputs of {path} are not finite numbers")
-            self._latest = (x, inputs, gptq.statistics_of(inputs))
+            self._latest = (x, inputs, gptq.statistics_of(inputs, self._between_steps))
         _, inputs, statistics = self._latest
         weight = _floats(layer.weight)
         grid = self._grid(path, layer, weight, statistics.importance)

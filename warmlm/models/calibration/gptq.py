@@ -7,18 +7,21 @@ columns first).
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
+_Number = TypeVar("_Number", bound=np.generic)
 
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.84)  # of a group's range
 _SHRINKAGE = 0.1  # added to the Hessian's diagonal, as a part of it. A few thousand tokens give noisy correlations
 _FLOOR = 1e-3  # likewise, as a part of the diagonal's mean, for the channels that the text never used
-_BLOCK = 128  # columns whose corrections are one matrix product
+_BLOCK = 256  # columns whose corrections, or whose part of a factorisation, are one matrix product
+_INNER_BLOCK = 16  # likewise, for the corrections within a block
+_TRANSPOSED_ROWS = 64  # moved at once, which stay in the CPU's cache
 _SEARCH_VALUES = 2**17  # searched at once, which stay in the CPU's cache
 
 
@@ -40,7 +43,8 @@ class Grid:
     top: int  # the largest code
 
     def values(self, codes: Codes) -> Floats:
-        grouped = codes.reshape(*self.scales.shape, -1) * self.scales[..., None] + self.biases[..., None]
+        grouped = codes.reshape(*self.scales.shape, -1) * self.scales[..., None]
+        grouped += self.biases[..., None]
         return grouped.reshape(codes.shape)
 
     def nearest(self, weight: Floats) -> Codes:
@@ -49,7 +53,7 @@ class Grid:
         return codes.astype(np.uint8).reshape(weight.shape)
 
 
-def statistics_of(inputs: Floats) -> Statistics:
+def statistics_of(inputs: Floats, between_blocks: Callable[[], object]) -> Statistics:
     """`inputs` has one row for each token."""
     importance = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
     importance += _FLOOR * importance.mean() + np.finfo(np.float32).tiny
@@ -57,13 +61,38 @@ def statistics_of(inputs: Floats) -> Statistics:
     # The Cholesky factor of the reversed Hessian gives the feedback with no inverse. A unit diagonal keeps it exact.
     backwards = order[::-1]
     spread = np.sqrt(importance[backwards])
-    scaled = inputs[:, backwards] / (spread * np.float32(np.sqrt(len(inputs))))
-    hessian = scaled.T @ scaled
-    np.fill_diagonal(hessian, 1 + _SHRINKAGE)
-    factor = np.array(mx.linalg.cholesky(mx.array(hessian), stream=mx.Device(mx.cpu)))
-    factor *= spread[:, None]
-    factor /= factor.diagonal().copy()
-    return Statistics(importance, order, np.ascontiguousarray(factor[::-1, ::-1].T))
+    scaled = _transposed(inputs)[backwards]
+    scaled /= spread[:, None] * np.float32(np.sqrt(len(inputs)))
+    factor = _hessian_factor(scaled, between_blocks)
+    factor *= spread
+    factor /= factor.diagonal().copy()[:, None]
+    return Statistics(importance, order, np.ascontiguousarray(factor[::-1, ::-1]))
+
+
+def _hessian_factor(channels: Floats, between_blocks: Callable[[], object]) -> Floats:
+    """Return the upper Cholesky factor of the channels' Hessian, whose diagonal is 1 plus the shrinkage.
+
+    It goes a block of rows at a time, so that nearly all the work is numpy's matrix products in f32. numpy's own
+    factorisation works in f64, and MLX's is a hundred times slower on Linux.
+    """
+    factor = np.zeros((len(channels), len(channels)), np.float32)
+    for start in range(0, len(channels), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        rows = channels[block] @ channels[start:].T
+        np.fill_diagonal(rows, 1 + _SHRINKAGE)
+        rows -= factor[:start, block].T @ factor[:start, start:]
+        corner = np.linalg.cholesky(rows[:, : len(rows)])
+        factor[block, start:] = np.linalg.inv(corner) @ rows
+        between_blocks()
+    return factor
+
+
+def _transposed(matrix: NDArray[_Number]) -> NDArray[_Number]:
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for start in range(0, len(matrix), _TRANSPOSED_ROWS):
+        rows = slice(start, start + _TRANSPOSED_ROWS)
+        result[:, rows] = matrix[rows].T
+    return result
 
 
 def search_grid(
@@ -89,20 +118,24 @@ def round_with_feedback(
     group_of = order // (weight.shape[1] // grid.scales.shape[1])
     scales = np.ascontiguousarray(grid.scales.T)
     biases = np.ascontiguousarray(grid.biases.T)
-    errors = weight.T[order]  # each column holds its weights until it is rounded, and then its error
+    errors = _transposed(weight)[order]  # each column holds its weights until it is rounded, and then its error
     codes = np.empty(errors.shape, np.uint8)
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
         targets = errors[block] + feedback[block, :start] @ errors[:start]
         for column, target in enumerate(targets, start):
-            target += feedback[column, start:column] @ errors[start:column]
+            recent = column - column % _INNER_BLOCK
+            if column == recent:
+                inner = slice(column, column + _INNER_BLOCK)
+                targets[column - start :][:_INNER_BLOCK] += feedback[inner, start:column] @ errors[start:column]
+            target += feedback[column, recent:column] @ errors[recent:column]
             scale = scales[group_of[column]]
             bias = biases[group_of[column]]
             chosen = _codes(target, scale, bias, grid.top)
             codes[order[column]] = chosen
             errors[column] -= chosen * scale + bias
         between_blocks()
-    return np.ascontiguousarray(codes.T)
+    return _transposed(codes)
 
 
 def _search(groups: Floats, emphasis: Floats, top: int) -> tuple[Floats, Floats]:
