@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from warmlm.chat.messages import Message, Tool, ToolCall
-from warmlm.chat.prompt import Prompter
+from warmlm.chat.prompter import Prompter
 from warmlm.chat.template import Template
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError

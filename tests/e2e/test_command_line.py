@@ -135,3 +135,13 @@ def test_bench(tiny):
     lines = warmlm("bench", tiny()).stdout.splitlines()[1:]
     assert [line[:18].strip() for line in lines] == ["prefill", "decode", "warm first token", "memory bandwidth"]
     assert all(float(line[18:].split()[0]) > 0 for line in lines[:3])
+
+
+def test_the_port_can_open_before_any_other_library_is_imported():
+    program = """
+import sys
+before = set(sys.modules)
+import warmlm.commands.serve, warmlm.server
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["warmlm"]

@@ -4,7 +4,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from warmlm.chat.messages import Conversation, Message
-from warmlm.chat.prompt import Prompter
+from warmlm.chat.prompter import Prompter
 from warmlm.chat.template import Template
 from warmlm.chat.vocabulary import Vocabulary
 

@@ -172,7 +172,7 @@ def write_tokenizer(folder, template=CHATML, special=()):
 
 
 def prompter_for(folder, context=100_000):
-    from warmlm.chat.prompt import Prompter
+    from warmlm.chat.prompter import Prompter
     from warmlm.models.locate import open_checkpoint
     from warmlm.models.tokenizer import load_tokenizer
     from warmlm.settings import Settings

@@ -6,9 +6,6 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from llguidance import LLTokenizer
-from tokenizers import Tokenizer, decoders, models
-
 from warmlm import machine
 from warmlm.errors import ContextOverflow, RequestError
 
@@ -115,6 +112,9 @@ def _token_bytes(tokenizer: Any, added: Mapping[str, int]) -> list[bytes]:
         if _REPLACEMENT in text and _REPLACEMENT not in piece:
             partial_characters.append(piece)
     if partial_characters:
+        from llguidance import LLTokenizer
+        from tokenizers import Tokenizer, decoders, models
+
         # A decoder only gives text, so llguidance reads the tokens that are not whole characters.
         small = Tokenizer(models.BPE({piece: index for index, piece in enumerate(partial_characters)}, []))
         small.decoder = tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else decoders.ByteLevel()

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from warmlm.chat.prompt import Prompt, Prompter
+from warmlm.chat.prompt import Prompt
 from warmlm.errors import RequestError
 from warmlm.inference.events import Sink
 from warmlm.inference.problem import Problem
@@ -13,6 +13,7 @@ from warmlm.inference.request import GenerateRequest, Request, Sampling
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
+    from warmlm.chat.prompter import Prompter
     from warmlm.inference.instance import ModelInstance
     from warmlm.inference.job import Job
     from warmlm.inference.sampling.grammar import Grammars
@@ -28,7 +29,7 @@ class ServedModel:
     name: str
     instance: "ModelInstance[Any]"
     capabilities: tuple[str, ...]  # as /v1/models lists them
-    prompter: Prompter
+    prompter: "Prompter"
     grammars: "Grammars"
     token_count: int  # ids below this are valid
     truncate: bool  # whether input that is too long is cut, where a request does not say

@@ -14,7 +14,6 @@ from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.infill import infill_prompt
 from warmlm.api.parse.options import MAX_MESSAGES, read_request
 from warmlm.chat.messages import IMAGE, Conversation, Image, Json, JsonObject, Message
-from warmlm.chat.schema import blaming, json_rule
 from warmlm.chat.vocabulary import well_formed
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.served import ServedModel
@@ -103,6 +102,8 @@ def _text_request(fields: Fields, options: Fields, served: ServedModel) -> Gener
         prompt = infill_prompt(served.prompter, text, fields.required_string("suffix"), truncate=truncate)
     schema = read_format(fields)
     if schema is not None:
+        from warmlm.chat.schema import blaming, json_rule
+
         with blaming("the schema in format", "format"):
             prompt = replace(prompt, grammar=f"start: {json_rule(schema)}")
     constraint = served.grammars.compile(Conversation((), schema=schema), prompt, "format")

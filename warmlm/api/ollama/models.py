@@ -5,7 +5,6 @@ from weakref import WeakKeyDictionary
 
 from warmlm.api.ollama.exchange import timestamp
 from warmlm.chat.messages import Json, JsonObject
-from warmlm.chat.prompt import Prompter
 from warmlm.inference.entry import Entry
 from warmlm.models.checkpoint import files_digest
 from warmlm.models.kinds import Kind
@@ -113,6 +112,7 @@ def _context(entry: Entry) -> int:
 def _abilities(entry: Entry) -> JsonObject:
     if entry.kind in (Kind.EMBEDDER, Kind.RERANKER):
         return {"template": "", "capabilities": ["embedding" if entry.kind is Kind.EMBEDDER else "rerank"]}
+    from warmlm.chat.prompter import Prompter
     from warmlm.models.tokenizer import load_tokenizer
     from warmlm.models.vision.support import why_no_images
 

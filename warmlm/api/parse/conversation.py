@@ -6,7 +6,6 @@ from dataclasses import replace
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_request, suggesting_truncation
 from warmlm.chat.messages import Conversation, Json, JsonObject, Message, join_parts
-from warmlm.chat.schema import blaming
 from warmlm.errors import ContextOverflow
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.served import ServedModel
@@ -56,6 +55,8 @@ def chat_request(
     fields: Fields, served: ServedModel, conversation: Conversation, schema_param: str, stop_name: str = "stop"
 ) -> GenerateRequest:
     """Render a conversation and compile its grammar. `schema_param` names the output format in errors."""
+    from warmlm.chat.schema import blaming
+
     request = read_request(fields, served, stop_name)  # first, since these checks are quick and the rest is not
     with suggesting_truncation(conversation.truncate), blaming(f"the schema in {schema_param}", schema_param):
         prompt = served.prompter.chat(conversation)

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from warmlm.chat.prompt import Prompt, Prompter
+from warmlm.chat.prompt import Prompt
 from warmlm.errors import ContextOverflow
+
+if TYPE_CHECKING:
+    from warmlm.chat.prompter import Prompter
 
 _CHARACTERS_A_TOKEN = 4  # about what code has
 _REPLY_SHARE = 8  # A prompt that is cut leaves this fraction of the context for the reply.
 
 
 def infill_prompt(
-    prompter: Prompter, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = (), *, truncate: bool
+    prompter: "Prompter", prefix: str, suffix: str, files: Sequence[tuple[str, str]] = (), *, truncate: bool
 ) -> Prompt:
     """Make the prompt. To fit, it loses the other files, and then the text that is farthest from the cursor."""
     try:
@@ -24,7 +28,7 @@ def infill_prompt(
         return replace(shorter, dropped_tokens=overflow.tokens - len(shorter.tokens))
 
 
-def _near_cursor(prompter: Prompter, prefix: str, suffix: str) -> Prompt | None:
+def _near_cursor(prompter: "Prompter", prefix: str, suffix: str) -> Prompt | None:
     longest = prompter.maximum - prompter.maximum // _REPLY_SHARE
     step = prompter.maximum * _CHARACTERS_A_TOKEN // 2
     while step:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Generic
 
-from warmlm.chat.prompt import Prompter
+from warmlm.chat.prompter import Prompter
 from warmlm.errors import StartupError
 from warmlm.inference.budget import MemoryAccount
 from warmlm.inference.engines.base import Engine, EngineContext
