@@ -37,7 +37,7 @@ void check_attention(int size, Float type) {
   }
 }
 
-// Many queries take another kernel than one does. The last part of each key is apart, if it has one.
+// Many queries may take another kernel than one does. A key may have its last part apart.
 void check_prefill_attention(int count, int size, int end_size, Float type, Scoring scoring) {
   const int keys = 2 * kPrefillKeyBlock + count + 3;
   const int query_size = size + end_size;

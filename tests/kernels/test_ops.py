@@ -38,6 +38,23 @@ def test_attention(tier, size, heads, shared, queries, keys, mask):
     close(overrides_for(tier)[hooks.ATTENTION](q, k, v, **options), theirs)
 
 
+@pytest.mark.parametrize(("size", "queries", "keys"), [(8, 16, 16), (64, 101, 133), (72, 49, 60), (576, 20, 70)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_variants_of_a_tier_attend_with_the_same_bits(tier, size, queries, keys, causal):
+    q = mx.random.normal((1, 4, queries, size))
+    k, v = mx.random.normal((2, 1, 2, keys, size)).astype(mx.float16)
+    arguments = (q, k, v, size**-0.5, causal, None, mx.random.normal((4,)), False)
+    ours = tier.attend(*arguments)
+    close(ours.swapaxes(1, 2), stock_attention(q, k, v, size**-0.5, "causal" if causal else None, arguments[6]))
+    for variant in native().variants():
+        assert variant.name != tier.name or mx.array_equal(variant.attend(*arguments), ours)
+
+
+def stock_attention(q, k, v, scale, mask, sinks):
+    k, v = (each.astype(mx.float32) for each in (k, v))
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, sinks=sinks)
+
+
 @pytest.mark.parametrize(("size", "keys"), [(64, 256), (72, 301), (6, 400)])
 def test_attention_in_bf16_is_close(tier, size, keys):
     q, k, v = (mx.random.normal((1, length, 2, size)).swapaxes(1, 2) for length in (20, keys, keys))

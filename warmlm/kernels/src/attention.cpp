@@ -16,7 +16,7 @@ constexpr int kFewestPrefillQueries = 16;  // with fewer, too many lanes would b
 bool suits_prefill_kernel(const Tier& tier, const KeysAndValues& kv, std::span<Query> queries) {
   if (!tier.attend_in_prefill || queries.size() < kFewestPrefillQueries) return false;
   if (queries[0].allowed || queries[0].score_bias) return false;
-  const int lanes = tier.sum_lanes;
+  const int lanes = kNarrowLanes;
   if (kv.keys.size % lanes || kv.key_ends.size % lanes || kv.values.size % lanes) return false;
   const int widest = std::max(kv.keys.size + kv.key_ends.size, kv.values.size);
   return widest + tier.lanes <= kPrefillRowStride;
@@ -27,11 +27,11 @@ int last_key(const AttentionJob& job) {
 }
 
 void attend_in_prefill(const Tier& tier, AttentionJob job, Scratch& scratch) {
-  const size_t each_query = job.kv.keys.size + job.kv.key_ends.size + job.kv.values.size +
-                            last_key(job) + kScorePadding;
+  const size_t each_query =
+      job.kv.keys.size + job.kv.key_ends.size + job.kv.values.size + last_key(job) + kScorePadding;
   const size_t block = kPrefillKeyBlock * kPrefillRowStride;
   job.scores = scratch.get<float>(block + each_query * kPrefillVectors * tier.lanes);
-  tier.attend_in_prefill(job, tier.sum_lanes);
+  tier.attend_in_prefill(job);
 }
 
 void attend_exactly(const Tier& tier, AttentionJob job, Scratch& scratch) {

@@ -41,7 +41,8 @@ struct Scoring {
 constexpr int kScorePadding = 32;
 constexpr int kBf16KeyBlock = 128;
 
-// The sizes of tier/attention_prefill.h. A row fits a latent key, in an odd number of cache lines.
+// The sizes of tier/wide_attention.cpp. A row fits a latent key, in an odd number of cache lines.
+constexpr int kNarrowLanes = 8;     // which must divide the size of each vector
 constexpr int kPrefillVectors = 3;  // of queries, in a job
 constexpr int kPrefillKeyBlock = 32;
 constexpr int kPrefillRowStride = 592;
@@ -114,12 +115,9 @@ constexpr int kMaxStateVectors = 4;
 
 struct RowKernels {
   int lanes;
-  int sum_lanes;  // that `attend` spreads a sum over
   const NamedFunction* elementwise;  // ends with a null name
   void (*attend)(const AttentionJob&);
-  // These two may be null, and `scores` is their working memory.
-  void (*attend_in_prefill)(const AttentionJob&, int sum_lanes);
-  void (*attend_in_bf16)(const AttentionJob&);
+  void (*attend_in_bf16)(const AttentionJob&);  // may be null; `scores` is its working memory
   void (*convolve)(const ConvolutionJob&);
   void (*attend_linearly)(const LinearAttentionJob&);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);

@@ -32,6 +32,7 @@ std::vector<const Tier*> supported_tiers() {
 extern const RowKernels avx2_rows, avx512_rows;
 extern const MatmulKernels avx2_matmul, avx2_vnni_matmul, avx2_wide_matmul, avx512_matmul;
 extern const Kernel avx512_bf16_dot;
+void avx2_wide_attention(const AttentionJob& job);
 
 // Not every compiler's `__builtin_cpu_supports` knows this extension.
 static bool has_avx_vnni() {
@@ -40,20 +41,20 @@ static bool has_avx_vnni() {
 }
 
 // AVX2's bits from AVX-512's registers: these kernels add across lanes in AVX2's order, or never.
-static RowKernels avx2_wide_rows() {
-  RowKernels rows = avx2_rows;
-  rows.lanes = avx512_rows.lanes;
-  rows.elementwise = avx512_rows.elementwise;
-  rows.attend_in_prefill = avx512_rows.attend_in_prefill;
-  rows.convolve = avx512_rows.convolve;
-  rows.attend_linearly = avx512_rows.attend_linearly;
-  return rows;
+static Tier widened_avx2() {
+  Tier tier = {avx2_rows, &avx2_wide_matmul, "avx2", "avx2_wide"};
+  tier.lanes = avx512_rows.lanes;
+  tier.elementwise = avx512_rows.elementwise;
+  tier.convolve = avx512_rows.convolve;
+  tier.attend_linearly = avx512_rows.attend_linearly;
+  tier.attend_in_prefill = avx2_wide_attention;
+  return tier;
 }
 
 std::vector<const Tier*> supported_tiers() {
   static const Tier avx2 = {avx2_rows, &avx2_matmul, "avx2", "avx2_fma"};
   static const Tier avx2_vnni = {avx2_rows, &avx2_vnni_matmul, "avx2", "avx2_vnni"};
-  static const Tier avx2_wide = {avx2_wide_rows(), &avx2_wide_matmul, "avx2", "avx2_wide"};
+  static const Tier avx2_wide = widened_avx2();
   static const Tier avx512 = {avx512_rows, &avx512_matmul, "avx512", "avx512_vnni"};
   static const Tier avx512_bf16 = {avx512_rows,   &avx512_matmul,   "avx512",
                                    "avx512_bf16", &avx512_bf16_dot, true};

@@ -22,6 +22,8 @@ struct Tier : RowKernels {
   const char* variant;
   const Kernel* bf16_dot = nullptr;  // a quicker kernel for bf16 weights, which rounds activations
   bool has_bf16_attention = false;   // whether it can run `Scoring::in_bf16`
+  // A quicker kernel for many queries, with the same bits. `scores` is its working memory.
+  void (*attend_in_prefill)(const AttentionJob&) = nullptr;
 };
 
 // Returns the tiers that this CPU can run, the fastest first.

@@ -55,12 +55,18 @@ class WidenedPanel {
   explicit WidenedPanel(const uint8_t* steps) : step_((const Step*)steps) {}
 
   void advance() { ++step_; }
-  I32 operand(int quad, int vector) const { return step_->operands[quad][vector]; }
+  I32 operand(int quad, int vector) const {
+    const I32* codes = &step_->operands[quad][vector];
+    if constexpr (kPrefetchesToL1) __builtin_prefetch(codes + kOperandsAhead);
+    return *codes;
+  }
   Scaling centred(int, int vector) const {
     return {step_->scalings[0][vector], step_->scalings[HasBias][vector]};
   }
 
  private:
+  static constexpr int kOperandsAhead = 16;
+
   const Step* step_;
 };
 

@@ -1,7 +1,6 @@
 // The table of attention and row kernels. Compiled once for each vector layer.
 #include "attention.h"
 #include "attention_bf16.h"
-#include "attention_prefill.h"
 #include "elementwise.h"
 #include "recurrence.h"
 #include "rowwise.h"
@@ -10,10 +9,8 @@ namespace warmlm {
 
 extern const RowKernels WARMLM_TABLE = {
     .lanes = kLanes,
-    .sum_lanes = kLanes,
     .elementwise = kElementwise,
     .attend = attend,
-    .attend_in_prefill = attend_in_prefill,
     .attend_in_bf16 = attend_in_bf16,
     .convolve = convolve,
     .attend_linearly = attend_linearly,

@@ -22,7 +22,9 @@ class Prefetcher {
         stride_(stride) {}
 
   void step() {
-    for (goal_ += pace_; next_ < goal_; next_ += stride_) __builtin_prefetch(next_, 0, 2);
+    for (goal_ += pace_; next_ < goal_; next_ += stride_) {
+      __builtin_prefetch(next_, 0, kPrefetchesToL1 ? 3 : 2);
+    }
   }
 
  private:

@@ -1,33 +1,36 @@
-// Attention for many queries that share a head, with a query in each lane.
+// Attention for many queries that share a head, on AVX-512, with the bits that AVX2 gives.
 //
-// Both products are then plain multiplies and adds, with no shuffles, and a key or a value is
-// converted to f32 once for all the queries. The bits are those of attention.h, since a token's
-// result must not depend on its batch. That kernel spreads a sum over the lanes of a vector and
-// then adds up the lanes. This one computes the same partial sums one after another.
-#pragma once
-
+// The kernel of attention.h spreads a sum over AVX2's eight lanes, and then adds up the lanes. This
+// one has a query in each lane, and computes the same eight partial sums one after another.
 #include "attention.h"
 
 namespace {
 
-#ifdef __aarch64__
-
-constexpr auto attend_in_prefill = nullptr;  // its speed on Arm is not known
-
-#else
-
 // The sums of a tile stay in registers: these many keys, or elements of a value, for each query.
-constexpr int kTileColumns = kLanes == 8 ? 4 : 8;
-// `store_sums` adds each four lanes in this order, in pairs, and then pairs of pairs.
-constexpr int kLaneOrder[4] = {0, 2, 1, 3};
-constexpr int kMostSumLevels = 4;  // for 16 lanes
+constexpr int kTileColumns = 8;
+// AVX2's `store_sums` adds its lanes in this order: in pairs, and then in pairs of pairs.
+constexpr int kSumOrder[kNarrowLanes] = {0, 2, 1, 3, 4, 6, 5, 7};
+constexpr int kSumLevels = 3;
+
+// Interleaving the two halves of a square four times transposes it.
+inline void transpose(F32 (&rows)[kLanes]) {
+  constexpr I32 kLow = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  constexpr int kHalf = kLanes / 2;
+  WARMLM_UNROLL for (int round = 0; round < 4; ++round) {
+    F32 mixed[kLanes];
+    WARMLM_UNROLL for (int i = 0; i < kHalf; ++i) {
+      mixed[2 * i] = _mm512_permutex2var_ps(rows[i], __m512i(kLow), rows[i + kHalf]);
+      mixed[2 * i + 1] = _mm512_permutex2var_ps(rows[i], __m512i(kLow + kHalf), rows[i + kHalf]);
+    }
+    WARMLM_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
 
 template <int Vectors>
 class PrefillAttention {
  public:
-  PrefillAttention(const AttentionJob& job, int sum_lanes)
+  explicit PrefillAttention(const AttentionJob& job)
       : job_(job),
-        sum_lanes_(sum_lanes),
         query_size_(job.kv.keys.size + job.kv.key_ends.size),
         keys_(keys_seen(job.queries, job.count)),
         floats_(job.scores),
@@ -52,27 +55,45 @@ class PrefillAttention {
   using Lanes = F32[Vectors];  // one number for each query
   using Tile = Lanes[kTileColumns];
 
-  // Puts the queries' elements in the order in which the partial sums take them.
+  // A lane with no query of its own repeats the last one.
+  const Query& query_in(int v, int lane) const {
+    return job_.queries[least(v * kLanes + lane, job_.count - 1)];
+  }
+
   void read_queries() {
-    const int steps = query_size_ / sum_lanes_;
-    __builtin_memset(queries_, 0, query_size_ * sizeof(Lanes));
-    for (int index = 0; index < job_.count; ++index) {
-      const Query& query = job_.queries[index];
-      firsts_[index / kLanes][index % kLanes] = query.first;
-      ends_[index / kLanes][index % kLanes] = query.end;
-      largest_[index / kLanes][index % kLanes] = query.sink > -3e38f ? query.sink : -3e38f;
-      for (int lane = 0; lane < sum_lanes_; ++lane) {
-        for (int step = 0; step < steps; ++step) {
-          ((float*)queries_[lane * steps + step])[index] = query.query[step * sum_lanes_ + lane];
+    for (int v = 0; v < Vectors; ++v) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const Query& query = query_in(v, lane);
+        prefetch(query.query, query_size_);
+        firsts_[v][lane] = query.first;
+        ends_[v][lane] = query.end;
+        sinks_[v][lane] = query.sink;
+      }
+      largest_[v] = max(splat(-3e38f), sinks_[v]);  // finite, for a query that sees nothing
+      for (int start = 0; start < query_size_; start += kLanes) {
+        F32 square[kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) {
+          square[lane] = load(query_in(v, lane).query + start, query_size_ - start);
+        }
+        transpose(square);
+        for (int d = 0; d < least(kLanes, query_size_ - start); ++d) {
+          queries_[start + d][v] = square[d];
         }
       }
     }
   }
 
   void write_outputs() const {
-    for (int index = 0; index < job_.count; ++index) {
-      float* output = job_.queries[index].output;
-      for (int d = 0; d < job_.kv.values.size; ++d) output[d] = ((const float*)outputs_[d])[index];
+    const int size = job_.kv.values.size;
+    for (int v = 0; v < Vectors; ++v) {
+      for (int start = 0; start < size; start += kLanes) {
+        F32 square[kLanes];
+        for (int d = 0; d < kLanes; ++d) square[d] = outputs_[least(start + d, size - 1)][v];
+        transpose(square);
+        for (int lane = 0; lane < kLanes; ++lane) {
+          store(query_in(v, lane).output + start, square[lane], size - start);
+        }
+      }
     }
   }
 
@@ -90,9 +111,9 @@ class PrefillAttention {
   }
 
   // Adds `steps` products of each query's number with each column's.
-  template <int ColumnStride>
+  template <int QueryStep, int ColumnStep, int ColumnStride>
   [[gnu::always_inline]] static void add_products(const Lanes* by_query, const float* columns,
-                                                  int step_stride, int steps, Tile& sums) {
+                                                  int steps, Tile& sums) {
     do {
       WARMLM_UNROLL for (int c = 0; c < kTileColumns; ++c) {
         const F32 column = splat(columns[c * ColumnStride]);
@@ -100,8 +121,8 @@ class PrefillAttention {
           sums[c][v] = fma((*by_query)[v], column, sums[c][v]);
         }
       }
-      ++by_query;
-      columns += step_stride;
+      by_query += QueryStep;
+      columns += ColumnStep;
     } while (--steps);
   }
 
@@ -114,18 +135,18 @@ class PrefillAttention {
 
   // Computes the dot products of all the queries with a tile of keys.
   [[gnu::noinline]] void dot_tile(const float* keys, Lanes* dots) const {
-    const int steps = query_size_ / sum_lanes_;
-    Tile waiting[kMostSumLevels];  // at each level of the tree, the first sum of a pair
-    for (int index = 0; index < sum_lanes_; ++index) {
-      const int lane = index / 4 * 4 + kLaneOrder[index % 4];
+    const int steps = query_size_ / kNarrowLanes;
+    Tile waiting[kSumLevels];  // at each level of the tree, the first sum of a pair
+    for (int index = 0; index < kNarrowLanes; ++index) {
+      const int lane = kSumOrder[index];
       Tile sums = {};
-      add_products<kPrefillRowStride>(queries_ + lane * steps, keys + lane, sum_lanes_, steps,
-                                      sums);
+      add_products<kNarrowLanes, kNarrowLanes, kPrefillRowStride>(queries_ + lane, keys + lane,
+                                                                  steps, sums);
       int level = 0;
       for (; index >> level & 1; ++level) {
         for_each_sum([&](int c, int v) { sums[c][v] += waiting[level][c][v]; });
       }
-      Lanes* out = index + 1 < sum_lanes_ ? waiting[level] : dots;
+      Lanes* out = index + 1 < kNarrowLanes ? waiting[level] : dots;
       for_each_sum([&](int c, int v) { out[c][v] = sums[c][v]; });
     }
   }
@@ -159,24 +180,27 @@ class PrefillAttention {
 
   // Turns the scores into weights, and finds what each query's must be scaled by to sum to one.
   void exponentiate() {
-    const int last_lane = sum_lanes_ - 1;
-    Lanes sums[kLanes] = {};
-    for (int key = keys_.first; key < keys_.end; ++key) {
-      Lanes& scores = scores_[key - keys_.first];
-      WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) {
-        scores[v] = exp(scores[v] - largest_[v]);
-        sums[key & last_lane][v] += scores[v];
+    for (int v = 0; v < Vectors; ++v) {
+      const F32 shift = largest_[v];
+      F32 sums[kNarrowLanes] = {};
+      Lanes* scores = scores_;
+      for (int key = keys_.first, end = keys_.end; key < end; ++key, ++scores) {
+        F32& score = (*scores)[v];
+        score = exp(score - shift);
+        sums[unsigned(key) % kNarrowLanes] += score;
       }
-    }
-    for (int index = 0; index < job_.count; ++index) {
-      const Query& query = job_.queries[index];
-      F32 own = {};  // a query counts lanes from its own first key
-      for (int lane = 0; lane < sum_lanes_; ++lane) {
-        own[lane] = ((const float*)sums[(query.first + lane) & last_lane])[index];
+      // A query counts lanes from its own first key, so there are eight ways to add them up.
+      F32 total = {};
+      for (int first = 0; first < kNarrowLanes; ++first) {
+        auto pair = [&](int index) {
+          return sums[(first + kSumOrder[index]) % kNarrowLanes] +
+                 sums[(first + kSumOrder[index + 1]) % kNarrowLanes];
+        };
+        const F32 all = (pair(0) + pair(2)) + (pair(4) + pair(6));
+        total = firsts_[v] % kNarrowLanes == first ? all : total;
       }
-      const float shift = ((const float*)largest_)[index];
-      const float total = sum_of(own) + exp(splat(query.sink - shift))[0];
-      ((float*)inverses_)[index] = total == 0 ? 0 : 1 / total;
+      total += exp(sinks_[v] - shift);
+      inverses_[v] = total == 0 ? total : splat(1) / total;
     }
   }
 
@@ -184,7 +208,7 @@ class PrefillAttention {
                                            Lanes* outputs) {
     Tile sums;
     for_each_sum([&](int c, int v) { sums[c][v] = outputs[c][v]; });
-    add_products<1>(weights, values, kPrefillRowStride, count, sums);
+    add_products<1, kPrefillRowStride, 1>(weights, values, count, sums);
     for_each_sum([&](int c, int v) { outputs[c][v] = sums[c][v]; });
   }
 
@@ -202,26 +226,27 @@ class PrefillAttention {
   }
 
   const AttentionJob& job_;
-  const int sum_lanes_;
   const int query_size_;
   const Range keys_;
   float* const floats_;   // a block of keys or of values, a row for each
   Lanes* const queries_;  // by element
   Lanes* const outputs_;  // by element
   Lanes* const scores_;   // by key
-  // A lane with no query sees no key.
-  I32 firsts_[Vectors] = {};
-  I32 ends_[Vectors] = {};
-  Lanes largest_ = {};
-  Lanes inverses_ = {};
+  I32 firsts_[Vectors];
+  I32 ends_[Vectors];
+  Lanes sinks_;
+  Lanes largest_;
+  Lanes inverses_;
 };
 
-void attend_in_prefill(const AttentionJob& job, int sum_lanes) {
+}  // namespace
+
+namespace warmlm {
+
+void WARMLM_TABLE(const AttentionJob& job) {
   with_count<kPrefillVectors>((job.count + kLanes - 1) / kLanes, [&](auto vectors) {
-    PrefillAttention<decltype(vectors)::value>(job, sum_lanes).run();
+    PrefillAttention<decltype(vectors)::value>(job).run();
   });
 }
 
-#endif
-
-}  // namespace
+}  // namespace warmlm
