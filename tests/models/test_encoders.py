@@ -31,10 +31,10 @@ def opened(folder, recipe_class):
     return checkpoint, recipe_class(checkpoint, vocabulary, checkpoint.config.context_length())
 
 
-def hidden_states(model, inputs, type_ids=None):
+def hidden_states(model, inputs):
     positions = np.concatenate([np.arange(len(each)) for each in inputs])
     with hooks.building(mx.cpu, {}):
-        return model(np.concatenate(inputs), positions, attend_to_all, type_ids)
+        return model(np.concatenate(inputs), positions, attend_to_all)
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,10 @@ def test_scores_are_those_of_sentence_transformers(tmp_path, write, variant, exp
     scores = []
     for pair in PAIRS:
         tokens = recipe.tokens_of(*pair, "documents", truncate=True)
-        hidden = hidden_states(model, [tokens], np.array(recipe.type_ids(tokens)))
-        scores.append(recipe.score_of(np.array(model.score(hidden, [len(tokens)]))[0]))
+        type_ids = np.array(recipe.type_ids(tokens))
+        with hooks.building(mx.cpu, {}):
+            logits = model.score(np.array(tokens), np.arange(len(tokens)), attend_to_all, type_ids)
+        scores.append(recipe.score_of(np.array(logits)[0]))
     assert checkpoint.kind is Kind.RERANKER and scores == pytest.approx(expected, abs=1e-4)
 
 

@@ -17,7 +17,7 @@ from warmlm.inference.request import EmbedRequest, ScoreRequest
 from warmlm.inference.runners.encoder import Sliced, Slicer
 from warmlm.kernels.backend import Backend
 from warmlm.models.embedding import EmbeddingRecipe, Floats
-from warmlm.models.families.layers import Ints, attend_to_all
+from warmlm.models.families.layers import Attend, Ints, attend_to_all
 from warmlm.models.rerank import RerankRecipe
 
 log = logging.getLogger("warmlm")
@@ -107,24 +107,24 @@ class EncoderEngine(Engine, Generic[RequestT]):
     def _events(self, batch: list[_Input[RequestT]], output: Floats) -> list[Event]:
         """Return each input's result."""
 
-    def _hidden_states(self, inputs: list[list[int]], type_ids: Ints | None = None) -> mx.array:
-        """Build a pass over the inputs laid end to end, in which each attends only to itself."""
-        groups = [(len(list(same)), length) for length, same in groupby(map(len, inputs))]
 
-        def attend(layer: int, *parts: mx.array) -> mx.array:
-            by_token = [part.swapaxes(1, 2)[0] for part in parts]
-            outputs = []
-            start = 0
-            for count, length in groups:  # neighbours of one length are a batch
-                end = start + count * length
-                batched = (mx.unflatten(part[start:end], 0, (count, length)).swapaxes(1, 2) for part in by_token)
-                outputs.append(attend_to_all(layer, *batched).swapaxes(1, 2).flatten(0, 1))
-                start = end
-            return mx.concatenate(outputs)[None].swapaxes(1, 2)
+def _end_to_end(inputs: list[list[int]]) -> tuple[Ints, Ints, Attend]:
+    """Return the tokens and positions of the inputs laid end to end, and an attention that keeps each to itself."""
+    groups = [(len(list(same)), length) for length, same in groupby(map(len, inputs))]
 
-        positions = np.concatenate([np.arange(len(tokens), dtype=np.int32) for tokens in inputs])
-        hidden: mx.array = self._model(np.concatenate(inputs, dtype=np.int32), positions, attend, type_ids)
-        return hidden
+    def attend(layer: int, *parts: mx.array) -> mx.array:
+        by_token = [part.swapaxes(1, 2)[0] for part in parts]
+        outputs = []
+        start = 0
+        for count, length in groups:  # neighbours of one length are a batch
+            end = start + count * length
+            batched = (mx.unflatten(part[start:end], 0, (count, length)).swapaxes(1, 2) for part in by_token)
+            outputs.append(attend_to_all(layer, *batched).swapaxes(1, 2).flatten(0, 1))
+            start = end
+        return mx.concatenate(outputs)[None].swapaxes(1, 2)
+
+    positions = np.concatenate([np.arange(len(tokens), dtype=np.int32) for tokens in inputs])
+    return np.concatenate(inputs, dtype=np.int32), positions, attend
 
 
 class EmbeddingEngine(EncoderEngine[EmbedRequest]):
@@ -135,7 +135,8 @@ class EmbeddingEngine(EncoderEngine[EmbedRequest]):
         super().__init__(model, backend, context, sample=[0, 1])
 
     def _forward(self, inputs: list[list[int]]) -> mx.array:
-        return self._hidden_states(inputs).astype(mx.float32)
+        hidden: mx.array = self._model(*_end_to_end(inputs))
+        return hidden.astype(mx.float32)
 
     def _events(self, batch: list[_Input[EmbedRequest]], output: Floats) -> list[Event]:
         ends = list(accumulate(len(each.tokens) for each in batch))
@@ -154,7 +155,7 @@ class RerankEngine(EncoderEngine[ScoreRequest]):
 
     def _forward(self, inputs: list[list[int]]) -> mx.array:
         type_ids = np.concatenate([self._recipe.type_ids(tokens) for tokens in inputs], dtype=np.int32)
-        logits: mx.array = self._model.score(self._hidden_states(inputs, type_ids), list(map(len, inputs)))
+        logits: mx.array = self._model.score(*_end_to_end(inputs), type_ids)
         return logits.astype(mx.float32)
 
     def _events(self, batch: list[_Input[ScoreRequest]], output: Floats) -> list[Event]:

@@ -9,6 +9,8 @@
 namespace warmlm {
 namespace {
 
+constexpr int kQueriesWorthACopy = 384;
+
 // An evaluated array's memory, which MLX keeps alive until the queued task has run.
 struct View {
   const uint8_t* data;
@@ -105,6 +107,12 @@ class Attention : public mx::UnaryPrimitive {
  private:
   static void run(const Options& options, std::vector<View>& in, float* out) {
     for (View& view : in) view.make_rows_contiguous();
+    // Many queries read a head's keys and values again and again. If those are spread among the
+    // other heads', they fall into few sets of the CPU's cache, and don't stay there.
+    for (View* view : {&in[1], &in[2]}) {
+      const bool spread = view->strides[2] > view->shape[3];
+      if (spread && in[0].shape[2] >= kQueriesWorthACopy) view->make_contiguous();
+    }
     const View &q = in[0], &k = in[1], &v = in[2];
     const int query_heads = q.shape[1], tokens = q.shape[2], keys = k.shape[2];
     const int sharing = query_heads / k.shape[1];

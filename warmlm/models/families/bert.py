@@ -1,14 +1,14 @@
 """BERT and RoBERTa: as an encoder, a masked language model and a cross-encoder."""
 
 import re
-from collections.abc import Sequence
+from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
 
 from warmlm.models.config import first_position
-from warmlm.models.families.layers import Attend, Config, Ints, join_heads, split_heads
+from warmlm.models.families.layers import Attend, Config, Ints, attend_to_all, join_heads, split_heads
 from warmlm.models.families.layouts import Tensors, renamed
 
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
@@ -52,12 +52,16 @@ class Bert(nn.Module):
 
     def __call__(self, tokens: Ints, positions: Ints, attend: Attend, type_ids: Ints | None = None) -> mx.array:
         """Return the hidden states, as [token, size]."""
-        segments = mx.array([0] if type_ids is None else type_ids)
-        x: mx.array = self.word_embeddings(mx.array(tokens)) + self.token_type_embeddings(segments)
-        x = self.norm(x + self.position_embeddings(mx.array(positions + self._first_position)))
+        x = self._embed(tokens, positions, type_ids)
         for index, layer in enumerate(self.layers):
             x = layer(x, index, attend)
         return x
+
+    def _embed(self, tokens: Ints, positions: Ints, type_ids: Ints | None) -> mx.array:
+        segments = mx.array([0] if type_ids is None else type_ids)
+        x = self.word_embeddings(mx.array(tokens)) + self.token_type_embeddings(segments)
+        normed: mx.array = self.norm(x + self.position_embeddings(mx.array(positions + self._first_position)))
+        return normed
 
     def sanitize(self, weights: Tensors) -> Tensors:
         if "classifier.dense.weight" in weights:  # RoBERTa's head has its own first layer
@@ -89,10 +93,14 @@ class BertCrossEncoder(Bert):
         self.pooler = nn.Linear(self.size, self.size)
         self.classifier = nn.Linear(self.size, 1)
 
-    def score(self, hidden: mx.array, lengths: Sequence[int]) -> mx.array:
-        """Return one row of logits for each of the inputs that have these lengths."""
-        starts = mx.array(np.cumsum([0, *lengths[:-1]], dtype=np.int32))
-        logits: mx.array = self.classifier(mx.tanh(self.pooler(hidden[starts])))
+    def score(self, tokens: Ints, positions: Ints, attend: Attend, type_ids: Ints) -> mx.array:
+        """Return one row of logits for each input."""
+        x = self._embed(tokens, positions, type_ids)
+        *earlier, last = self.layers
+        for index, layer in enumerate(earlier):
+            x = layer(x, index, attend)
+        firsts = last.first_tokens(x, np.flatnonzero(positions == 0).tolist())
+        logits: mx.array = self.classifier(mx.tanh(self.pooler(firsts)))
         return logits
 
 
@@ -115,7 +123,22 @@ class _Layer(nn.Module):
         queries = split_heads(self.query(x), self._heads)
         keys = split_heads(self.key(x), self._heads)
         values = split_heads(self.value(x), self._heads)
-        x = self.attended_norm(x + self.attended(join_heads(attend(index, queries, keys, values))))
+        return self._after_attention(x, attend(index, queries, keys, values))
+
+    def first_tokens(self, x: mx.array, starts: list[int]) -> mx.array:
+        """Return the output for only the first token of each input, which saves most of the layer's work."""
+        firsts = x[mx.array(starts)]
+        queries = split_heads(self.query(firsts), self._heads)
+        keys = split_heads(self.key(x), self._heads)
+        values = split_heads(self.value(x), self._heads)
+        attended = [
+            attend_to_all(0, queries[:, :, row : row + 1], keys[:, :, start:end], values[:, :, start:end])
+            for row, (start, end) in enumerate(pairwise([*starts, len(x)]))
+        ]
+        return self._after_attention(firsts, mx.concatenate(attended, axis=2))
+
+    def _after_attention(self, x: mx.array, attended: mx.array) -> mx.array:
+        x = self.attended_norm(x + self.attended(join_heads(attended)))
         output: mx.array = self.norm(x + self.down(self.gelu(self.up(x))))
         return output
 

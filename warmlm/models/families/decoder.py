@@ -1,7 +1,5 @@
 """Decoder-based embedders and rerankers, such as Qwen3's, behind the interface that BERT has."""
 
-from collections.abc import Sequence
-
 import mlx.core as mx
 import numpy as np
 from mlx import nn
@@ -46,9 +44,10 @@ class DecoderReranker(DecoderEmbedder):
         elif not config.get("tie_word_embeddings"):
             self.lm_head = nn.Linear(config["hidden_size"], config["vocab_size"], bias=False)
 
-    def score(self, hidden: mx.array, lengths: Sequence[int]) -> mx.array:
-        """Return one row of logits for each of the inputs that have these lengths."""
-        last = hidden[mx.array(np.cumsum(lengths, dtype=np.int32) - 1)]
+    def score(self, tokens: Ints, positions: Ints, attend: Attend, type_ids: Ints) -> mx.array:
+        """Return one row of logits for each input."""
+        ends = np.flatnonzero(np.append(positions[1:], 0) == 0)
+        last = self(tokens, positions, attend)[mx.array(ends.tolist())]
         head = self.get("classifier", self.get("lm_head", self.model.embed_tokens.as_linear))
         logits: mx.array = head(last)
         return logits

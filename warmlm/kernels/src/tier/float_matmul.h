@@ -6,6 +6,9 @@
 namespace {
 
 constexpr int kFloatGroup = 32;
+constexpr int kPartColumns = 8;  // of a group, which are unrolled
+// A tile of so few rows waits for memory, and prefetches in each part. A taller one does it once.
+constexpr int kStreamingRows = 2;
 
 // Copies a row, and pads it with zeros to whole groups.
 void pad_row(const float* row, int columns, uint8_t* blocks) {
@@ -25,19 +28,21 @@ template <Layout L, int Rows>
   for (int step = 0; step < steps; ++step, reader.advance(), inputs += Rows * kFloatGroup) {
     F32 scales[kPanelVectors];
     WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) scales[v] = reader.scaling(0, v).scale;
-    _Pragma("GCC unroll 1") for (int part = 0; part < kFloatGroup / 8; ++part) {
-      prefetcher.step();
-      WARMLM_UNROLL for (int i = 0; i < 8; ++i) {
-        const int column = 8 * part + i;
+    if constexpr (Rows > kStreamingRows) prefetcher.step();
+    Reader<L> part = reader;
+    _Pragma("GCC unroll 1") for (const float* x = inputs; x < inputs + kFloatGroup;
+                                 x += kPartColumns, part.skip_floats(kPartColumns)) {
+      if constexpr (Rows <= kStreamingRows) prefetcher.step();
+      WARMLM_UNROLL for (int column = 0; column < kPartColumns; ++column) {
         F32 weights[kPanelVectors];
         WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          weights[v] = reader.floats(column, v);
+          weights[v] = part.floats(column, v);
           if constexpr (L.scales != Scales::none) weights[v] *= scales[v];
         }
         WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
-          const F32 input = splat(inputs[r * kFloatGroup + column]);
+          const F32 input = splat(x[r * kFloatGroup + column]);
           WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-            sums[r][v] = fma(weights[v], input, sums[r][v]);
+            add_product(sums[r][v], weights[v], input);
           }
         }
       }
@@ -49,7 +54,8 @@ template <Layout L, int Rows>
 
 template <Layout L>
 void multiply_floats(const PanelJob& job) {
-  Prefetcher prefetcher(job, job.geometry->steps * kFloatGroup / 8, job.tiles == 1);
+  const int each_group = job.rows <= kStreamingRows ? kFloatGroup / kPartColumns : 1;
+  Prefetcher prefetcher(job, job.geometry->steps * each_group, job.tiles == 1);
   for_each_tile<kFloatRows>(job, [&](auto rows, int first) {
     float_tile<L, decltype(rows)::value>(job, first, prefetcher);
   });

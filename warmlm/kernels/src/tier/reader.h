@@ -51,6 +51,9 @@ class Reader {
     steps_left_ = record_steps_;
   }
 
+  // Moves on within a step of floats, by an even number of columns.
+  void skip_floats(int columns) { step_ += columns * kPanelRows * L.bits / 8; }
+
   // Returns the codes of four columns, one in each byte of a lane.
   [[gnu::always_inline]] I32 codes(int quad, int vector) const {
     constexpr int kHighBits = L.bits - kLowBits;

@@ -52,6 +52,16 @@ inline I32 in_register(I32 x) {
   return x;
 }
 
+// An `fma` that leaves the sum in its register. With AVX-512's many registers, GCC otherwise moves
+// sums between them, which slows a bf16 product.
+inline void add_product(F32& sum, F32 a, F32 b) {
+#ifdef __AVX512F__
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 // Like `load` and `store`, for when only `count` elements may be left.
 template <class T>
 inline F32 load(const T* p, int count) {

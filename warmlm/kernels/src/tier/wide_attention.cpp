@@ -118,7 +118,7 @@ class PrefillAttention {
       WARMLM_UNROLL for (int c = 0; c < kTileColumns; ++c) {
         const F32 column = splat(columns[c * ColumnStride]);
         WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[c][v] = fma((*by_query)[v], column, sums[c][v]);
+          add_product(sums[c][v], (*by_query)[v], column);
         }
       }
       by_query += QueryStep;
