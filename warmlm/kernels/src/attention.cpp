@@ -15,7 +15,7 @@ constexpr int kFewestPrefillQueries = 16;  // with fewer, too many lanes would b
 
 bool suits_prefill_kernel(const Tier& tier, const KeysAndValues& kv, std::span<Query> queries) {
   if (!tier.attend_in_prefill || queries.size() < kFewestPrefillQueries) return false;
-  if (queries[0].allowed || queries[0].score_bias) return false;
+  if (kv.keys.bits || queries[0].allowed || queries[0].score_bias) return false;
   const int lanes = kNarrowLanes;
   if (kv.keys.size % lanes || kv.key_ends.size % lanes || kv.values.size % lanes) return false;
   const int widest = std::max(kv.keys.size + kv.key_ends.size, kv.values.size);
@@ -38,7 +38,7 @@ void attend_exactly(const Tier& tier, AttentionJob job, Scratch& scratch) {
   // An odd number of cache lines, so that the rows don't fall into the same cache sets.
   job.score_stride = (divide_up(last_key(job) + kScorePadding, 16) | 1) * 16;
   job.scores = scratch.get<float>(job.count * job.score_stride);
-  tier.attend(job);
+  (job.kv.keys.bits && tier.attend_quantized ? tier.attend_quantized : tier.attend)(job);
 }
 
 void attend_in_bf16(const Tier& tier, AttentionJob job, Scratch& scratch) {

@@ -41,6 +41,7 @@ static bool has_avx_vnni() {
 }
 
 // AVX2's bits from AVX-512's registers: these kernels add across lanes in AVX2's order, or never.
+// Only a quantised KV cache, which release 0.1 lacked, is read in AVX-512's order.
 static Tier widened_avx2() {
   Tier tier = {avx2_rows, &avx2_wide_matmul, "avx2", "avx2_wide"};
   tier.lanes = avx512_rows.lanes;
@@ -48,6 +49,7 @@ static Tier widened_avx2() {
   tier.convolve = avx512_rows.convolve;
   tier.attend_linearly = avx512_rows.attend_linearly;
   tier.attend_in_prefill = avx2_wide_attention;
+  tier.attend_quantized = avx512_rows.attend;
   return tier;
 }
 

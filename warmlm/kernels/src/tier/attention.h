@@ -19,6 +19,9 @@ constexpr int kKeysAhead = 16;
 // One tile of queries decodes so few quantised keys at once that memory is never left idle.
 constexpr int kDecodedKeyBlock = 16;
 
+template <class T>
+constexpr bool kIsCoded = __is_same(T, Coded);
+
 struct Range {
   int first, end;
 };
@@ -71,7 +74,8 @@ template <class T, int Rows, int Size>
   const T* rows[kKeyTile];
   WARMLM_UNROLL for (int k = 0; k < kKeyTile; ++k) {
     rows[k] = vector_at<T>(keys, least(key + k, end - 1));
-    if (prefetches) prefetch(vector_at<T>(keys, key + k + kKeysAhead), size);
+    if (prefetches)
+      prefetch(vector_at<T>(keys, key + k + kKeysAhead * (kIsCoded<T> ? 2 : 1)), size);
   }
   auto add = [&](auto part_of) __attribute__((always_inline)) {
     F32 query[Rows];
@@ -81,10 +85,13 @@ template <class T, int Rows, int Size>
       WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][k] = fma(query[r], part, sums[r][k]);
     }
   };
-  for (int d = 0; d + kLanes <= size; d += kLanes) {
-    add([d](auto* vector) { return load(vector + d); });
+  constexpr int kStep = kIsCoded<T> ? 64 : kLanes;  // a group's scale is read once
+  for (int d = 0; d + kStep <= size; d += kStep) {
+    WARMLM_UNROLL for (int more = 0; more < kStep; more += kLanes) {
+      add([=](auto* vector) { return load_part(vector, d, more); });
+    }
   }
-  if constexpr (Size == 0) {
+  if constexpr (Size == 0 && !kIsCoded<T>) {
     if (size % kLanes) add([tail = Tail(size)](auto* vector) { return tail.of(vector); });
   }
 }
@@ -151,7 +158,8 @@ template <class T, int Rows, int Vectors, bool Partial = false>
   const HeadVectors values = job.kv.values;
   const Tail tail(values.size);
   auto part_of = [&](auto* vector, int v) {
-    return Partial ? tail.of(vector) : load(vector + column + v * kLanes);
+    if constexpr (Partial) return tail.of(vector);
+    return load_part(vector, column, v * kLanes);
   };
   const size_t score_stride = job.score_stride;
   const float* scores = job.scores + row * score_stride;
@@ -160,12 +168,14 @@ template <class T, int Rows, int Vectors, bool Partial = false>
     WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
         part_of(job.queries[row + r].output, v);
   }
-  for (int key = keys.first; key < keys.end; ++key) {
-    if (row == 0) prefetch(vector_at<T>(values, key + kKeyBlock) + column, Vectors * kLanes);
+  const uint8_t* vector = vector_at<uint8_t>(values, keys.first);
+  const size_t ahead = kKeyBlock * values.stride;
+  for (int key = keys.first; key < keys.end; ++key, vector += values.stride) {
+    if (row == 0) prefetch((const T*)(vector + ahead) + column, Vectors * kLanes);
     F32 weights[Rows];
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) weights[r] = splat(scores[r * score_stride + key]);
     WARMLM_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const F32 part = part_of(vector_at<T>(values, key), v);
+      const F32 part = part_of((const T*)vector, v);
       WARMLM_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(weights[r], part, sums[r][v]);
     }
   }
@@ -220,16 +230,30 @@ void attend_over(const AttentionJob& job) {
   for_each_block(job, with_values_decoded, [](auto& job, auto rows, int row, Range keys) {
     constexpr int kRows = decltype(rows)::value;
     const int whole = job.kv.values.size / kLanes * kLanes;
-    for (int column = 0; column < whole; column += kValueVectors * kLanes) {
+    int column = 0;
+    if constexpr (kRows == 1 && kLanes == 8) {  // one query leaves registers for twice the columns
+      for (; column + 64 <= whole; column += 64) weigh_tile<T, 1, 8>(job, row, keys, column);
+    }
+    for (; column < whole; column += kValueVectors * kLanes) {
       with_count<kValueVectors>((whole - column) / kLanes, [&](auto vectors) {
         weigh_tile<T, kRows, decltype(vectors)::value>(job, row, keys, column);
       });
     }
-    if (whole < job.kv.values.size) weigh_tile<T, kRows, 1, true>(job, row, keys, whole);
+    if constexpr (!kIsCoded<T>) {
+      if (whole < job.kv.values.size) weigh_tile<T, kRows, 1, true>(job, row, keys, whole);
+    }
   });
 }
 
 void attend(const AttentionJob& job) {
+  const KeysAndValues& kv = job.kv;
+  // One tile of queries reads each code once, so a decoded copy would only cost time.
+  if (job.count <= kQueryTile && is_coded(kv.keys) && is_coded(kv.values) && !kv.key_ends.size) {
+    AttentionJob in_place = job;
+    in_place.kv.keys.bits = 0;
+    in_place.kv.values.bits = 0;
+    return attend_over<Coded>(in_place);
+  }
   with_type(job.kv.type, [&]<class T>(T) { attend_over<T>(job); });
 }
 

@@ -120,6 +120,24 @@ inline void decode_group(const int8_t* in, float* out) {
   }
 }
 
+// The type of a vector's elements at 8 bits in groups of 64, which attention can read in place.
+enum class Coded : int8_t {};
+
+// Returns the elements from `start + more` on, which must be in the group that `start` is in.
+inline F32 load_part(const Coded* vector, int start, int more = 0) {
+  const int8_t* group = (const int8_t*)vector + unsigned(start) / 64 * (64 + sizeof(float));
+  return to_floats(widen(group + unsigned(start) % 64 + more)) * splat(read<float>(group + 64));
+}
+
+template <class T>
+inline F32 load_part(const T* vector, int start, int more = 0) {
+  return load(vector + start + more);
+}
+
+inline bool is_coded(const HeadVectors& vectors) {
+  return vectors.bits == 8 && vectors.size % 64 == 0;
+}
+
 // Calls `body` with the size of a vector's groups as a compile-time constant.
 template <class Body>
 inline void with_group(int size, Body body) {

@@ -153,7 +153,7 @@ class PrefillAttention {
 
   // Stores the scores, with -inf for a key that a query does not see, and tracks the largest.
   void score_block(Range block) {
-    const KeysAndValues kv = with_keys_decoded(job_, block.first, block.end).kv;
+    const KeysAndValues& kv = job_.kv;
     convert(kv.keys, block, 0);
     if (kv.key_ends.size) convert(kv.key_ends, block, kv.keys.size);
     Lanes* const scores = scores_ + (block.first - keys_.first);
@@ -213,7 +213,7 @@ class PrefillAttention {
   }
 
   void weigh_block(Range block) {
-    const HeadVectors values = with_values_decoded(job_, block.first, block.end).kv.values;
+    const HeadVectors& values = job_.kv.values;
     convert(values, block, 0);
     Lanes* const weights = scores_ + (block.first - keys_.first);
     const int count = block.end - block.first;
