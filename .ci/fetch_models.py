@@ -1,6 +1,6 @@
 """Downloads the trained models that the tests use, so that CI can do it while the kernels compile."""
 
-from warmlm.models.hub import find_folder
+from warmlm.models.locate import open_checkpoint
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -9,4 +9,4 @@ MODELS = (
 )
 
 for model in MODELS:
-    print(find_folder(model))
+    print(open_checkpoint(model).path)

@@ -48,6 +48,14 @@ def test_an_interrupted_pull_resumes(hub, folder, root):
     assert last_logits(loaded(entry.location)) == last_logits(loaded(folder))
 
 
+def test_a_mirror_that_describes_a_commit_which_it_lacks_still_serves_the_branch(hub, folder, root):
+    hub.described_commit = "f" * 40
+    entry = library.pull(NAME)
+    assert last_logits(loaded(entry.location)) == last_logits(loaded(folder))
+    hub.repos.clear()
+    assert str(open_checkpoint(NAME).path) == entry.location
+
+
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(hub, root):
     limit = int((128 * 2**20 + 300_000) * 16 / 15)  # leaves 300 kB, and the weights have 460
     with pytest.raises(StartupError, match="use --quantize 4"):

@@ -16,6 +16,7 @@ COMMIT = "c0ffee" * 6 + "abcd"
 class Hub:
     def __init__(self):
         self.repos = {}  # folders, by name
+        self.described_commit = COMMIT  # a mirror's may be newer than its files
         self.fetched = []  # each file that was sent, and the byte that it began at
 
     def files(self, repo):
@@ -40,9 +41,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if repo not in hub.repos:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
         files = hub.files(repo)
+        if hub.described_commit != COMMIT and hub.described_commit in rest:
+            return self._send(404, b"", {})
         if api:
-            is_tree = rest.startswith("/tree")
-            reply = [_listed(*each) for each in files.items()] if is_tree else {"id": repo, "sha": COMMIT}
+            description = {"id": repo, "sha": hub.described_commit}
+            reply = [_listed(*each) for each in files.items()] if rest.startswith("/tree") else description
             return self._send(200, json.dumps(reply).encode(), {})
         name = rest.split("/", 3)[3]
         start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])

@@ -6,13 +6,22 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from warmlm.errors import StartupError, one_line
 from warmlm.models import fit
 from warmlm.models.config import ModelConfig
-from warmlm.models.files import read_json as read_json
+from warmlm.models.files import read_json
 from warmlm.models.folder import SMALL_FILES, is_whole
 from warmlm.models.gguf import names as gguf_names
 from warmlm.models.transfer import Cancelled, Progress, SilentBar, fetch_large_files
@@ -79,7 +88,7 @@ def download(
     try:
         api = HfApi()
         info = api.model_info(repo, revision=revision)
-        tree = api.list_repo_tree(repo, revision=info.sha, recursive=True)
+        tree = api.list_repo_tree(repo, revision=revision, recursive=True)
         files = {each.path: each for each in tree if isinstance(each, RepoFile)}
         large = [file for path, file in files.items() if weights and fnmatch(path, _WEIGHT_FILES)]
         patterns = _patterns(weights)
@@ -94,12 +103,20 @@ def download(
         elif weights:
             if not large or "config.json" not in files:
                 raise StartupError(f"{repo} lacks config.json or its model*.safetensors files, so MLX can't load it.")
-            config = ModelConfig(read_json(Path(api.hf_hub_download(repo, "config.json", revision=info.sha))))
+            commit = _served_commit(repo, revision, "config.json")
+            config = ModelConfig(read_json(Path(api.hf_hub_download(repo, "config.json", revision=commit))))
             parameters = info.safetensors.total if info.safetensors else None
             _refuse_if_too_large(name, large, parameters, config.quantized_bits, limits)
-        fetch_large_files(repo, str(info.sha), large, repo_folder(repo) / "blobs", progress)
+        wanted = list(filter_repo_objects(files, allow_patterns=patterns))
+        if not wanted:
+            raise StartupError(f"{repo} has no configuration or tokenizer.")
+        commit = _served_commit(repo, revision, wanted[0])
+        fetch_large_files(repo, commit, large, repo_folder(repo) / "blobs", progress)
         # The large files are in the cache now, so this only links them.
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=SilentBar)) / entry
+        folder = Path(snapshot_download(repo, revision=commit, allow_patterns=patterns, tqdm_class=SilentBar))
+        # Asking for a file by the branch's name records which commit that is, so that later starts need no network.
+        api.hf_hub_download(repo, wanted[0], revision=revision, tqdm_class=SilentBar)
+        return folder / entry
     except Cancelled as cancelled:
         raise cancelled.reason from None
     except StartupError:
@@ -124,6 +141,11 @@ def repo_of(folder: Path) -> str | None:
 def downloaded_repos() -> list[str]:
     folders = Path(constants.HF_HUB_CACHE).expanduser().glob("models--*")
     return sorted(folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
+
+
+def _served_commit(repo: str, revision: str | None, path: str) -> str:
+    """Return the commit that a file comes from. A mirror's description of a model may name one that it lacks."""
+    return str(get_hf_file_metadata(hf_hub_url(repo, path, revision=revision)).commit_hash)
 
 
 def _patterns(weights: bool) -> list[str]:
@@ -156,9 +178,3 @@ def _explain(repo: str, revision: str | None, error: BaseException) -> str:
         state = "only partly downloaded" if repo_folder(repo).exists() else "not downloaded yet"
         return f"{repo} is {state}, and the Hub can't be reached; check the network."
     return f"downloading {repo} failed: {one_line(error)}."
-
-
-def find_folder(name: str, revision: str | None = None, *, weights: bool = True) -> Path:  # until its callers move
-    from warmlm.models.locate import open_checkpoint
-
-    return open_checkpoint(name, revision=revision, weights=weights).path
