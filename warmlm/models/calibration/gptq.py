@@ -17,7 +17,7 @@ Codes = NDArray[np.uint8]
 _Number = TypeVar("_Number", bound=np.generic)
 
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.84)  # of a group's range
-_SHRINKAGE = 0.1  # added to the Hessian's diagonal, as a part of it. A few thousand tokens give noisy correlations
+_SHRINKAGE = 1.0  # added to the Hessian's diagonal, as a part of it. A few thousand tokens give noisy correlations
 _FLOOR = 1e-3  # likewise, as a part of the diagonal's mean, for the channels that the text never used
 _BLOCK = 256  # columns whose corrections, or whose part of a factorisation, are one matrix product
 _INNER_BLOCK = 16  # likewise, for the corrections within a block
