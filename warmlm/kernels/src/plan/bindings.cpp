@@ -170,7 +170,7 @@ void bind_steps(nb::module_& m) {
       .def("set_embedding", set_embedding, "index"_a, "embedding"_a.noconvert())
       .def("set_sections", set_sections)
       .def("set_blocks", set_blocks);
-  nb::class_<AttentionCache>(m, "AttentionCache");
+  nb::class_<AttentionCache> opaque(m, "AttentionCache");
   m.def("attention_cache", attention_cache, "keys"_a.noconvert(), "values"_a.noconvert(), "base"_a);
   m.def("span", make_span, "tokens"_a, "position"_a, "wanted"_a, "attention"_a,
         "recurrent"_a.noconvert());
