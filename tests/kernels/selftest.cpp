@@ -99,14 +99,14 @@ void multiply(const Weights& weights, float* input, float* output, int rows) {
   matmul({&product, 1}, {input, size_t(weights.columns), weights.columns}, rows);
 }
 
-void check_format(const Format& format, Float affine_type, int fill) {
+void check_format(const Format& format, Float affine_type, int fill, bool may_round = false) {
   const Matrix matrix = format.layout.scales == Scales::none
                             ? float_matrix(format.layout)
                             : quantised_matrix(format, affine_type, fill);
   const int columns = matrix.columns;
   const Weights weights(tier, format,
                         {matrix.weights.data(), matrix.scales.data(), matrix.biases.data(),
-                         affine_type, 1, kRows, columns});
+                         affine_type, 1, kRows, columns, may_round});
   const double largest =
       std::abs(std::ranges::max(matrix.values, {}, [](double x) { return std::abs(x); }));
 
@@ -126,7 +126,7 @@ void check_format(const Format& format, Float affine_type, int fill) {
     double sum = 0;
     for (int i = 0; i < columns; ++i)
       sum += matrix.values[at % kRows * columns + i] * x[at / kRows * columns + i];
-    expect(format.mode, together[at], sum, 1e-6 * largest * columns);
+    expect(format.mode, together[at], sum, (may_round ? 2e-5 : 1e-6) * largest * columns);
   }
   for (int rows = 1; rows <= (fill == kRandomBytes ? 8 : 1); ++rows) {
     std::vector<float> fewer(rows * kRows);
@@ -143,6 +143,7 @@ void check_matmuls() {
     for (int fill : {kRandomBytes, 0, 255}) {
       check_format(kFormats[index], kAffineTypes[any_type ? index % 3 : 0], fill);
     }
+    if (tier.matmul->in_int16[index]) check_format(kFormats[index], {}, kRandomBytes, true);
   }
 }
 

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "row_ops.h"
 #include "selftest.h"
+#include "weights/jobs.h"
 
 namespace {
 
@@ -94,6 +95,24 @@ void check_bf16_attention(int size, int end_size, Float type) {
       expect("bf16 attention of one query", alone[i], together[i], 0);
     }
   }
+}
+
+void check_int16_attention(int size, int keys) {
+  const int count = 37;
+  const auto q = numbers(count * size), k = numbers(keys * size), v = numbers(keys * size);
+  const size_t stride = size * sizeof(float);
+  auto attend = [&](bool in_int16) {
+    std::vector<float> out(count * size);
+    Head head = {{{k.data(), stride, size}, {v.data(), stride, size}, Float::f32}, {}};
+    for (int i = 0; i < count; ++i) {
+      head.queries.push_back({&q[i * size], &out[i * size], 0, keys, {}, {}, -INFINITY});
+    }
+    attention(tier, {&head, 1}, {.scale = 0.1f, .in_int16 = in_int16});
+    return out;
+  };
+  const auto exact = attend(false);
+  const auto rounded = attend(true);
+  for (int i = 0; i < count * size; ++i) expect("int16 attention", rounded[i], exact[i], 1e-3);
 }
 
 // Attention over quantised vectors must be close to that over the originals. Each query sees many
@@ -210,6 +229,10 @@ void check_row_kernels() {
   check_prefill_attention(113, 64, 0, Float::f16, {0.1f});
   check_prefill_attention(66, 72, 0, Float::f32, {0.1f, 5});
   check_prefill_attention(40, 32, 16, Float::bf16, {0.3f});
+  if (tier.matmul->attend_in_int16) {
+    check_int16_attention(64, 96);
+    check_int16_attention(73, 51);
+  }
   if (tier.has_bf16_attention) {
     check_bf16_attention(72, 0, Float::f32);
     check_bf16_attention(128, 24, Float::f16);

@@ -106,6 +106,35 @@ def test_a_wide_bf16_layer_rounds_its_input_no_further_than_to_bf16(tier):
     assert_same_bits_in_any_batch(ours, 75)
 
 
+def rounding_layer(tier, weight):
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight = weight
+    repack(layer, tier, lambda: None, may_round=True)
+    return layer
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("columns", [5, 75, 1024])
+def test_a_layer_that_may_round_is_nearer_than_bf16_with_the_same_bits_in_any_batch(tier, dtype, columns):
+    weight = mx.random.normal((53, columns)).astype(dtype)
+    layer = rounding_layer(tier, weight)
+    x = mx.random.normal((27, columns))
+    exact = np.array(x) @ np.array(weight.astype(mx.float32)).T
+    assert np.linalg.norm(np.array(layer(x)) - exact) < 5e-4 * np.linalg.norm(exact)
+    assert_same_bits_in_any_batch(layer, columns)
+
+
+def test_a_layer_that_may_round_holds_the_largest_products_and_the_smallest(tier):
+    vectors = np.zeros((6, 4100), np.float32)
+    vectors[0] = 1
+    vectors[1] = -1e6
+    vectors[2, 7] = 3
+    vectors[3, -1] = -1e-6
+    vectors[4, ::2] = 1
+    products = np.array(rounding_layer(tier, mx.array(vectors))(mx.array(vectors)))
+    np.testing.assert_allclose(products, vectors.astype(np.float64) @ vectors.T, rtol=2e-3)
+
+
 def test_a_batch_too_large_for_the_cache_is_multiplied_in_parts(tier):
     layer, _ = pair(tier, lambda: nn.Linear(4096, 40), FLOATS[0])
     x = mx.random.normal((110, 4096))

@@ -56,10 +56,19 @@ def stock_attention(q, k, v, scale, mask, sinks):
 
 
 @pytest.mark.parametrize(("size", "keys"), [(64, 256), (72, 301), (6, 400)])
-def test_attention_in_bf16_is_close(tier, size, keys):
+def test_attention_in_16_bits_is_close(tier, size, keys):
     q, k, v = (mx.random.normal((1, length, 2, size)).swapaxes(1, 2) for length in (20, keys, keys))
-    ours = overrides_for(tier, bf16_attention=True)[hooks.ATTENTION](q, k, v, scale=size**-0.5)
+    ours = overrides_for(tier, may_round=True)[hooks.ATTENTION](q, k, v, scale=size**-0.5)
     close(ours, mx.fast.scaled_dot_product_attention(q, k, v, scale=size**-0.5), 5e-3)
+
+
+@pytest.mark.parametrize(("size", "keys"), [(64, 1024), (73, 301), (1, 256), (300, 257)])
+def test_rounded_attention_holds_large_scores_and_gives_a_query_the_same_bits_alone(tier, size, keys):
+    q, k, v = (mx.random.normal((1, length, 2, size)).swapaxes(1, 2) for length in (37, keys, keys))
+    attend = overrides_for(tier, may_round=True)[hooks.ATTENTION]
+    ours = attend(q, k, v, scale=2.0)
+    close(ours, mx.fast.scaled_dot_product_attention(q, k, v, scale=2.0), 2e-2)
+    assert mx.array_equal(attend(q[:, :, -1:], k, v, scale=2.0), ours[:, :, -1:])
 
 
 @pytest.mark.parametrize("size", [1, 7, 64, 577])

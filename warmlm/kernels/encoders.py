@@ -9,12 +9,12 @@ from mlx import nn
 from warmlm.kernels.layers import repack
 
 
-def repack_encoder(model: nn.Module, tier: Any, rehearse: Callable[[], object]) -> int:
+def repack_encoder(model: nn.Module, tier: Any, rehearse: Callable[[], object], may_round: bool = False) -> int:
     """Do what `repack` does, after turning patch embeddings into linear layers."""
     for layer in model.modules():
         if type(layer) is nn.Conv2d and _cuts_patches(layer):
             _Patches.adopt(layer)
-    return repack(model, tier, rehearse)
+    return repack(model, tier, rehearse, may_round=may_round)
 
 
 class _Patches(nn.Conv2d):

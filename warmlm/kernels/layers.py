@@ -21,19 +21,21 @@ def repack(
     rehearse: Callable[[], object],
     between_steps: Callable[[], None] = lambda: None,
     key: WeightsKey | None = None,
+    may_round: bool = False,
 ) -> int:
     """Pack the model's layers for `tier`, and return the bytes that they take.
 
     `rehearse` builds, and does not evaluate, the graphs that the model will run. `between_steps` is called after
     each layer. With a `key`, the packed weights are kept in a file and mapped. If the weights were loaded lazily,
-    each layer is read, packed and freed in turn, so there is never a second copy of the model.
+    each layer is read, packed and freed in turn, so there is never a second copy of the model. With `may_round`,
+    layers of floats are multiplied as int16 where that is quicker.
     """
     layers = _layers_with_weights(model)
     left_to_mlx: dict[str, str] = {}  # the reason for each layer
     packers: dict[str, Packer] = {}
     for path, layer in layers.items():
         try:
-            packers[path] = _adopt(layer, tier)
+            packers[path] = _adopt(layer, tier, may_round)
         except UnsupportedFormat as error:
             left_to_mlx[path] = str(error)
     model.set_dtype(mx.float32)
@@ -60,9 +62,9 @@ def pack_floats(tier: Any, weight: mx.array) -> Weights:
     return _packer_for(tier, source_of(holder)).pack()
 
 
-def _packer_for(tier: Any, source: Source) -> Packer:
+def _packer_for(tier: Any, source: Source, may_round: bool = False) -> Packer:
     arrays = (source.weight, source.scales, source.biases)
-    packer: Packer = native().Packer(tier, source.format.index, source.columns, *arrays, source.gains())
+    packer: Packer = native().Packer(tier, source.format.index, source.columns, *arrays, source.gains(), may_round)
     return packer
 
 
@@ -86,7 +88,7 @@ def _layers_with_weights(model: nn.Module) -> dict[str, nn.Module]:
     return {path: layer for path, layer in found.values() if "weight" in layer and layer["weight"].size}
 
 
-def _adopt(layer: nn.Module, tier: Any) -> Packer:
+def _adopt(layer: nn.Module, tier: Any, may_round: bool) -> Packer:
     """Take a layer's weights out of it, and give it the class that will call the kernels."""
     if type(layer) not in REPLACEMENTS:
         raise UnsupportedFormat(f"its class, {type(layer).__name__}, has arithmetic of its own")
@@ -94,7 +96,7 @@ def _adopt(layer: nn.Module, tier: Any) -> Packer:
     originals = {name: layer.pop(name) for name in PARTS if layer.get(name) is not None}
     layer.storage = Storage(type(layer), originals, source.count, source.rows, source.columns)
     layer.__class__ = REPLACEMENTS[type(layer)]
-    return _packer_for(tier, source)
+    return _packer_for(tier, source, may_round)
 
 
 def _restore(layer: nn.Module) -> None:

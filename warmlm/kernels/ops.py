@@ -11,7 +11,7 @@ from warmlm.kernels.hooks import ATTENTION, Overrides
 
 FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 
-_BF16_KEYS = 256  # with fewer, attention is too small a part of an encoder to trade precision for
+_ROUNDED_KEYS = 256  # with fewer, attention is too small a part of an encoder to trade precision for
 
 # MLX's name for each activation, and its name in src/tier/elementwise.h.
 _ACTIVATIONS = {
@@ -23,9 +23,9 @@ _ACTIVATIONS = {
 }
 
 
-def overrides_for(tier: Any, *, bf16_attention: bool = False) -> Overrides:
-    """Return the hooks for a tier. With `bf16_attention`, unmasked attention rounds to bf16 if that is quicker."""
-    ops = _Ops(tier, bf16_attention and tier.has_bf16_attention)
+def overrides_for(tier: Any, *, may_round: bool = False) -> Overrides:
+    """Return the hooks for a tier. With `may_round`, unmasked attention rounds to 16 bits if that is quicker."""
+    ops = _Ops(tier, may_round)
     return {
         ATTENTION: ops.attend,
         "layer_norm": ops.layer_norm,
@@ -44,9 +44,9 @@ def _as_float32(x: mx.array | None) -> mx.array | None:
 
 
 class _Ops:
-    def __init__(self, tier: Any, bf16_attention: bool) -> None:
+    def __init__(self, tier: Any, may_round: bool) -> None:
         self._tier = tier
-        self._bf16_attention = bf16_attention
+        self._may_round = may_round
 
     def rms_norm(self, x: mx.array, weight: mx.array | None, eps: float, **_: object) -> object:
         if not _fits(x) or (weight is not None and weight.shape != x.shape[-1:]):
@@ -111,10 +111,11 @@ class _Ops:
             return None
         causal = isinstance(mask, str)
         full = mx.broadcast_to(mask, (*q.shape[:3], k.shape[2])) if isinstance(mask, mx.array) else None
-        is_plain = mask is None and sinks is None and k.shape[2] >= _BF16_KEYS
+        may_round = self._may_round and mask is None and sinks is None and k.shape[2] >= _ROUNDED_KEYS
         has_small_scores = scale * q.shape[-1] ** 0.5 < 1.01  # Gemma 4 does not scale them down, and would lose more
-        in_bf16 = self._bf16_attention and is_plain and has_small_scores
-        return self._tier.attend(q, k, v, scale, causal, full, sinks, in_bf16).swapaxes(1, 2)
+        in_bf16 = may_round and has_small_scores and self._tier.has_bf16_attention
+        in_int16 = may_round and not in_bf16 and k.dtype == mx.float32 and self._tier.has_int16_attention
+        return self._tier.attend(q, k, v, scale, causal, full, sinks, in_bf16, in_int16).swapaxes(1, 2)
 
 
 @lru_cache(maxsize=16)

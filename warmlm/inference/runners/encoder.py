@@ -21,12 +21,17 @@ class Slicer:
     """Computes an encoder's passes in slices, each of which ends at an attention layer."""
 
     def __init__(
-        self, model: nn.Module, backend: Backend, rehearse: Callable[[], object], *, bf16_attention: bool = False
+        self, model: nn.Module, backend: Backend, rehearse: Callable[[], object], *, may_round: bool = False
     ) -> None:
-        """Read the weights of `model`. `rehearse` builds a pass like those to come."""
+        """Read the weights of `model`. `rehearse` builds a pass like those to come.
+
+        With `may_round`, products and attention are computed in 16 bits where that is quicker.
+        """
         self._device = backend.device
-        self._overrides = overrides_for(backend.tier, bf16_attention=bf16_attention) if backend.tier else {}
-        packed_bytes = repack_encoder(model, backend.tier, lambda: self._build(rehearse)) if backend.tier else 0
+        self._overrides = overrides_for(backend.tier, may_round=may_round) if backend.tier else {}
+        packed_bytes = 0
+        if backend.tier:
+            packed_bytes = repack_encoder(model, backend.tier, lambda: self._build(rehearse), may_round)
         mx.eval(model.parameters())
         self.weight_bytes = packed_bytes + sum(array.nbytes for array in arrays_in(model.parameters()))
 

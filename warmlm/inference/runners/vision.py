@@ -20,7 +20,7 @@ class VisionEncoder:
         self.processor = processor
         self._model = processor.family.load_encoder()
         sample = processor.family.prepare(Image.new("RGB", (64, 64)), low_detail=True).tiles[0]
-        self._slicer = Slicer(self._model, backend, partial(self._graph, sample), bf16_attention=True)
+        self._slicer = Slicer(self._model, backend, partial(self._graph, sample), may_round=True)
         self.weight_bytes = self._slicer.weight_bytes
 
     def encode(self, tiles: list[Tile]) -> Sliced[Features]:

@@ -4,6 +4,7 @@
 
 #include "pool.h"
 #include "scratch.h"
+#include "weights/jobs.h"
 
 namespace warmlm {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 // The exact kernel keeps a score for every key, and the bf16 kernel only for a block of them.
 constexpr int kQueriesATask = 24;
 constexpr int kBf16QueriesATask = 192;
+constexpr int kInt16QueriesATask = 1024;   // each task rounds all of the keys and values
 constexpr int kFewestPrefillQueries = 16;  // with fewer, too many lanes would be idle
 
 bool suits_prefill_kernel(const Tier& tier, const KeysAndValues& kv, std::span<Query> queries) {
@@ -48,9 +50,18 @@ void attend_in_bf16(const Tier& tier, AttentionJob job, Scratch& scratch) {
   tier.attend_in_bf16(job);
 }
 
+void attend_in_int16(const Tier& tier, AttentionJob job, Scratch& scratch) {
+  // This bounds the memory of tier/word_attention.h, with its padding.
+  const size_t width = job.kv.keys.size + job.kv.values.size + 128;
+  const size_t keys = last_key(job) + 128;
+  job.scores = scratch.get<float>(keys * width / 2 + 2 * (keys + width) * tier.matmul->panel_rows);
+  tier.matmul->attend_in_int16(job);
+}
+
 void attend_plainly(const Tier& tier, const AttentionJob& job) {
   thread_local Scratch scratch;
   if (job.scoring.in_bf16) return attend_in_bf16(tier, job, scratch);
+  if (job.scoring.in_int16) return attend_in_int16(tier, job, scratch);
   if (suits_prefill_kernel(tier, job.kv, std::span(job.queries, job.count))) {
     return attend_in_prefill(tier, job, scratch);
   }
@@ -79,6 +90,7 @@ void attend_rotated(const Tier& tier, AttentionJob job) {
 
 int most_queries_a_task(const Tier& tier, Head& head, Scoring scoring) {
   if (scoring.in_bf16) return kBf16QueriesATask;
+  if (scoring.in_int16) return kInt16QueriesATask;
   if (suits_prefill_kernel(tier, head.kv, head.queries)) return kPrefillVectors * tier.lanes;
   return kQueriesATask;
 }

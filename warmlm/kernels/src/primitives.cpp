@@ -168,13 +168,18 @@ mx::array apply(RowOp op, Role role, std::vector<mx::array> inputs, mx::Shape sh
 mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& keys,
                  const mx::array& values, float scale, bool causal,
                  const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks,
-                 bool in_bf16) {
+                 bool in_bf16, bool in_int16) {
   const bool allowed = mask && mask->dtype() == mx::bool_;
   std::vector<mx::array> inputs = {queries, keys, values};
   if (mask) inputs.push_back(allowed ? *mask : mx::astype(*mask, mx::float32));
   if (sinks) inputs.push_back(mx::reshape(mx::astype(*sinks, mx::float32), {1, -1, 1, 1}));
-  const Attention::Options options = {
-      &tier, {scale, 0, in_bf16}, causal, allowed, mask && !allowed, bool(sinks), float_type(keys)};
+  const Attention::Options options = {&tier,
+                                      {scale, 0, in_bf16, in_int16},
+                                      causal,
+                                      allowed,
+                                      mask && !allowed,
+                                      bool(sinks),
+                                      float_type(keys)};
   return {{queries.shape(0), queries.shape(2), queries.shape(1), values.shape(3)},
           mx::float32,
           std::make_shared<Attention>(options),

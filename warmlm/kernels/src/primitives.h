@@ -41,7 +41,7 @@ mx::array apply(RowOp op, Role role, std::vector<mx::array> inputs, mx::Shape sh
 mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& keys,
                  const mx::array& values, float scale, bool causal,
                  const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks,
-                 bool in_bf16);
+                 bool in_bf16, bool in_int16);
 
 Float float_type(const mx::array& array);
 

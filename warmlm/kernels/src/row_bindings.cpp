@@ -1,6 +1,7 @@
 // Attention and the row operations as nodes of MLX's graph. kernels/ops.py is the caller.
 #include "attention.h"
 #include "plan/bindings.h"
+#include "weights/jobs.h"
 
 namespace warmlm {
 namespace {
@@ -46,7 +47,9 @@ void bind_plan(nb::module_& m, nb::class_<Tier>& tier_class) {
       .def("elementwise_names", elementwise_names)
       .def("rope", rope)
       .def("attend", attend, "queries"_a, "keys"_a, "values"_a, "scale"_a, "causal"_a,
-           "mask"_a.none(), "sinks"_a.none(), "in_bf16"_a)
+           "mask"_a.none(), "sinks"_a.none(), "in_bf16"_a = false, "in_int16"_a = false)
+      .def_prop_ro("has_int16_attention",
+                   [](const Tier& tier) { return tier.matmul->attend_in_int16 != nullptr; })
       .def_ro("has_bf16_attention", &Tier::has_bf16_attention);
   nb::module_ plan = m.def_submodule("plan");
   bind_steps(plan);

@@ -36,6 +36,8 @@ struct Scoring {
   // Rounds to bf16, for twice the speed. Every query must start at key 0, with no mask, sink or
   // cap.
   bool in_bf16 = false;
+  // Likewise to int16. Every query must also end at the same key, and the keys must be f32.
+  bool in_int16 = false;
 };
 
 constexpr int kScorePadding = 32;

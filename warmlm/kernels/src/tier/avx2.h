@@ -11,6 +11,7 @@ constexpr int kPanelVectors = 2;
 // Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
 constexpr int kStoredRows = 4;
 constexpr int kFloatRows = 6;
+constexpr int kWordRows = 6;
 // Over more tiles than this, it is quicker to unpack a panel's 4-bit codes once.
 constexpr int kStoredTiles = 4;
 
@@ -81,6 +82,15 @@ struct VnniDot {
 template <CodeRange>
 using DotFor = VnniDot;
 
+// Adds two products of int16 to each lane.
+inline I32 add_word_products(I32 sum, I32 a, I32 b) {
+#ifdef __AVXVNNI__
+  return (I32)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+  return (I32)_mm256_dpwssd_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#endif
+}
+
 }  // namespace
 
 #else
@@ -92,6 +102,7 @@ constexpr int kNarrowDotRows = 6;
 inline I32 multiply_bytes(I32 a, I32 b) {
   return (I32)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
+inline I32 multiply_words(I32 a, I32 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 inline I32 add_words(I32 x) { return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
 inline I32 magnitudes(I32 bytes) { return (I32)_mm256_abs_epi8((__m256i)bytes); }
 inline I32 with_signs_of(I32 signs, I32 bytes) {

@@ -10,6 +10,7 @@ constexpr int kPanelVectors = 2;
 // Input rows that fit the registers at once, with quantised weights as they are stored, and floats.
 constexpr int kStoredRows = 8;
 constexpr int kFloatRows = 8;
+constexpr int kWordRows = 8;
 // Over more tiles than this, it is quicker to unpack a panel's 4-bit codes once.
 constexpr int kStoredTiles = 8;
 
@@ -91,6 +92,11 @@ struct VnniDot {
 template <CodeRange>
 using DotFor = VnniDot;
 
+// Adds two products of int16 to each lane.
+inline I32 add_word_products(I32 sum, I32 a, I32 b) {
+  return (I32)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
 }  // namespace
 
 #else
@@ -105,6 +111,7 @@ constexpr int kNarrowDotRows = 8;
 inline I32 multiply_bytes(I32 a, I32 b) {
   return (I32)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 }
+inline I32 multiply_words(I32 a, I32 b) { return (I32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 inline I32 add_words(I32 x) { return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
 inline I32 magnitudes(I32 bytes) { return (I32)_mm512_abs_epi8((__m512i)bytes); }
 inline I32 with_signs_of(I32 signs, I32 bytes) {

@@ -15,6 +15,12 @@ inline I32 pinned(I32 x) {
   return x;
 }
 
+// Adds two products of int16 to each lane. The add is in assembly, or GCC moves the sums to memory.
+inline I32 add_word_products(I32 sum, I32 a, I32 b) {
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(multiply_words(a, b)));
+  return sum;
+}
+
 // Adds four products of a weight and an activation to each lane.
 template <CodeRange Range>
 struct DotFor {

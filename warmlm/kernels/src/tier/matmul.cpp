@@ -4,6 +4,12 @@
 #include "float_matmul.h"
 #include "integer_matmul.h"
 
+#ifdef __x86_64__
+#include "word_attention.h"
+#else
+constexpr void (*attend_in_words)(const warmlm::AttentionJob&) = nullptr;
+#endif
+
 namespace {
 
 template <Layout L>
@@ -15,9 +21,20 @@ consteval Kernel kernel_for() {
   }
 }
 
+template <Layout L>
+consteval const Kernel* int16_kernel_for() {
+#ifdef __x86_64__
+  if constexpr (L.is_float() && L.scales == Scales::none) return &kWordKernel<L>;
+#endif
+  return nullptr;
+}
+
 template <size_t... Index>
 consteval MatmulKernels kernels_for(std::index_sequence<Index...>) {
-  return {kPanelRows, {kernel_for<kFormats[Index].layout>()...}};
+  return {kPanelRows,
+          {kernel_for<kFormats[Index].layout>()...},
+          {int16_kernel_for<kFormats[Index].layout>()...},
+          attend_in_words};
 }
 
 }  // namespace

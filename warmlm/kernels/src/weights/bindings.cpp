@@ -52,13 +52,14 @@ std::vector<std::tuple<const char*, int, int, int>> formats() {
 class Packer {
  public:
   Packer(const Tier& tier, int index, int columns, Array weight, MaybeArray scales,
-         MaybeArray biases, std::vector<float> gains)
+         MaybeArray biases, std::vector<float> gains, bool may_round)
       : index(index),
         tier_(tier),
         source_{.affine_type = biases ? float_type(*biases) : Float::f16,
                 .count = int(weight.size() / weight.shape(-2) / weight.shape(-1)),
                 .rows = weight.shape(-2),
-                .columns = columns},
+                .columns = columns,
+                .may_round = may_round},
         arrays_(with_optional(with_optional({weight}, scales), biases)),
         gains_(std::move(gains)) {}
 
@@ -163,9 +164,10 @@ void bind_weights(nb::module_& m) {
       .def("view", &MappedFile::view);
 
   nb::class_<Packer>(m, "Packer")
-      .def(nb::init<const Tier&, int, int, Array, MaybeArray, MaybeArray, std::vector<float>>(),
+      .def(nb::init<const Tier&, int, int, Array, MaybeArray, MaybeArray, std::vector<float>,
+                    bool>(),
            "tier"_a, "format"_a, "columns"_a, "weight"_a, "scales"_a.none(), "biases"_a.none(),
-           "gains"_a)
+           "gains"_a, "may_round"_a)
       .def_ro("format", &Packer::index)
       .def_prop_ro("shape", &Packer::shape)
       .def_prop_ro("nbytes", &Packer::bytes)

@@ -15,6 +15,7 @@ struct Source {
   const uint8_t* biases;  // likewise
   Float affine_type;
   int count, rows, columns;
+  bool may_round = false;  // whether floats may be multiplied as int16
 };
 
 // Where one block of a row lies in a `Source`.

@@ -5,6 +5,8 @@
 
 namespace warmlm {
 
+struct AttentionJob;
+
 // Multiplies one panel by some input rows. The rows are cut into `tiles` runs of near-equal height.
 struct PanelJob {
   const Geometry* geometry;
@@ -17,14 +19,15 @@ struct PanelJob {
   int width;              // of the panel's rows, how many exist
   float gain;             // multiplies each result
   const float* bias;      // null, or added after that; indexed like an output
-  uint8_t* scratch;       // `kScratchBytesAWeight` for each weight of the panel
+  uint8_t* scratch;       // `kScratchBytesAWeight` for each weight of the panel, padding included
 };
 
 constexpr int kScratchBytesAWeight = 2;
 
 // The functions for one layout.
 struct Kernel {
-  int block_bytes;  // of one prepared group of activations
+  int block_bytes;        // of one prepared group of activations
+  int header_blocks = 0;  // before a row's groups, for what they have in common
   // Converts a row of activations to the blocks that `multiply` reads.
   void (*prepare)(const float* row, int columns, uint8_t* blocks);
   // Returns the most rows that a tile may have, in a job of `rows`.
@@ -37,6 +40,10 @@ struct Kernel {
 struct MatmulKernels {
   int panel_rows;
   Kernel by_format[kFormatCount];
+  // Null, or a kernel that is quicker for many rows, and rounds floats to int16.
+  const Kernel* in_int16[kFormatCount];
+  // May be null. It is here since it needs the same instructions. `scores` is its working memory.
+  void (*attend_in_int16)(const AttentionJob&);
 };
 
 }  // namespace warmlm

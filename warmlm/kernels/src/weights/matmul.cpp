@@ -50,7 +50,8 @@ class Multiplication {
         slots_(slots),
         kernel_(products[0].weights->kernel),
         columns_(products[0].weights->columns),
-        blocks_(divide_up(columns_, products[0].weights->format.layout.group)),
+        blocks_(kernel_.header_blocks +
+                divide_up(columns_, products[0].weights->format.layout.group)),
         vector_bytes_(size_t(blocks_) * kernel_.block_bytes) {}
 
   // `groups` has one run for each matrix in use.
@@ -143,7 +144,8 @@ class Multiplication {
       own.product = &product;
     }
     const int first_output = panel * weights.panel_rows;
-    const size_t scratch_bytes = size_t(columns_) * weights.panel_rows * kScratchBytesAWeight;
+    const size_t padded_columns = weights.geometry.steps * weights.format.layout.step_columns();
+    const size_t scratch_bytes = padded_columns * weights.panel_rows * kScratchBytesAWeight;
     kernel_.multiply(
         {.geometry = &weights.geometry,
          .panel = weights.panel(run.matrix, panel),

@@ -12,10 +12,12 @@ namespace {
 // gates, take little time and are sensitive to that, so they keep their activations in f32.
 constexpr int kFewestRowsForBf16Dot = 512;
 
-const Kernel& kernel_for(const Tier& tier, const Format& format, int rows) {
-  if (tier.bf16_dot && format.layout.codes == Codes::bf16 && rows >= kFewestRowsForBf16Dot) {
+const Kernel& kernel_for(const Tier& tier, const Format& format, const Source& source) {
+  if (tier.bf16_dot && format.layout.codes == Codes::bf16 && source.rows >= kFewestRowsForBf16Dot) {
     return *tier.bf16_dot;
   }
+  const Kernel* in_int16 = tier.matmul->in_int16[&format - kFormats];
+  if (source.may_round && in_int16) return *in_int16;
   return tier.matmul->by_format[&format - kFormats];
 }
 
@@ -33,7 +35,7 @@ Weights::Weights(const Tier& tier, const Format& format, const Source& source,
                  std::vector<float> gains, std::shared_ptr<uint8_t> memory)
     : tier(tier),
       format(format),
-      kernel(kernel_for(tier, format, source.rows)),
+      kernel(kernel_for(tier, format, source)),
       count(source.count),
       rows(source.rows),
       columns(source.columns),
