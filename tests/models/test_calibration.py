@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from mlx_lm.utils import load_model as load_with_mlx_lm
 from support.loaded import last_logits, loaded
+from threadpoolctl import threadpool_info
 
 from warmlm.errors import StartupError
 from warmlm.models import copies, effort
@@ -81,6 +82,19 @@ def test_a_large_model_is_only_rounded_and_the_log_says_so(tiny, tmp_path, monke
     monkeypatch.setattr(effort, "_MOST_PARAMETERS", 1000)
     assert loaded(tiny(), quantize=4, cache_dir=tmp_path).lm_head.bits == 4
     assert "only rounded" in caplog.text
+
+
+def test_calibration_keeps_to_the_threads_that_were_asked_for(tiny, tmp_path, monkeypatch):
+    counts = set()
+    real = gptq.statistics_of
+
+    def watched(*arguments):
+        counts.update(pool["num_threads"] for pool in threadpool_info())
+        return real(*arguments)
+
+    monkeypatch.setattr(gptq, "statistics_of", watched)
+    loaded(tiny(), quantize=4, threads=1, cache_dir=tmp_path)
+    assert counts == {1}
 
 
 def test_calibrating_experts_is_refused(tiny, tmp_path):

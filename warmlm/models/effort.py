@@ -4,6 +4,7 @@ import logging
 
 from mlx import nn
 
+from warmlm import machine
 from warmlm.errors import RequestError, StartupError, one_line
 from warmlm.kernels.backend import choose_backend
 from warmlm.models import fit
@@ -49,6 +50,8 @@ def calibrated_bytes(checkpoint: Checkpoint, bits: int, options: ReadOptions) ->
 
 def calibrate(checkpoint: Checkpoint, model: nn.Module, bits: int, settings: Settings, options: ReadOptions) -> None:
     """Quantise the model in place, from its activations on the sample text."""
+    from threadpoolctl import threadpool_limits
+
     from warmlm.models.calibration.forward import quantize_calibrated
     from warmlm.models.calibration.sample import sample_tokens
     from warmlm.models.tokenizer import load_tokenizer
@@ -60,7 +63,8 @@ def calibrate(checkpoint: Checkpoint, model: nn.Module, bits: int, settings: Set
     try:
         tokens = sample_tokens(tokenizer, _token_count(model), checkpoint.config.context_length())
         formats = rounding.mixed_formats(model, bits)
-        quantize_calibrated(model, formats, tokens, choose_backend(settings.device), options.between_steps)
+        with threadpool_limits(settings.threads or machine.cpu_count()):
+            quantize_calibrated(model, formats, tokens, choose_backend(settings.device), options.between_steps)
     except (RequestError, ValueError, TypeError, AttributeError) as error:
         reason = one_line(error)
         raise StartupError(f"can't calibrate {checkpoint.name}: {reason}; pass --quantize-effort none.") from None

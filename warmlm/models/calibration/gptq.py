@@ -128,7 +128,8 @@ def round_with_feedback(
             if column == recent:
                 inner = slice(column, column + _INNER_BLOCK)
                 targets[column - start :][:_INNER_BLOCK] += feedback[inner, start:column] @ errors[start:column]
-            target += feedback[column, recent:column] @ errors[recent:column]
+            # `@` would wake numpy's threads for each column, which takes very long on a busy machine.
+            target += np.einsum("c,cr->r", feedback[column, recent:column], errors[recent:column])
             scale = scales[group_of[column]]
             bias = biases[group_of[column]]
             chosen = _codes(target, scale, bias, grid.top)
