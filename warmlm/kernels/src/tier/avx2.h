@@ -96,7 +96,7 @@ inline I32 add_word_products(I32 sum, I32 a, I32 b) {
 #else
 
 constexpr int kByteDotRows = 4;
-constexpr int kNarrowDotRows = 6;
+constexpr int kNarrowDotRows = 4;  // six spill their sums, which costs a Zen 3 a fifth of its speed
 
 // Multiplies unsigned bytes by signed ones, and adds neighbours into 16-bit words.
 inline I32 multiply_bytes(I32 a, I32 b) {

@@ -99,7 +99,7 @@ template <int Rows>
 [[gnu::always_inline]] inline void add_word_tile(const WordPanel::Pair* panel, const int32_t* rows,
                                                  size_t stride, int pairs,
                                                  I32 (&dots)[Rows][kPanelVectors]) {
-  _Pragma("GCC unroll 1") do {
+  do {
     I32 columns[kPanelVectors];
     WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) columns[v] = (*panel)[v];
     WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -110,9 +110,7 @@ template <int Rows>
     }
     ++panel;
     ++rows;
-  }
-  while (--pairs)
-    ;
+  } while (--pairs);
 }
 
 template <int Rows>
