@@ -32,6 +32,10 @@ class Inbox:
         self._bytes_put = 0
         self._bytes_taken = 0
 
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
     def put(self, event: Event) -> None:
         """Add an event, from any thread. Events that follow a `Usage` or a `Failure` are dropped."""
         if self._ended:

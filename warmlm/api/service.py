@@ -207,7 +207,8 @@ class Service:
             if data:
                 yield data
                 heartbeat_due = now() + HEARTBEAT_SECONDS
-            await asyncio.sleep(0)  # A backlog of events must not starve the other connections.
+            if inbox.has_events:
+                await asyncio.sleep(0)  # A backlog must not starve the other connections.
 
     async def _translate(self, exchange: Exchange, events: list[Event]) -> bytes:
         def frames() -> bytes:

@@ -79,7 +79,7 @@ def _sample(xp: ModuleType, draws: Sequence[Draw]) -> list[Sample]:
     tokens = pick_tokens(xp, logits if unchanged else _joined(adjusted_rows), samplings, uniforms)
     tops = [draw.top_logprobs for draw in draws if draw.top_logprobs is not None]
     scores = Scores.of_rows(xp, logits, tokens, max(tops)) if tops else None
-    outputs = _Outputs(tokens, xp.max(logits, axis=1), scores)
+    outputs = _Outputs(tokens, logits.max(axis=1), scores)
     return [
         Sample(tokens if len(draws) == 1 else Part(tokens, row, row + 1), outputs, row, draw.top_logprobs)
         for row, draw in enumerate(draws)

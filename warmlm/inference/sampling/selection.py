@@ -33,7 +33,7 @@ def pick_tokens(
     """Return a token for each row of `logits`, by that row's parameters and random numbers."""
     greedy = [each.temperature < _GREEDY_BELOW or each.top_k == 1 for each in samplings]
     if all(greedy):
-        return xp.argmax(logits, axis=1)
+        return logits.argmax(axis=1)
     samplings = [Sampling() if is_greedy else each for each, is_greedy in zip(samplings, greedy, strict=True)]
     logits = logits.astype(xp.float32)
     temperatures = _column(xp, [each.temperature for each in samplings])

@@ -100,9 +100,12 @@ class Executor:
 
 
 def _span(sequence: Sequence, tokens: list[int] | mx.array, wanted: int) -> Span:
+    adapter = sequence.job.request.adapter
+    images = sequence.prompt.images
+    if not images:
+        return Span(sequence.state, tokens, wanted, adapter=adapter)
     start = sequence.computed
     end = start + len(tokens)
-    images = sequence.prompt.images
     return Span(
         sequence.state,
         tokens,
@@ -111,7 +114,7 @@ def _span(sequence: Sequence, tokens: list[int] | mx.array, wanted: int) -> Span
         positions=rope_positions(images, start, end),
         blocks=bidirectional_blocks(images, start, end),
         blocks_in_full_layers=all(placed.image.bidirectional != "sliding" for placed in images),
-        adapter=sequence.job.request.adapter,
+        adapter=adapter,
     )
 
 

@@ -13,6 +13,8 @@ constexpr int kFloatRows = 8;
 constexpr int kWordRows = 8;
 // Over more tiles than this, it is quicker to unpack a panel's 4-bit codes once.
 constexpr int kStoredTiles = 8;
+// Bytes that a decode reads ahead. On a Zen 4, a third of this loses a quarter of the bandwidth.
+constexpr int kPrefetchDistance = 6144;
 
 using F32 = __m512;
 using I32 = int32_t __attribute__((vector_size(64)));

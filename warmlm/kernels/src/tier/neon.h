@@ -13,6 +13,8 @@ constexpr int kStoredRows = 4;
 constexpr int kFloatRows = 5;
 // Over more tiles than this, it is quicker to unpack a panel's 4-bit codes once.
 constexpr int kStoredTiles = 2;
+// Bytes that a decode reads ahead.
+constexpr int kPrefetchDistance = 6144;
 
 using F32 = float32x4_t;
 using I32 = int32x4_t;

@@ -6,9 +6,6 @@
 
 namespace {
 
-// On a Zen 4, a third of this loses a quarter of the memory's bandwidth, and more gains nothing.
-constexpr int kPrefetchDistance = 6144;
-
 // Asks for weights before they are needed, at an even pace over all of a panel's tiles, so that
 // memory is busy for as long as the arithmetic is.
 class Prefetcher {

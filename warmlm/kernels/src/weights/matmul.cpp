@@ -16,6 +16,8 @@ namespace {
 // Input vectors are taken in runs that stay in the L2 cache while every panel passes over them.
 constexpr size_t kRunBytes = 512 << 10;
 constexpr size_t kShortestRun = 48;
+// A task takes several panels if it would otherwise multiply fewer bytes of weights than this.
+constexpr size_t kLeastTaskBytes = 32 << 10;
 
 // One vector of a row of the output.
 struct Slot {
@@ -58,17 +60,24 @@ class Multiplication {
   void run(std::span<const Run> groups, Rows input, int rows) {
     prepare(input, rows);
     const std::vector<Run> runs = shortened(groups);
-    int panels = 0;
+    const size_t panel_work = products_[0].weights->geometry.panel_bytes * slots_.size();
+    const int each_task = std::max<size_t>(1, kLeastTaskBytes * runs.size() / panel_work);
+    auto tasks_of = [=](const Product& product) {
+      return int(divide_up(product.weights->panels, each_task));
+    };
+    int tasks = 0;
     size_t bytes = 0;
     for (const Product& product : products_) {
-      panels += product.weights->panels;
+      tasks += tasks_of(product);
       bytes += product.weights->panels * product.weights->geometry.panel_bytes;
     }
-    parallel_for(runs.size() * panels, bytes / 8 * slots_.size(), [&](int task) {
+    parallel_for(runs.size() * tasks, bytes / 8 * slots_.size(), [&](int index) {
       const Product* product = products_.data();
-      int panel = task % panels;
-      for (; panel >= product->weights->panels; ++product) panel -= product->weights->panels;
-      multiply(runs[task / panels], *product, panel);
+      int task = index % tasks;
+      for (; task >= tasks_of(*product); ++product) task -= tasks_of(*product);
+      const int first = task * each_task;
+      const int end = std::min(first + each_task, product->weights->panels);
+      multiply(runs[index / tasks], *product, first, end);
     });
   }
 
@@ -126,7 +135,7 @@ class Multiplication {
     return gathered;
   }
 
-  void multiply(const Run& run, const Product& product, int panel) const {
+  void multiply(const Run& run, const Product& product, int first_panel, int end_panel) const {
     thread_local Workspace own;
     const Weights& weights = *product.weights;
     if (own.call != call_ || own.run != &run) {
@@ -143,21 +152,23 @@ class Multiplication {
       }
       own.product = &product;
     }
-    const int first_output = panel * weights.panel_rows;
     const size_t padded_columns = weights.geometry.steps * weights.format.layout.step_columns();
     const size_t scratch_bytes = padded_columns * weights.panel_rows * kScratchBytesAWeight;
-    kernel_.multiply(
-        {.geometry = &weights.geometry,
-         .panel = weights.panel(run.matrix, panel),
-         .input = own.input,
-         .rows = run.count,
-         .tiles = own.tiles,
-         .outputs = own.outputs.data(),
-         .first_output = first_output,
-         .width = std::min(weights.panel_rows, weights.rows - first_output),
-         .gain = weights.gain(run.matrix),
-         .bias = product.bias ? product.bias + size_t(run.matrix) * weights.rows : nullptr,
-         .scratch = own.unpacked.get<uint8_t>(scratch_bytes)});
+    PanelJob job = {
+        .geometry = &weights.geometry,
+        .input = own.input,
+        .rows = run.count,
+        .tiles = own.tiles,
+        .outputs = own.outputs.data(),
+        .gain = weights.gain(run.matrix),
+        .bias = product.bias ? product.bias + size_t(run.matrix) * weights.rows : nullptr,
+        .scratch = own.unpacked.get<uint8_t>(scratch_bytes)};
+    for (int panel = first_panel; panel < end_panel; ++panel) {
+      job.panel = weights.panel(run.matrix, panel);
+      job.first_output = panel * weights.panel_rows;
+      job.width = std::min(weights.panel_rows, weights.rows - job.first_output);
+      kernel_.multiply(job);
+    }
   }
 
   static inline std::atomic<uint64_t> calls_ = 0;
