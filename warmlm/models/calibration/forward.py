@@ -34,14 +34,18 @@ def quantize_calibrated(
     """Quantise the layers that `formats` lists. `tokens` is the sample text, as [window, token]."""
     modules = dict(model.named_modules())
     quantizer = _Quantizer(formats, sum(modules[path].weight.size for path in formats), between_steps)
-    # The output layer is too large to be worth its feedback, and an embedding has no inputs to learn from.
-    hooked = [path for path in formats if type(modules[path]) is nn.Linear and not rounding.is_vocabulary(path)]
-    model.update_modules(tree_unflatten([(path, _Calibrating(path, modules[path], quantizer)) for path in hooked]))
+    stand_ins: dict[str, nn.Module] = {}
+    for path in formats:
+        if rounding.is_vocabulary(path):
+            stand_ins[path] = _Vocabulary(path, modules[path], quantizer)
+        elif type(modules[path]) is nn.Linear:
+            stand_ins[path] = _Calibrating(path, modules[path], quantizer)
+    model.update_modules(tree_unflatten(list(stand_ins.items())))
     with hooks.building(backend.device, overrides_for(backend.tier) if backend.tier else {}):
-        model(tokens)  # what follows the last hooked layer is never computed
+        model(tokens)  # the logits are never computed
     for path in formats:
         if path not in quantizer.finished:
-            quantizer.quantize_unseen(path, modules[path])
+            quantizer.quantize_in_parts(path, modules[path])
     model.update_modules(tree_unflatten(list(quantizer.finished.items())))
 
 
@@ -53,6 +57,7 @@ class _Quantizer:
         self._done = 0
         self._between_steps = between_steps
         self._latest: tuple[mx.array, Floats, gptq.Statistics] | None = None  # layers in a row often share an input
+        self._watched: dict[str, gptq.Statistics] = {}
 
     def run_linear(self, path: str, layer: nn.Module, x: mx.array) -> mx.array:
         """Quantise a linear layer from its input, and return its output."""
@@ -61,9 +66,7 @@ class _Quantizer:
             return output
         if self._latest is None or self._latest[0] is not x:
             self._latest = None
-            inputs = _floats(x).reshape(-1, x.shape[-1])
-            if not np.isfinite(inputs).all():
-                raise ValueError(f"the inputs of {path} are not finite numbers")
+            inputs = _inputs_of(path, x)
             self._latest = (x, inputs, gptq.statistics_of(inputs, self._between_steps))
         _, inputs, statistics = self._latest
         weight = _floats(layer.weight)
@@ -73,15 +76,26 @@ class _Quantizer:
         output = mx.array(inputs @ grid.values(codes).T).reshape(*x.shape[:-1], -1)
         return output + layer.bias if "bias" in layer else output
 
-    def quantize_unseen(self, path: str, layer: nn.Module) -> None:
-        """Quantise a layer that the pass gave no inputs, by the search for its scales alone."""
+    def watch(self, path: str, x: mx.array) -> None:
+        """Learn from a layer's input, for `quantize_in_parts`."""
         self._latest = None
+        self._watched[path] = gptq.statistics_of(_inputs_of(path, x), self._between_steps)
+
+    def quantize_in_parts(self, path: str, layer: nn.Module) -> None:
+        """Quantise a layer some rows at a time. One whose inputs were not seen gets the search for its scales alone."""
+        self._latest = None
+        statistics = self._watched.pop(path, None)
         rows = layer.weight.reshape(-1, layer.weight.shape[-1])
         parts = []
         for start in range(0, len(rows), _EMBEDDING_ROWS):
             weight = _floats(rows[start : start + _EMBEDDING_ROWS])
-            grid = self._grid(path, layer, weight, np.ones(weight.shape[1], np.float32))
-            parts.append((grid.nearest(weight), grid))
+            if statistics:
+                grid = self._grid(path, layer, weight, statistics.importance)
+                codes = gptq.round_with_feedback(weight, grid, statistics, self._between_steps)
+            else:
+                grid = self._grid(path, layer, weight, np.ones(weight.shape[1], np.float32))
+                codes = grid.nearest(weight)
+            parts.append((codes, grid))
             self._between_steps()
         self._finish(path, layer, parts)
 
@@ -122,6 +136,32 @@ class _Calibrating(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         return self._run(x)
+
+
+class _Vocabulary(nn.Module):
+    """Stands in for the embedding or the output layer, which may be one layer. It is quantised after the pass."""
+
+    def __init__(self, path: str, layer: nn.Module, quantizer: _Quantizer) -> None:
+        super().__init__()
+        self.layer = layer
+        self.weight = layer.weight
+        self._watch: Callable[[mx.array], None] = lambda x: quantizer.watch(path, x)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        output: mx.array = self.layer(x) if isinstance(self.layer, nn.Embedding) else self.as_linear(x)
+        return output
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        self._watch(x)
+        return mx.zeros((*x.shape[:-1], len(self.weight)))
+
+
+def _inputs_of(path: str, x: mx.array) -> Floats:
+    """Return a layer's input with one row for each token."""
+    inputs = _floats(x).reshape(-1, x.shape[-1])
+    if not np.isfinite(inputs).all():
+        raise ValueError(f"the inputs of {path} are not finite numbers")
+    return inputs
 
 
 def _floats(array: mx.array) -> Floats:
