@@ -36,7 +36,7 @@ def test_the_feedback_of_a_matrix_of_several_blocks_is_that_of_its_whole_hessian
     statistics = gptq.statistics_of(inputs, lambda: None)
     backwards = statistics.order[::-1]
     hessian = inputs[:, backwards].T.astype(float) @ inputs[:, backwards] / len(inputs)
-    np.fill_diagonal(hessian, 2 * statistics.importance[backwards])
+    np.fill_diagonal(hessian, 2.5 * statistics.importance[backwards])
     factor = np.linalg.cholesky(hessian)
     assert np.allclose(statistics.feedback, (factor / factor.diagonal())[::-1, ::-1].T, atol=1e-3)
 

@@ -7,6 +7,7 @@ columns first).
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -16,8 +17,8 @@ Floats = NDArray[np.float32]
 Codes = NDArray[np.uint8]
 _Number = TypeVar("_Number", bound=np.generic)
 
-_CLIPPINGS = (1.0, 0.95, 0.9, 0.84)  # of a group's range
-_SHRINKAGE = 1.0  # added to the Hessian's diagonal, as a part of it. A few thousand tokens give noisy correlations
+_CLIPPINGS = (-0.1, 0.3, 0.7)  # in levels. Each is tried at each end of a group's range
+_SHRINKAGE = 1.5  # added to the Hessian's diagonal, as a part of it. A few thousand tokens give noisy correlations
 _FLOOR = 1e-3  # likewise, as a part of the diagonal's mean, for the channels that the text never used
 _BLOCK = 256  # columns whose corrections, or whose part of a factorisation, are one matrix product
 _INNER_BLOCK = 16  # likewise, for the corrections within a block
@@ -105,7 +106,7 @@ def search_grid(
     emphasis = emphasis / emphasis.sum(axis=1, keepdims=True)
     rows = max(1, _SEARCH_VALUES // weight.shape[1])
     found = [_search(groups[start : start + rows], emphasis, top) for start in range(0, len(groups), rows)]
-    scales, biases = (as_stored(np.concatenate(parts)[..., 0]) for parts in zip(*found, strict=True))
+    scales, biases = (as_stored(np.concatenate(parts)) for parts in zip(*found, strict=True))
     return Grid(scales, biases, top)
 
 
@@ -144,23 +145,24 @@ def _search(groups: Floats, emphasis: Floats, top: int) -> tuple[Floats, Floats]
 
     def mean(values: Floats) -> Floats:
         weighted: Floats = np.einsum("rgv,gv->rg", values, emphasis)
-        return weighted[..., None]
+        return weighted
 
-    low = groups.min(axis=2, keepdims=True)
-    high = groups.max(axis=2, keepdims=True)
-    center = mean(groups)
-    centered = groups - center
+    low = groups.min(axis=2)
+    high = groups.max(axis=2)
     best_scales = np.where(high > low, (high - low) / top, np.float32(1))
     best_biases = low.copy()
     best_gains = np.zeros_like(low)
-    whole_range = best_scales.copy()
-    for clipping in _CLIPPINGS:
-        kept = np.float32(1 - (1 - clipping) * min(1, 15 / top))  # finer levels gain less from clipping
-        codes = _codes(groups, whole_range * kept, low * kept, top)
+    levels = (groups - low[..., None]) / best_scales[..., None]
+    center = mean(groups)
+    deviations = (groups - center[..., None]) * emphasis
+    for below, above in product(_CLIPPINGS, repeat=2):
+        codes = levels - below
+        codes *= top / (top - below - above)
+        np.rint(codes, out=codes).clip(0, top, out=codes)
         code_mean = mean(codes)
-        codes -= code_mean
-        covariance = mean(codes * centered)
-        scales = covariance / np.maximum(mean(codes * codes), 1e-6)
+        codes -= code_mean[..., None]
+        covariance = np.einsum("rgv,rgv->rg", codes, deviations)
+        scales = covariance / np.maximum(mean(np.square(codes, out=codes)), 1e-6)
         gains = scales * covariance  # by how much the fit lowers the squared error
         better = gains > best_gains
         np.copyto(best_scales, scales, where=better)
