@@ -7,7 +7,9 @@ import argparse
 from dataclasses import replace
 from pydoc_data.topics import topics
 
+import mlx.core as mx
 import numpy as np
+from mlx_lm.utils import dequantize_model
 from numpy.typing import NDArray
 
 from warmlm import machine
@@ -16,15 +18,24 @@ from warmlm.inference.runners.choose import choose_runner
 from warmlm.kernels.backend import choose_backend, worker_threads
 from warmlm.models.load import load_model
 from warmlm.models.locate import open_model
+from warmlm.models.principal import directions_of
 from warmlm.models.tokenizer import load_tokenizer
-from warmlm.models.weights import weights_of
+from warmlm.models.weights import bytes_of
 from warmlm.settings import Settings
 
+Floats = NDArray[np.float32]
 
-def logprobs_of(settings: Settings, windows: list[list[int]]) -> tuple[NDArray[np.float32], int]:
-    """Return the log-probabilities of every token that could come next, and the bytes of the weights."""
+
+def logprobs_of(settings: Settings, windows: list[list[int]], in_floats: bool = False) -> tuple[Floats, int]:
+    """Return the log-probabilities of every token that could come next, and the bytes of the weights.
+
+    With `in_floats`, the weights are dequantised, so that the activations are not rounded to int8.
+    """
     model = load_model(open_model(settings), settings)
-    nbytes = sum(array.nbytes for array in weights_of(model).values())
+    nbytes = bytes_of(model) + sum(directions.nbytes for directions in directions_of(model).values())
+    if in_floats:
+        model.set_dtype(mx.float32)
+        model = dequantize_model(model)
     runner = choose_runner(model, choose_backend(settings.device), kv_bits=settings.kv_bits)
     rows = []
     for window in windows:
@@ -35,12 +46,21 @@ def logprobs_of(settings: Settings, windows: list[list[int]]) -> tuple[NDArray[n
     return np.concatenate(rows), nbytes
 
 
+def divergence_of(logprobs: Floats, reference: Floats) -> float:
+    return float(np.mean([np.exp(right) @ (right - ours) for right, ours in zip(reference, logprobs, strict=True)]))
+
+
+def perplexity_of(logprobs: Floats, targets: list[int]) -> float:
+    return float(np.exp(-logprobs[np.arange(len(targets)), targets].mean()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--bits", type=int, nargs="*", default=[4, 8], help="for --quantize")
     parser.add_argument("--also", nargs="*", default=[], help="other checkpoints of the same model, such as GGUF files")
     parser.add_argument("--kv-bits", type=int, nargs="*", default=[], help="each is tried with the 16-bit weights")
+    parser.add_argument("--activations", action="store_true", help="also give what rounding them to int8 costs")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--window", type=int, default=512, help="tokens that are scored together, from no context")
     arguments = parser.parse_args()
@@ -61,11 +81,15 @@ def main() -> None:
         for label, settings in candidates.items():
             logprobs, nbytes = logprobs_of(settings, windows)
             reference = logprobs if reference is None else reference
-            divergence = np.mean(
-                [np.exp(ours) @ (ours - theirs) for ours, theirs in zip(reference, logprobs, strict=True)]
-            )
-            perplexity = np.exp(-logprobs[np.arange(len(targets)), targets].mean())
+            divergence = divergence_of(logprobs, reference)
+            perplexity = perplexity_of(logprobs, targets)
             print(f"| {label} | {nbytes / 1e6:.0f} | {divergence:.4f} | {perplexity:.3f} |", flush=True)
+            if arguments.activations and settings.quantize:
+                exact, _ = logprobs_of(settings, windows, in_floats=True)
+                rise = perplexity / perplexity_of(exact, targets) - 1
+                print(
+                    f"| Its int8 activations alone | | {divergence_of(logprobs, exact):.4f} | {rise:+.2%} |", flush=True
+                )
 
 
 if __name__ == "__main__":

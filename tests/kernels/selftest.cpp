@@ -135,7 +135,36 @@ void check_format(const Format& format, Float affine_type, int fill, bool may_ro
   }
 }
 
+// Without the direction, int8 would round all but two of this input's numbers to zero.
+void check_principal() {
+  const Format& format = *find_format("affine", 4, 64);
+  const Matrix matrix = quantised_matrix(format, Float::f16, kRandomBytes);
+  const int columns = matrix.columns;
+  Weights weights(tier, format,
+                  {matrix.weights.data(), matrix.scales.data(), matrix.biases.data(), Float::f16, 1,
+                   kRows, columns});
+  std::vector<float> direction(columns);
+  direction[3] = 0.6f;
+  direction[70] = -0.8f;
+  set_principal(weights, direction);
+  std::vector<float> x(columns, 0.01f);
+  x[3] = 60;
+  x[70] = -80;
+  std::vector<float> output(kRows);
+  multiply(weights, x.data(), output.data(), 1);
+  for (int row = 0; row < kRows; ++row) {
+    double sum = 0;
+    double size = 0;
+    for (int i = 0; i < columns; ++i) {
+      sum += matrix.values[row * columns + i] * x[i];
+      size += std::abs(matrix.values[row * columns + i] * x[i]);
+    }
+    expect("a principal direction", output[row], sum, 1e-5 * size);
+  }
+}
+
 void check_matmuls() {
+  check_principal();
   constexpr Float kAffineTypes[] = {Float::f16, Float::bf16, Float::f32};
   for (int index = 0; index < kFormatCount; ++index) {
     // GGUF's blocks have room only for f16.

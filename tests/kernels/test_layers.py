@@ -98,6 +98,41 @@ def test_an_embedding_gives_mlxs_rows(tier, form):
     close(ours.as_linear(whole_numbers(2, 256)), theirs.as_linear(whole_numbers(2, 256)))
 
 
+def spiky_inputs(count):
+    """Return inputs whose few large channels move together in `count` ways, and those directions."""
+    random = np.random.default_rng(0)
+    directions = np.zeros((count, 256), np.float32)
+    for index, direction in enumerate(directions):
+        direction[index::16] = random.normal(size=16)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    return mx.array(random.normal(size=(30, 256)) + 200 * random.normal(size=(30, count)) @ directions), directions
+
+
+@pytest.mark.parametrize(("form", "count"), [(FOUR_BITS, 1), (AFFINE[12], 3), (AFFINE[17], 2)], ids=str)
+def test_principal_directions_make_int8_finer_with_the_same_bits_in_any_batch(tier, form, count):
+    x, directions = spiky_inputs(count)
+    ours, theirs = pair(tier, lambda: nn.Linear(256, 53), form)
+    plain_error = mx.linalg.norm(ours(x) - theirs(x)).item()
+    ours.storage.packed.set_principal(directions)
+    assert mx.linalg.norm(ours(x) - theirs(x)).item() < plain_error / 5
+    assert_same_bits_in_any_batch(ours, 256)
+    assert np.array_equal(ours(x[-3:]), ours(x)[-3:])
+
+
+def test_an_input_with_one_huge_channel_is_rounded_as_if_there_were_no_direction(tier):
+    x = mx.random.normal((2, 256)).at[:, 16].add(5000)
+    ours, _ = pair(tier, lambda: nn.Linear(256, 53), FOUR_BITS)
+    plain = np.array(ours(x))
+    ours.storage.packed.set_principal(spiky_inputs(1)[1])
+    assert np.array_equal(ours(x), plain)
+
+
+def test_a_direction_of_another_width_is_refused(tier):
+    ours, _ = pair(tier, lambda: nn.Linear(256, 53), FOUR_BITS)
+    with pytest.raises(ValueError, match="do not fit"):
+        ours.storage.packed.set_principal(np.ones((1, 192), np.float32))
+
+
 def test_a_wide_bf16_layer_rounds_its_input_no_further_than_to_bf16(tier):
     ours, theirs = pair(tier, lambda: nn.Linear(75, 520), FLOATS[2])
     x = mx.random.normal((27, 75))

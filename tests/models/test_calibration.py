@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_info
 from warmlm.errors import StartupError
 from warmlm.models import copies, effort
 from warmlm.models.calibration import gptq
+from warmlm.models.principal import directions_of, principal_directions
 
 
 def output_error(weight, values, inputs):
@@ -66,6 +67,29 @@ def test_a_calibrated_copy_is_closer_to_the_original_and_mlx_lm_reads_it(tiny, t
     assert np.linalg.norm(calibrated - original) < 0.9 * np.linalg.norm(rounded - original)
     (copy,) = copies.list_copies(tmp_path / "b")
     assert last_logits(load_with_mlx_lm(copy)[0]) == calibrated
+
+
+def test_the_principal_directions_are_found_whatever_the_first_token_holds():
+    random = np.random.default_rng(0)
+    planted = np.linalg.qr(random.normal(size=(128, 2)))[0].T
+    noise = random.normal(size=(400, 128)).astype(np.float32)
+    inputs = (noise + random.normal(size=(400, 2)) * (40, 10) @ planted).astype(np.float32)
+    inputs[0, 7] = 1e5
+    assert np.allclose(np.abs(principal_directions(inputs, 4) @ planted.T), np.eye(2), atol=0.1)
+    assert principal_directions(noise, 4).shape == principal_directions(0 * noise, 4).shape == (0, 128)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_calibrated_copy_keeps_its_directions_and_is_made_again_if_they_are_damaged(tiny, tmp_path, tied):
+    def directions():
+        found = directions_of(loaded(tiny(tie_word_embeddings=tied), quantize=4, cache_dir=tmp_path))
+        return {path: own.tolist() for path, own in found.items()}
+
+    first = directions()
+    assert ("model.embed_tokens" if tied else "lm_head") in first and directions() == first
+    file = copies.list_copies(tmp_path)[0] / copies.DIRECTIONS
+    file.write_bytes(file.read_bytes()[:-2] + b"\xff\xff")
+    assert directions() == first
 
 
 def test_a_rounded_copy_stays_in_use_until_a_calibrated_one_is_asked_for(tiny, tmp_path):

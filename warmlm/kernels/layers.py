@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 
 from warmlm.kernels.backend import WeightsKey, native
@@ -52,6 +53,8 @@ def repack(
     weights = _pack_all(list(packers.values()), key, between_steps)
     for path, packed in zip(packers, weights, strict=True):
         layers[path].storage.packed = packed
+        if hasattr(layers[path], "principal"):  # from models/principal.py
+            packed.set_principal(layers[path].principal.astype(np.float32))
     return sum(packed.nbytes for packed in weights)
 
 

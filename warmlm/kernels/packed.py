@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 from mlx.nn.layers import distributed
 from mlx_lm.models.mla import MultiLinear, QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from numpy.typing import NDArray
 
 PARTS = ("weight", "scales", "biases")
 
@@ -17,6 +19,7 @@ class Weights(Protocol):
 
     nbytes: int
 
+    def set_principal(self, directions: NDArray[np.float32]) -> None: ...
     def embed(self, ids: mx.array) -> mx.array: ...
     def linear(self, x: mx.array, bias: mx.array | None) -> mx.array: ...
     def route(self, x: mx.array, experts: mx.array, bias: mx.array | None) -> mx.array: ...

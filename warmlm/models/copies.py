@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
+DIRECTIONS = "principal.safetensors"  # only a calibrated copy has it
 _MANIFEST = "warmlm.json"
 _SOURCE_FINGERPRINT = "source.fingerprint"
 _FINISHED = re.compile(r"[0-9a-f]{32}-q[0-9]")
@@ -53,12 +54,17 @@ class QuantizedCopy(FolderCheckpoint):
         return (self.path / _SOURCE_FINGERPRINT).read_bytes() if self._as_original else super().fingerprint()
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
+        from warmlm.models.principal import load_directions
+
         expected = read_json(self.path / _MANIFEST).get("crc32")
-        if expected is not None and expected != _checksum(self.path / WEIGHTS, options.between_steps):
+        if expected is not None and expected != _checksum(self.path, options.between_steps):
             raise StartupError(
                 f"the quantised weights in {self.path} are damaged; remove them, and quantise the original again."
             )
-        return super().read_model(options)
+        model = super().read_model(options)
+        if (self.path / DIRECTIONS).exists():
+            load_directions(model, self.path / DIRECTIONS)
+        return model
 
 
 def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int, *, calibrated: bool = False) -> Path:
@@ -130,7 +136,7 @@ def complete(folder: Path, original: Checkpoint, between_steps: BetweenSteps) ->
     (folder / _SOURCE_FINGERPRINT).write_bytes(original.fingerprint())
     manifest = {
         "original": None if original.config.overrides else public_name(original.name),
-        "crc32": _checksum(folder / WEIGHTS, between_steps),
+        "crc32": _checksum(folder, between_steps),
     }
     with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
         json.dump(manifest, file)
@@ -161,13 +167,14 @@ def _small_files(folder: Path) -> list[Path]:
     return [path for path in found if path.is_file() and path not in own]
 
 
-def _checksum(path: Path, between_steps: BetweenSteps) -> int | None:
+def _checksum(folder: Path, between_steps: BetweenSteps) -> int | None:
     checksum = 0
     try:
-        with path.open("rb") as file:
-            for chunk in iter(lambda: file.read(_CHUNK_BYTES), b""):
-                checksum = zlib.crc32(chunk, checksum)
-                between_steps()
+        for path in (folder / WEIGHTS, *folder.glob(DIRECTIONS)):
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK_BYTES):
+                    checksum = zlib.crc32(chunk, checksum)
+                    between_steps()
     except OSError:
         return None
     return checksum

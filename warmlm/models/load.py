@@ -17,6 +17,7 @@ from warmlm.models import copies, effort
 from warmlm.models import quantize as quantizer
 from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, ReadOptions, do_nothing
 from warmlm.models.kinds import Kind, require_kind
+from warmlm.models.principal import save_directions
 from warmlm.models.weights import bytes_of, read_weights, weights_of
 from warmlm.settings import Settings
 
@@ -137,6 +138,7 @@ class _Reader:
         def fill(unfinished: Path) -> None:
             read_weights(model, self.options.between_steps)
             mx.save_safetensors(str(unfinished / copies.WEIGHTS), weights, {"format": "mlx"})
+            save_directions(model, unfinished / copies.DIRECTIONS)
             (unfinished / "config.json").write_text(json.dumps(config.values | {"quantization": quantization}))
             copies.complete(unfinished, self.original, self.options.between_steps)
 

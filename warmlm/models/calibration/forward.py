@@ -7,6 +7,7 @@ those before it, and only one layer's 16-bit weights are in memory at a time.
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
@@ -21,11 +22,16 @@ from warmlm.models import quantize as rounding
 from warmlm.models.calibration import gptq
 from warmlm.models.calibration.gptq import Floats
 from warmlm.models.checkpoint import BetweenSteps
+from warmlm.models.principal import Directions, principal_directions
 
 log = logging.getLogger(__name__)
 
 _REPORTS = 10  # of progress
 _EMBEDDING_ROWS = 4096  # quantised at once
+_DIRECTIONS = 1  # the most principal directions that a layer gets
+_OUTPUT_DIRECTIONS = 4  # likewise for the output layer, where int8 costs the most and few tokens pass
+
+_Rows = tuple[gptq.Codes, gptq.Grid]  # of a matrix, once they are quantised
 
 
 def quantize_calibrated(
@@ -49,6 +55,14 @@ def quantize_calibrated(
     model.update_modules(tree_unflatten(list(quantizer.finished.items())))
 
 
+@dataclass(frozen=True)
+class _Lessons:
+    """What the sample shows of one layer's inputs."""
+
+    statistics: gptq.Statistics
+    principal: Directions
+
+
 class _Quantizer:
     def __init__(self, formats: rounding.Formats, parameters: int, between_steps: BetweenSteps) -> None:
         self.finished: dict[str, nn.Module] = {}
@@ -56,8 +70,8 @@ class _Quantizer:
         self._parameters = parameters
         self._done = 0
         self._between_steps = between_steps
-        self._latest: tuple[mx.array, Floats, gptq.Statistics] | None = None  # layers in a row often share an input
-        self._watched: dict[str, gptq.Statistics] = {}
+        self._latest: tuple[mx.array, Floats, _Lessons] | None = None  # layers in a row often share an input
+        self._watched: dict[str, _Lessons] = {}
 
     def run_linear(self, path: str, layer: nn.Module, x: mx.array) -> mx.array:
         """Quantise a linear layer from its input, and return its output."""
@@ -67,37 +81,38 @@ class _Quantizer:
         if self._latest is None or self._latest[0] is not x:
             self._latest = None
             inputs = _inputs_of(path, x)
-            self._latest = (x, inputs, gptq.statistics_of(inputs, self._between_steps))
-        _, inputs, statistics = self._latest
-        weight = _floats(layer.weight)
-        grid = self._grid(path, layer, weight, statistics.importance)
-        codes = gptq.round_with_feedback(weight, grid, statistics, self._between_steps)
-        self._finish(path, layer, [(codes, grid)])
+            self._latest = (x, inputs, self._learn(inputs, _DIRECTIONS))
+        _, inputs, lessons = self._latest
+        codes, grid = self._round(path, layer, _floats(layer.weight), lessons)
+        self._finish(path, layer, [(codes, grid)], lessons)
         output = mx.array(inputs @ grid.values(codes).T).reshape(*x.shape[:-1], -1)
         return output + layer.bias if "bias" in layer else output
 
     def watch(self, path: str, x: mx.array) -> None:
         """Learn from a layer's input, for `quantize_in_parts`."""
         self._latest = None
-        self._watched[path] = gptq.statistics_of(_inputs_of(path, x), self._between_steps)
+        self._watched[path] = self._learn(_inputs_of(path, x), _OUTPUT_DIRECTIONS)
 
     def quantize_in_parts(self, path: str, layer: nn.Module) -> None:
         """Quantise a layer some rows at a time. One whose inputs were not seen gets the search for its scales alone."""
         self._latest = None
-        statistics = self._watched.pop(path, None)
+        lessons = self._watched.pop(path, None)
         rows = layer.weight.reshape(-1, layer.weight.shape[-1])
         parts = []
         for start in range(0, len(rows), _EMBEDDING_ROWS):
-            weight = _floats(rows[start : start + _EMBEDDING_ROWS])
-            if statistics:
-                grid = self._grid(path, layer, weight, statistics.importance)
-                codes = gptq.round_with_feedback(weight, grid, statistics, self._between_steps)
-            else:
-                grid = self._grid(path, layer, weight, np.ones(weight.shape[1], np.float32))
-                codes = grid.nearest(weight)
-            parts.append((codes, grid))
+            parts.append(self._round(path, layer, _floats(rows[start : start + _EMBEDDING_ROWS]), lessons))
             self._between_steps()
-        self._finish(path, layer, parts)
+        self._finish(path, layer, parts, lessons)
+
+    def _learn(self, inputs: Floats, directions: int) -> _Lessons:
+        return _Lessons(gptq.statistics_of(inputs, self._between_steps), principal_directions(inputs, directions))
+
+    def _round(self, path: str, layer: nn.Module, weight: Floats, lessons: _Lessons | None) -> _Rows:
+        if not lessons:
+            grid = self._grid(path, layer, weight, np.ones(weight.shape[1], np.float32))
+            return grid.nearest(weight), grid
+        grid = self._grid(path, layer, weight, lessons.statistics.importance)
+        return gptq.round_with_feedback(weight, grid, lessons.statistics, self._between_steps), grid
 
     def _grid(self, path: str, layer: nn.Module, weight: Floats, importance: Floats) -> gptq.Grid:
         def as_stored(values: Floats) -> Floats:
@@ -106,7 +121,7 @@ class _Quantizer:
 
         return gptq.search_grid(weight, importance, **self._formats[path], as_stored=as_stored)
 
-    def _finish(self, path: str, layer: nn.Module, parts: list[tuple[gptq.Codes, gptq.Grid]]) -> None:
+    def _finish(self, path: str, layer: nn.Module, parts: list[_Rows], lessons: _Lessons | None) -> None:
         """Make the quantised layer from runs of rows, and let go of the original's weights."""
         quantized = layer.to_quantized(**self._formats[path])
         packed = np.concatenate([_pack(codes, quantized.bits) for codes, _ in parts])
@@ -114,6 +129,8 @@ class _Quantizer:
         for name in ("scales", "biases"):
             values = np.concatenate([getattr(grid, name) for _, grid in parts])
             quantized[name] = mx.array(values).astype(layer.weight.dtype).reshape(quantized[name].shape)
+        if lessons and len(lessons.principal):
+            quantized.principal = lessons.principal
         mx.eval(quantized.parameters())
         self.finished[path] = quantized
         self._report(layer.pop("weight").size)

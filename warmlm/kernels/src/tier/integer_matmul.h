@@ -120,6 +120,7 @@ struct IntegerKernel {
   }
 
   static void multiply(const PanelJob& job) {
+    prefetch_principal(job);
     if (job.rows <= kMostStoredRows) {
       const Stored panel(*job.geometry, job.panel);
       return integer_tiles<Stored, kStoredTileRows>(job, panel, job.tiles == 1);

@@ -3,6 +3,7 @@
 
 #include "float_matmul.h"
 #include "integer_matmul.h"
+#include "principal.h"
 
 #ifdef __x86_64__
 #include "word_attention.h"
@@ -34,7 +35,8 @@ consteval MatmulKernels kernels_for(std::index_sequence<Index...>) {
   return {kPanelRows,
           {kernel_for<kFormats[Index].layout>()...},
           {int16_kernel_for<kFormats[Index].layout>()...},
-          attend_in_words};
+          attend_in_words,
+          split_along};
 }
 
 }  // namespace

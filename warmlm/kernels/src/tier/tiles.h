@@ -40,6 +40,10 @@ class Prefetcher {
     float* out = job.outputs[first + r] + job.first_output;
     for (int at = 0; at < width; at += kLanes) {
       F32 result = sums[r][at / kLanes] * gain;
+      for (int d = 0; d < job.directions; ++d) {
+        const F32 along = load(job.along + d * job.all_outputs + job.first_output + at, width - at);
+        result = fma(splat(job.amounts[(first + r) * job.directions + d]), along, result);
+      }
       if (job.bias) result += load(job.bias + job.first_output + at, width - at);
       store(out + at, result, width - at);
     }
@@ -63,6 +67,16 @@ inline void prefetch_outputs(const PanelJob& job, int first, int end) {
     const float* out = job.outputs[row] + job.first_output;
     WARMLM_UNROLL for (size_t at = 0; at < kPanelRows; at += kCacheLine / sizeof(float)) {
       __builtin_prefetch(out + at, 1);
+    }
+  }
+}
+
+// These are read once the panel is done, and would not be in any cache.
+inline void prefetch_principal(const PanelJob& job) {
+  for (int d = 0; d < job.directions; ++d) {
+    const float* along = job.along + d * job.all_outputs + job.first_output;
+    WARMLM_UNROLL for (size_t at = 0; at <= kPanelRows; at += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(along + at);
     }
   }
 }

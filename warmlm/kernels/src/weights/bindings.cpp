@@ -7,6 +7,7 @@
 
 #include "../pool.h"
 #include "jobs.h"
+#include "matmul.h"
 #include "memory.h"
 #include "ops.h"
 #include "pack.h"
@@ -121,6 +122,10 @@ class Packer {
   const std::vector<float> gains_;
 };
 
+void take_directions(Weights& weights, const nb::ndarray<const float, nb::c_contig>& directions) {
+  set_principal(weights, {directions.data(), directions.data() + directions.size()});
+}
+
 mx::array embed(Layer weights, Array ids) {
   return apply(EmbeddingOp{weights}, Role::one_row, {ids},
                with_width(ids.shape(), weights->columns));
@@ -152,6 +157,7 @@ void bind_weights(nb::module_& m) {
   nb::class_<Weights>(m, "Weights")
       .def_prop_ro("nbytes", &Weights::bytes)
       .def_ro("columns", &Weights::columns)
+      .def("set_principal", take_directions)
       .def("embed", embed)
       .def("linear", linear, "x"_a, "bias"_a.none())
       .def("route", route, "x"_a, "experts"_a, "bias"_a.none())

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstring>
+#include <stdexcept>
 
 #include "../pool.h"
 #include "../scratch.h"
@@ -40,17 +42,19 @@ struct Workspace {
   int tiles = 0;
   const uint8_t* input = nullptr;
   std::vector<float*> outputs;
+  std::vector<float> amounts;
   Scratch gathered;
   Scratch unpacked;
 };
 
-// Multiplies one input by layers that have the same kernel.
+// Multiplies one input by layers that prepare it alike.
 class Multiplication {
  public:
   Multiplication(std::span<const Product> products, std::span<const Slot> slots)
       : products_(products),
         slots_(slots),
         kernel_(products[0].weights->kernel),
+        principal_(products[0].weights->principal),
         columns_(products[0].weights->columns),
         blocks_(kernel_.header_blocks +
                 divide_up(columns_, products[0].weights->format.layout.group)),
@@ -87,10 +91,27 @@ class Multiplication {
     row_vectors_ = input.width / columns_;
     const int count = rows * row_vectors_;
     prepared_ = scratch.get<uint8_t>(count * vector_bytes_);
+    amounts_.resize(size_t(count) * principal_.count);
     parallel_for(count, size_t(count) * columns_ / 4, [&](int index) {
       const float* vector = input[index / row_vectors_] + size_t(index % row_vectors_) * columns_;
+      if (principal_.count) vector = without_principal(vector, index);
       kernel_.prepare(vector, columns_, prepared_ + index * vector_bytes_);
     });
+  }
+
+  // Notes how much of each direction the vector has, and returns the rest.
+  const float* without_principal(const float* vector, size_t index) {
+    thread_local Scratch scratch;
+    float* rests = scratch.get<float>(size_t(principal_.count) * columns_);
+    const MatmulKernels& kernels = *products_[0].weights->tier.matmul;
+    for (size_t d = 0; d < size_t(principal_.count); ++d) {
+      float* rest = rests + d * columns_;
+      const float amount =
+          kernels.split_along(&principal_.directions[d * columns_], vector, columns_, rest);
+      amounts_[index * principal_.count + d] = amount;
+      if (amount != 0) vector = rest;
+    }
+    return vector;
   }
 
   std::vector<Run> shortened(std::span<const Run> groups) const {
@@ -107,9 +128,12 @@ class Multiplication {
     return runs;
   }
 
+  size_t index_of(const Slot& slot) const {
+    return size_t(slot.row) * row_vectors_ + (row_vectors_ == 1 ? 0 : slot.place);
+  }
+
   const uint8_t* vector_of(const Slot& slot) const {
-    const size_t index = size_t(slot.row) * row_vectors_ + (row_vectors_ == 1 ? 0 : slot.place);
-    return prepared_ + index * vector_bytes_;
+    return prepared_ + index_of(slot) * vector_bytes_;
   }
 
   // Interleaves the blocks of each tile's vectors, so that a kernel reads them in order.
@@ -147,8 +171,12 @@ class Multiplication {
     }
     if (own.product != &product) {
       own.outputs.clear();
+      own.amounts.clear();
       for (const Slot& slot : slots_.subspan(run.first, run.count)) {
         own.outputs.push_back(product.output[slot.row] + size_t(slot.place) * weights.rows);
+        for (int d = 0; d < principal_.count; ++d) {
+          own.amounts.push_back(amounts_[index_of(slot) * principal_.count + d]);
+        }
       }
       own.product = &product;
     }
@@ -162,6 +190,10 @@ class Multiplication {
         .outputs = own.outputs.data(),
         .gain = weights.gain(run.matrix),
         .bias = product.bias ? product.bias + size_t(run.matrix) * weights.rows : nullptr,
+        .directions = principal_.count,
+        .amounts = own.amounts.data(),
+        .along = weights.principal.outputs.data(),
+        .all_outputs = weights.rows,
         .scratch = own.unpacked.get<uint8_t>(scratch_bytes)};
     for (int panel = first_panel; panel < end_panel; ++panel) {
       job.panel = weights.panel(run.matrix, panel);
@@ -176,14 +208,34 @@ class Multiplication {
   const std::span<const Product> products_;
   const std::span<const Slot> slots_;
   const Kernel& kernel_;
+  const Principal& principal_;
   const int columns_;
   const int blocks_;
   const size_t vector_bytes_;
   int row_vectors_ = 0;  // in each row of the input
   uint8_t* prepared_ = nullptr;
+  std::vector<float> amounts_;  // of the principal directions, as [vector][direction]
 };
 
-// Runs the products, together where they have a kernel in common. `matrix_of(slot)` says which
+bool prepare_alike(const Weights& a, const Weights& b) {
+  const std::vector<float>& ours = a.principal.directions;
+  const std::vector<float>& theirs = b.principal.directions;
+  if (&a.kernel != &b.kernel || ours.size() != theirs.size()) return false;
+  return ours.empty() || std::memcmp(ours.data(), theirs.data(), ours.size() * sizeof(float)) == 0;
+}
+
+// Rounds each group as activations are rounded, so that int8 then holds the values exactly.
+void round_to_int8(std::vector<float>& values, int group) {
+  for (size_t first = 0; first < values.size(); first += group) {
+    const std::span<float> part(&values[first], group);
+    float largest = 1e-30f;
+    for (float value : part) largest = std::max(largest, std::abs(value));
+    const float scale = largest / 127;
+    for (float& value : part) value = std::round(value / scale) * scale;
+  }
+}
+
+// Runs the products, together where they can share the prepared input. `matrix_of(slot)` says which
 // matrix gives each of a row's `places` vectors.
 template <class MatrixOf>
 void multiply(std::span<const Product> products, Rows input, int rows, int places,
@@ -209,9 +261,9 @@ void multiply(std::span<const Product> products, Rows input, int rows, int place
   }
 
   while (!products.empty()) {
-    const Kernel* kernel = &products[0].weights->kernel;
+    const Weights& first = *products[0].weights;
     size_t alike = 1;
-    while (alike < products.size() && &products[alike].weights->kernel == kernel) ++alike;
+    while (alike < products.size() && prepare_alike(first, *products[alike].weights)) ++alike;
     Multiplication(products.first(alike), slots).run(groups, input, rows);
     products = products.subspan(alike);
   }
@@ -233,6 +285,19 @@ void routed_matmul(std::span<const Product> products, Rows experts, Rows input, 
 void per_head_matmul(const Product& product, Rows input, int rows) {
   multiply({&product, 1}, input, rows, product.weights->count,
            [](Slot slot) { return slot.place; });
+}
+
+void set_principal(Weights& weights, std::vector<float> directions) {
+  const Layout& layout = weights.format.layout;
+  if (layout.is_float() || weights.count != 1 || directions.size() % weights.columns) {
+    throw std::invalid_argument("the directions do not fit these weights");
+  }
+  round_to_int8(directions, layout.group);
+  const int count = directions.size() / weights.columns;
+  std::vector<float> outputs(size_t(count) * weights.rows);
+  const Product product = {&weights, {outputs.data(), size_t(weights.rows), weights.rows}};
+  matmul({&product, 1}, {directions.data(), size_t(weights.columns), weights.columns}, count);
+  weights.principal = {count, std::move(directions), std::move(outputs)};
 }
 
 }  // namespace warmlm

@@ -18,6 +18,13 @@ struct Source;
 // Returns the entry of formats.h, or null. `bits` and `group` choose among the affine formats.
 const Format* find_format(std::string_view mode, int bits = 0, int group = 0);
 
+// The principal directions of a layer's inputs. `set_principal` in matmul.h says what they are for.
+struct Principal {
+  int count = 0;
+  std::vector<float> directions;  // [direction][column]
+  std::vector<float> outputs;     // the weights times each, as [direction][row]
+};
+
 // Holds `count` matrices of `rows` by `columns`: one for a linear layer, or one for each expert.
 class Weights {
  public:
@@ -45,6 +52,7 @@ class Weights {
   const int panel_rows;
   const int panels;  // in each matrix
   const Geometry geometry;
+  Principal principal;
 
  private:
   const std::vector<float> gains_;
