@@ -3,12 +3,15 @@
 
 #include "pool.h"
 #include "weights/formats.h"
+#include "weights/jobs.h"
 #include "weights/matmul.h"
 
 namespace {
 
 constexpr int kRows = 37;  // more than one panel on every tier, and never whole panels
 constexpr int kRandomBytes = -1;
+// Rounding both sides to int16 gives an error whose standard deviation is a fifth of this.
+constexpr double kInt16Tolerance = 4e-5;
 constexpr int kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 // Decodes a float that has a sign, then `exponent_bits`, then `fraction_bits`, and no infinities.
@@ -126,7 +129,8 @@ void check_format(const Format& format, Float affine_type, int fill, bool may_ro
     double sum = 0;
     for (int i = 0; i < columns; ++i)
       sum += matrix.values[at % kRows * columns + i] * x[at / kRows * columns + i];
-    expect(format.mode, together[at], sum, (may_round ? 2e-5 : 1e-6) * largest * columns);
+    expect(format.mode, together[at], sum,
+           (may_round ? kInt16Tolerance : 1e-6) * largest * columns);
   }
   for (int rows = 1; rows <= (fill == kRandomBytes ? 8 : 1); ++rows) {
     std::vector<float> fewer(rows * kRows);
