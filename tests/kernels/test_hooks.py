@@ -1,5 +1,7 @@
 """Hooks into MLX reach the thread that asks for them, and no other."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -45,3 +47,20 @@ def test_an_override_leaves_other_threads_and_later_calls_alone():
     with hooks.overriding({"rms_norm": lambda *_: mx.array(7)}):
         assert (norm(), on_another_thread(norm)) == (7, 1)
     assert norm() == 1
+
+
+IMPORTING_MEANWHILE = """
+import gc, sys
+from warmlm.kernels import hooks
+gc.callbacks.append(lambda *_: sys.modules.setdefault(f"another_{len(sys.modules)}", sys))
+pairs = [(n, n) for n in range(5000)]  # uses up the spare tuples, which start no collection
+gc.set_threshold(1)
+with hooks.uncompiled():
+    gc.callbacks.clear()
+"""
+
+
+def test_the_hooks_are_installed_while_another_thread_imports():
+    """Another thread can run whenever garbage is collected, so here each collection adds a module."""
+    result = subprocess.run([sys.executable, "-c", IMPORTING_MEANWHILE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

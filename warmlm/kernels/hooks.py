@@ -86,8 +86,9 @@ def _install() -> None:
 
 
 def _hook_functions() -> None:
+    modules = sys.modules.copy()  # in one step, since another thread may be importing
     # A module that is already imported holds its own reference to each function.
-    users = [module for name, module in list(sys.modules.items()) if name.startswith("mlx_lm.models.")]
+    users = [module for name, module in modules.items() if name.startswith("mlx_lm.models.")]
     for name, home in _HOMES.items():
         original = getattr(home, name)
         hooked = _hook(name, original)
