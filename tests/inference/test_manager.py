@@ -1,6 +1,8 @@
 """Several models on one thread and within one memory budget. The tests turn the loop themselves."""
 
+import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 from support.engines import Driven, assert_same
@@ -25,6 +27,10 @@ class Machine:
         monkeypatch.setattr(machine, "own_bytes", lambda: 1)
         monkeypatch.setattr("warmlm.inference.manager.memory_margin", lambda limit: limit - self.room)
         monkeypatch.setattr("warmlm.inference.manager.release_memory", lambda: None)  # collecting is slow
+        # Every step counts the same, so that the turns don't depend on what else the machine does.
+        monkeypatch.setattr(
+            "warmlm.inference.time_share.time", SimpleNamespace(perf_counter=itertools.count().__next__)
+        )
         probe = Driven(tiny(), max_seq_len=1000)
         self.weights = probe.served.weight_bytes
         runner = probe.engine.runner
