@@ -119,6 +119,15 @@ def test_principal_directions_make_int8_finer_with_the_same_bits_in_any_batch(ti
     assert np.array_equal(ours(x[-3:]), ours(x)[-3:])
 
 
+def test_repacking_hands_a_layers_directions_to_the_kernels(tier):
+    x, directions = spiky_inputs(1)
+    layer = nn.QuantizedLinear(256, 53)
+    exact = np.array(layer(x))
+    layer.principal = directions.astype(np.float16)
+    repack(layer, tier, lambda: None)
+    close(layer(x), exact, 1e-3)
+
+
 def test_an_input_with_one_huge_channel_is_rounded_as_if_there_were_no_direction(tier):
     x = mx.random.normal((2, 256)).at[:, 16].add(5000)
     ours, _ = pair(tier, lambda: nn.Linear(256, 53), FOUR_BITS)
