@@ -108,7 +108,7 @@ def spiky_inputs(count):
     return mx.array(random.normal(size=(30, 256)) + 200 * random.normal(size=(30, count)) @ directions), directions
 
 
-@pytest.mark.parametrize(("form", "count"), [(FOUR_BITS, 1), (AFFINE[12], 3), (AFFINE[17], 2)], ids=str)
+@pytest.mark.parametrize(("form", "count"), [(FOUR_BITS, 1), (AFFINE[12], 4), (AFFINE[17], 2), (FOUR_BITS, 9)], ids=str)
 def test_principal_directions_make_int8_finer_with_the_same_bits_in_any_batch(tier, form, count):
     x, directions = spiky_inputs(count)
     ours, theirs = pair(tier, lambda: nn.Linear(256, 53), form)

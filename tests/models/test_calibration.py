@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info
 from warmlm.errors import StartupError
 from warmlm.models import copies, effort
 from warmlm.models.calibration import gptq
-from warmlm.models.principal import directions_of, principal_directions
+from warmlm.models.principal import INNER_LAYER, Budget, directions_of, principal_directions
 
 
 def output_error(weight, values, inputs):
@@ -69,14 +69,36 @@ def test_a_calibrated_copy_is_closer_to_the_original_and_mlx_lm_reads_it(tiny, t
     assert last_logits(load_with_mlx_lm(copy)[0]) == calibrated
 
 
-def test_the_principal_directions_are_found_whatever_the_first_token_holds():
+def inputs_along(directions, sizes):
+    """Return 4 windows of 100 tokens: noise, plus a random amount of each direction."""
     random = np.random.default_rng(0)
-    planted = np.linalg.qr(random.normal(size=(128, 2)))[0].T
-    noise = random.normal(size=(400, 128)).astype(np.float32)
-    inputs = (noise + random.normal(size=(400, 2)) * (40, 10) @ planted).astype(np.float32)
-    inputs[0, 7] = 1e5
-    assert np.allclose(np.abs(principal_directions(inputs, 4) @ planted.T), np.eye(2), atol=0.1)
-    assert principal_directions(noise, 4).shape == principal_directions(0 * noise, 4).shape == (0, 128)
+    amounts = random.normal(size=(4, 100, len(sizes))) * sizes
+    return (random.normal(size=(4, 100, 256)) + amounts @ directions).astype(np.float32)
+
+
+OUTLIERS = np.zeros((3, 256))
+OUTLIERS[0, [3, 70]] = OUTLIERS[1, [130, 200]] = OUTLIERS[2, [7, 140]] = (0.6, -0.8)
+
+
+def assert_same_directions(found, planted):
+    assert np.abs(found @ planted.T) == pytest.approx(np.eye(len(planted)), abs=0.1)
+
+
+def test_the_principal_directions_are_those_of_the_outliers_largest_first():
+    inputs = inputs_along(OUTLIERS[:2], (60, 20))
+    assert_same_directions(principal_directions(inputs, INNER_LAYER), OUTLIERS[:2])
+    assert_same_directions(principal_directions(inputs, Budget(most=1, least_gain=3))[:1], OUTLIERS[:1])
+
+
+def test_first_tokens_get_a_direction_of_their_own_and_do_not_move_the_others():
+    inputs = inputs_along(OUTLIERS[:2], (60, 20))
+    inputs[:, 0] += 1e5 * (OUTLIERS[2] + 0.3 * OUTLIERS[0])
+    assert_same_directions(principal_directions(inputs, INNER_LAYER), OUTLIERS)
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_inputs_without_outliers_get_no_direction(size):
+    assert principal_directions(size * inputs_along(OUTLIERS, (0, 0, 0)), INNER_LAYER).shape == (0, 256)
 
 
 @pytest.mark.parametrize("tied", [False, True])

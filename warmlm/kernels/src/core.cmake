@@ -7,9 +7,9 @@ find_package(Threads REQUIRED)
 set(arithmetic -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
 
 include(${here}/plan.cmake)
-set(core_sources pool.cpp weights/gguf_formats.cpp weights/matmul.cpp weights/memory.cpp
-                 weights/mlx_formats.cpp weights/ops.cpp weights/pack.cpp weights/weights.cpp
-                 ${row_sources})
+set(core_sources pool.cpp weights/gguf_formats.cpp weights/inputs.cpp weights/matmul.cpp
+                 weights/memory.cpp weights/mlx_formats.cpp weights/ops.cpp weights/pack.cpp
+                 weights/principal.cpp weights/weights.cpp ${row_sources})
 set(module_sources module.cpp weights/bindings.cpp ${row_module_sources})
 list(TRANSFORM core_sources PREPEND ${here}/)
 list(TRANSFORM module_sources PREPEND ${here}/)

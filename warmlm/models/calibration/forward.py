@@ -22,14 +22,12 @@ from warmlm.models import quantize as rounding
 from warmlm.models.calibration import gptq
 from warmlm.models.calibration.gptq import Floats
 from warmlm.models.checkpoint import BetweenSteps
-from warmlm.models.principal import Directions, principal_directions
+from warmlm.models.principal import INNER_LAYER, OUTPUT_LAYER, Budget, Directions, principal_directions
 
 log = logging.getLogger(__name__)
 
 _REPORTS = 10  # of progress
 _EMBEDDING_ROWS = 4096  # quantised at once
-_DIRECTIONS = 1  # the most principal directions that a layer gets
-_OUTPUT_DIRECTIONS = 4  # likewise for the output layer, where int8 costs the most and few tokens pass
 
 _Rows = tuple[gptq.Codes, gptq.Grid]  # of a matrix, once they are quantised
 
@@ -39,7 +37,8 @@ def quantize_calibrated(
 ) -> None:
     """Quantise the layers that `formats` lists. `tokens` is the sample text, as [window, token]."""
     modules = dict(model.named_modules())
-    quantizer = _Quantizer(formats, sum(modules[path].weight.size for path in formats), between_steps)
+    parameters = sum(modules[path].weight.size for path in formats)
+    quantizer = _Quantizer(formats, parameters, len(tokens), between_steps)
     stand_ins: dict[str, nn.Module] = {}
     for path in formats:
         if rounding.is_vocabulary(path):
@@ -64,10 +63,11 @@ class _Lessons:
 
 
 class _Quantizer:
-    def __init__(self, formats: rounding.Formats, parameters: int, between_steps: BetweenSteps) -> None:
+    def __init__(self, formats: rounding.Formats, parameters: int, windows: int, between_steps: BetweenSteps) -> None:
         self.finished: dict[str, nn.Module] = {}
         self._formats = formats
         self._parameters = parameters
+        self._windows = windows
         self._done = 0
         self._between_steps = between_steps
         self._latest: tuple[mx.array, Floats, _Lessons] | None = None  # layers in a row often share an input
@@ -81,7 +81,7 @@ class _Quantizer:
         if self._latest is None or self._latest[0] is not x:
             self._latest = None
             inputs = _inputs_of(path, x)
-            self._latest = (x, inputs, self._learn(inputs, _DIRECTIONS))
+            self._latest = (x, inputs, self._learn(inputs, INNER_LAYER))
         _, inputs, lessons = self._latest
         codes, grid = self._round(path, layer, _floats(layer.weight), lessons)
         self._finish(path, layer, [(codes, grid)], lessons)
@@ -91,7 +91,7 @@ class _Quantizer:
     def watch(self, path: str, x: mx.array) -> None:
         """Learn from a layer's input, for `quantize_in_parts`."""
         self._latest = None
-        self._watched[path] = self._learn(_inputs_of(path, x), _OUTPUT_DIRECTIONS)
+        self._watched[path] = self._learn(_inputs_of(path, x), OUTPUT_LAYER)
 
     def quantize_in_parts(self, path: str, layer: nn.Module) -> None:
         """Quantise a layer some rows at a time. One whose inputs were not seen gets the search for its scales alone."""
@@ -104,8 +104,10 @@ class _Quantizer:
             self._between_steps()
         self._finish(path, layer, parts, lessons)
 
-    def _learn(self, inputs: Floats, directions: int) -> _Lessons:
-        return _Lessons(gptq.statistics_of(inputs, self._between_steps), principal_directions(inputs, directions))
+    def _learn(self, inputs: Floats, budget: Budget) -> _Lessons:
+        statistics = gptq.statistics_of(inputs, self._between_steps)
+        windows = self._windows if len(inputs) % self._windows == 0 else 1  # a layer may see only some tokens
+        return _Lessons(statistics, principal_directions(inputs.reshape(windows, -1, inputs.shape[1]), budget))
 
     def _round(self, path: str, layer: nn.Module, weight: Floats, lessons: _Lessons | None) -> _Rows:
         if not lessons:

@@ -2,6 +2,7 @@
 // whole panel passes by.
 #pragma once
 
+#include "principal.h"
 #include "reader.h"
 
 namespace {
@@ -33,21 +34,26 @@ class Prefetcher {
 
 // Writes the results of `rows` input rows, from `first` on.
 [[gnu::noinline]] void store_tile(const PanelJob& job, int first, int rows,
-                                  const F32 (*sums)[kPanelVectors]) {
+                                  F32 (*sums)[kPanelVectors]) {
+  add_principal(job, first, rows, sums);
+  // These are copied, since for all that the compiler knows, each store could change the job.
   const F32 gain = splat(job.gain);
   const int width = job.width;
-  for (int r = 0; r < rows; ++r) {
-    float* out = job.outputs[first + r] + job.first_output;
-    for (int at = 0; at < width; at += kLanes) {
-      F32 result = sums[r][at / kLanes] * gain;
-      for (int d = 0; d < job.directions; ++d) {
-        const F32 along = load(job.along + d * job.all_outputs + job.first_output + at, width - at);
-        result = fma(splat(job.amounts[(first + r) * job.directions + d]), along, result);
+  const int first_output = job.first_output;
+  const float* bias = job.bias;
+  float* const* outputs = job.outputs + first;
+  const auto store_rows = [&](int width) __attribute__((always_inline)) {
+    for (int r = 0; r < rows; ++r) {
+      float* out = outputs[r] + first_output;
+      for (int at = 0; at < width; at += kLanes) {
+        F32 result = sums[r][at / kLanes] * gain;
+        if (bias) result += load(bias + first_output + at, width - at);
+        store(out + at, result, width - at);
       }
-      if (job.bias) result += load(job.bias + job.first_output + at, width - at);
-      store(out + at, result, width - at);
     }
-  }
+  };
+  if (width == kPanelRows) return store_rows(kPanelRows);  // quicker, as a constant
+  store_rows(width);
 }
 
 // Only this copy has its address taken, which leaves the caller's sums free to stay in registers.
@@ -67,16 +73,6 @@ inline void prefetch_outputs(const PanelJob& job, int first, int end) {
     const float* out = job.outputs[row] + job.first_output;
     WARMLM_UNROLL for (size_t at = 0; at < kPanelRows; at += kCacheLine / sizeof(float)) {
       __builtin_prefetch(out + at, 1);
-    }
-  }
-}
-
-// These are read once the panel is done, and would not be in any cache.
-inline void prefetch_principal(const PanelJob& job) {
-  for (int d = 0; d < job.directions; ++d) {
-    const float* along = job.along + d * job.all_outputs + job.first_output;
-    WARMLM_UNROLL for (size_t at = 0; at <= kPanelRows; at += kCacheLine / sizeof(float)) {
-      __builtin_prefetch(along + at);
     }
   }
 }

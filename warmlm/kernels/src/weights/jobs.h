@@ -21,8 +21,7 @@ struct PanelJob {
   const float* bias;      // null, or added after that; indexed like an output
   int directions;         // how many principal directions were taken out of each input row
   const float* amounts;   // of them, as [input row][direction]
-  const float* along;     // the results for those directions, as [direction][output]
-  int all_outputs;        // of the matrix
+  const uint16_t* along;  // this panel's results for them, as f16: [direction][row]
   uint8_t* scratch;       // `kScratchBytesAWeight` for each weight of the panel, padding included
 };
 
@@ -48,9 +47,10 @@ struct MatmulKernels {
   const Kernel* in_int16[kFormatCount];
   // May be null. It is here since it needs the same instructions. `scores` is its working memory.
   void (*attend_in_int16)(const AttentionJob&);
-  // Returns the amount of `direction` in the row, and writes the rest. Returns 0 if the rest's
-  // numbers are no smaller than the row's. `columns` is a multiple of 16.
-  float (*split_along)(const float* direction, const float* row, int columns, float* rest);
+  // Writes the amount of each direction in the row, and returns what is left of it: `rest`, or the
+  // row itself if that has the smaller numbers. `columns` is a multiple of 16.
+  const float* (*split_along)(const float* directions, int count, const float* row, int columns,
+                              float* amounts, float* rest);
 };
 
 }  // namespace warmlm

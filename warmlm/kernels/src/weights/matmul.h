@@ -30,9 +30,4 @@ void routed_matmul(std::span<const Product> products, Rows experts, Rows input, 
 // for all heads, or one for each. A row of the output gets one vector for each head.
 void per_head_matmul(const Product& product, Rows input, int rows);
 
-// Gives one quantised matrix the unit vectors, end to end, along which its inputs mostly lie. An
-// input's part along each is then taken out, and multiplied in floats. The rest has smaller
-// outliers, and so is rounded to int8 more finely. Call this before the weights are in use.
-void set_principal(Weights&, std::vector<float> directions);
-
 }  // namespace warmlm

@@ -8,6 +8,7 @@
 
 #include "../tier.h"
 #include "layout.h"
+#include "principal.h"
 
 namespace warmlm {
 
@@ -17,13 +18,6 @@ struct Source;
 
 // Returns the entry of formats.h, or null. `bits` and `group` choose among the affine formats.
 const Format* find_format(std::string_view mode, int bits = 0, int group = 0);
-
-// The principal directions of a layer's inputs. `set_principal` in matmul.h says what they are for.
-struct Principal {
-  int count = 0;
-  std::vector<float> directions;  // [direction][column]
-  std::vector<float> outputs;     // the weights times each, as [direction][row]
-};
 
 // Holds `count` matrices of `rows` by `columns`: one for a linear layer, or one for each expert.
 class Weights {
