@@ -1,6 +1,8 @@
 // Checks a tier against scalar arithmetic with no MLX, so that it can run under emulation.
 #include "selftest.h"
 
+#include <deque>
+
 #include "pool.h"
 #include "weights/formats.h"
 #include "weights/jobs.h"
@@ -151,24 +153,71 @@ void check_principal() {
   direction[3] = 0.6f;
   direction[70] = -0.8f;
   set_principal(weights, direction);
+  std::vector<float> outliers(columns);
   std::vector<float> x(columns, 0.01f);
-  x[3] = 60;
-  x[70] = -80;
+  x[3] = outliers[3] = 60;
+  x[70] = outliers[70] = -80;
+  std::vector<float> of_outliers(kRows);
   std::vector<float> output(kRows);
+  multiply(weights, outliers.data(), of_outliers.data(), 1);
   multiply(weights, x.data(), output.data(), 1);
+  constexpr double kF16Rounding = 0x1p-11;  // of the weights times the direction
   for (int row = 0; row < kRows; ++row) {
-    double sum = 0;
+    const auto* values = &matrix.values[row * columns];
+    double along = 0;
+    double rest = 0;
     double size = 0;
     for (int i = 0; i < columns; ++i) {
-      sum += matrix.values[row * columns + i] * x[i];
-      size += std::abs(matrix.values[row * columns + i] * x[i]);
+      along += values[i] * outliers[i];
+      rest += values[i] * (x[i] - outliers[i]);
+      size += std::abs(values[i] * x[i]);
     }
-    expect("a principal direction", output[row], sum, 1e-5 * size);
+    expect("a principal direction", of_outliers[row], along, kF16Rounding * size);
+    expect("the rest beside it", output[row] - of_outliers[row], rest, 1e-5 * size);
+  }
+}
+
+// Layers that share an input give the bits that each gives alone, whatever their formats and
+// directions.
+void check_siblings(int inputs) {
+  constexpr int kColumns = 128;
+  constexpr int kBits[] = {4, 5, 4, 8, 6};
+  constexpr int kWithDirections = 3;
+  std::vector<float> directions(2 * kColumns);
+  directions[3] = directions[kColumns + 70] = 1;
+  std::deque<Weights> layers;
+  std::vector<float> together(std::size(kBits) * inputs * kRows);
+  std::vector<Product> products;
+  for (int bits : kBits) {
+    const Format& format = *find_format("affine", bits, 64);
+    const Matrix matrix = quantised_matrix(format, Float::f16, kRandomBytes);
+    const Source source = {matrix.weights.data(),
+                           matrix.scales.data(),
+                           matrix.biases.data(),
+                           Float::f16,
+                           1,
+                           kRows,
+                           kColumns};
+    Weights& layer = layers.emplace_back(tier, format, source);
+    if (layers.size() <= kWithDirections) set_principal(layer, directions);
+    products.push_back({&layer, {&together[products.size() * inputs * kRows], kRows, kRows}});
+  }
+  std::vector<float> x = numbers(inputs * kColumns);
+  matmul(products, {x.data(), kColumns, kColumns}, inputs);
+  for (const Product& product : products) {
+    for (int input = 0; input < inputs; ++input) {
+      float alone[kRows];
+      multiply(*product.weights, &x[input * kColumns], alone, 1);
+      for (int row = 0; row < kRows; ++row) {
+        expect("a shared input", product.output[input][row], alone[row], 0);
+      }
+    }
   }
 }
 
 void check_matmuls() {
   check_principal();
+  for (int inputs : {1, 3, 70}) check_siblings(inputs);
   constexpr Float kAffineTypes[] = {Float::f16, Float::bf16, Float::f32};
   for (int index = 0; index < kFormatCount; ++index) {
     // GGUF's blocks have room only for f16.
