@@ -79,7 +79,7 @@ def test_a_schema_is_enforced(real):
 
 def test_ctrl_c_flushes_and_the_next_start_resumes_from_disk_with_no_network(tmp_path):
     arguments, history = (
-        (REAL_MODEL, "--quantize", "8", "--cache-dir", tmp_path),
+        (REAL_MODEL, "--quantize", "8", "--quantize-effort", "none", "--cache-dir", tmp_path),
         [NOTES, user("Which shelf is first?")],
     )
     with as_process(*arguments) as client:

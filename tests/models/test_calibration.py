@@ -1,3 +1,5 @@
+import shutil
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -101,10 +103,10 @@ def test_inputs_without_outliers_get_no_direction(size):
     assert principal_directions(size * inputs_along(OUTLIERS, (0, 0, 0)), INNER_LAYER).shape == (0, 256)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_calibrated_copy_keeps_its_directions_and_is_made_again_if_they_are_damaged(tiny, tmp_path, tied):
+@pytest.mark.parametrize(("tied", "bits"), [(False, 4), (True, 8)])
+def test_a_calibrated_copy_keeps_its_directions_and_is_made_again_if_they_are_damaged(tiny, tmp_path, tied, bits):
     def directions():
-        found = directions_of(loaded(tiny(tie_word_embeddings=tied), quantize=4, cache_dir=tmp_path))
+        found = directions_of(loaded(tiny(tie_word_embeddings=tied), quantize=bits, cache_dir=tmp_path))
         return {path: own.tolist() for path, own in found.items()}
 
     first = directions()
@@ -128,6 +130,19 @@ def test_a_large_model_is_only_rounded_and_the_log_says_so(tiny, tmp_path, monke
     monkeypatch.setattr(effort, "_MOST_PARAMETERS", 1000)
     assert loaded(tiny(), quantize=4, cache_dir=tmp_path).lm_head.bits == 4
     assert "only rounded" in caplog.text
+
+
+def test_a_model_that_fails_to_calibrate_is_rounded_unless_calibration_was_asked_for(tiny, tmp_path, caplog):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    weights = mx.load(str(tiny() / "model.safetensors"))
+    weights["model.layers.1.input_layernorm.weight"] *= mx.inf  # the pass fails with a layer quantised already
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    with pytest.raises(StartupError, match=r"can't calibrate .* not finite"):
+        loaded(folder, quantize=4, quantize_effort="high", cache_dir=tmp_path / "a")
+    unasked = loaded(folder, quantize=4, cache_dir=tmp_path / "a")
+    rounded = loaded(folder, quantize=4, quantize_effort="none", cache_dir=tmp_path / "b")
+    assert "only rounded, since calibrating it failed" in caplog.text
+    assert mx.array_equal(unasked.layers[0].mlp.up_proj.weight, rounded.layers[0].mlp.up_proj.weight)
 
 
 def test_calibration_keeps_to_the_threads_that_were_asked_for(tiny, tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def wants_calibration(checkpoint: Checkpoint, model: nn.Module, settings: Settin
         if obstacle:
             raise StartupError(f"--quantize-effort high can't apply to {checkpoint.name}, which {obstacle}; drop it.")
         return True
-    if obstacle or settings.quantize == 8:  # at 8 bits there is nothing to gain
+    if obstacle:
         return False
     cost = _cost(checkpoint, model, settings)
     if cost:
@@ -48,8 +48,11 @@ def calibrated_bytes(checkpoint: Checkpoint, bits: int, options: ReadOptions) ->
     return bytes_of(model) + working
 
 
-def calibrate(checkpoint: Checkpoint, model: nn.Module, bits: int, settings: Settings, options: ReadOptions) -> None:
-    """Quantise the model in place, from its activations on the sample text."""
+def calibrate(checkpoint: Checkpoint, model: nn.Module, bits: int, settings: Settings, options: ReadOptions) -> bool:
+    """Quantise the model in place, from its activations on the sample text.
+
+    Return False if that failed and was not asked for. The model is then unfit for use.
+    """
     from threadpoolctl import threadpool_limits
 
     from warmlm.models.calibration.forward import quantize_calibrated
@@ -67,7 +70,11 @@ def calibrate(checkpoint: Checkpoint, model: nn.Module, bits: int, settings: Set
             quantize_calibrated(model, formats, tokens, choose_backend(settings.device), options.between_steps)
     except (RequestError, ValueError, TypeError, AttributeError) as error:
         reason = one_line(error)
-        raise StartupError(f"can't calibrate {checkpoint.name}: {reason}; pass --quantize-effort none.") from None
+        if settings.quantize_effort == "high":
+            raise StartupError(f"can't calibrate {checkpoint.name}: {reason}; drop --quantize-effort.") from None
+        log.warning("%s is only rounded, since calibrating it failed: %s", checkpoint.name, reason)
+        return False
+    return True
 
 
 def _obstacle(checkpoint: Checkpoint, model: nn.Module, kind: Kind, sharded: bool) -> str | None:

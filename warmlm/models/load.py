@@ -68,8 +68,10 @@ def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> nn.Mod
     calibrated = effort.wants_calibration(checkpoint, model, settings, reader.options.kind, bool(shard))
     if calibrated:
         reader.options.check_size(effort.calibrated_bytes(checkpoint, bits, reader.options), bits)
-        effort.calibrate(checkpoint, model, bits, settings, reader.options)
-    else:
+        calibrated = effort.calibrate(checkpoint, model, bits, settings, reader.options)
+        if not calibrated:
+            model = reader.read(checkpoint)
+    if not calibrated:
         quantizer.quantize(model, bits)
         _checked(reader, model, bits, shard)
     folder = reader.copy_folder(bits, calibrated)
