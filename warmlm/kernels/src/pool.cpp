@@ -35,6 +35,29 @@ bool spin_until(Done done) {
   return false;
 }
 
+// Reads ahead of a worker's next task, a little at a time, while memory would otherwise be idle.
+class IdlePrefetcher {
+ public:
+  void step(const void* start) {
+    if (start != start_) {
+      start_ = (const char*)start;
+      done_ = 0;
+    }
+    if (!start_ || done_ == kMostBytes) return;
+    for (const int end = done_ + kStepBytes; done_ < end; done_ += kCacheLine) {
+      __builtin_prefetch(start_ + done_, 0, 2);
+    }
+  }
+
+ private:
+  static constexpr int kCacheLine = 64;
+  static constexpr int kStepBytes = 1 << 10;
+  static constexpr int kMostBytes = 128 << 10;  // which any L2 cache holds
+
+  const char* start_ = nullptr;
+  int done_ = 0;
+};
+
 // Each thread starts on its own run of tasks, which keeps its reads sequential, and then helps
 // with the others' runs. So a job never waits for a worker that is asleep or has lost its core.
 class Pool {
@@ -59,8 +82,8 @@ class Pool {
     std::lock_guard lock(caller_);
     task_ = task, context_ = context;
     for (int id = 0; id < size_; ++id) {
-      runs_[id].next.store(int64_t(count) * id / size_, std::memory_order_relaxed);
-      runs_[id].end = int64_t(count) * (id + 1) / size_;
+      runs_[id].next.store(first_task(id, count), std::memory_order_relaxed);
+      runs_[id].end = first_task(id + 1, count);
     }
     open_ = true;
     wake();
@@ -70,11 +93,21 @@ class Pool {
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
+  void expect(int count, const void* (*start_of)(const void*, int), const void* context) {
+    std::lock_guard lock(caller_);
+    for (int id = 1; id < size_; ++id) {
+      runs_[id].expected.store(start_of(context, first_task(id, count)), std::memory_order_relaxed);
+    }
+  }
+
  private:
   struct alignas(64) Run {
     std::atomic<int> next;
     int end;
+    alignas(64) std::atomic<const void*> expected;  // is only prefetched, so it may dangle
   };
+
+  int first_task(int id, int64_t count) const { return count * id / size_; }
 
   void wake() {
     ++epoch_;
@@ -82,8 +115,14 @@ class Pool {
   }
 
   void serve(int id, uint32_t seen) {
+    IdlePrefetcher prefetcher;
+    const auto has_job = [&] {
+      if (epoch_ != seen) return true;
+      prefetcher.step(runs_[id].expected.load(std::memory_order_relaxed));
+      return false;
+    };
     while (true) {
-      if (!spin_until([&] { return epoch_ != seen; })) {
+      if (!spin_until(has_job)) {
         ++sleepers_;
         epoch_.wait(seen);
         --sleepers_;
@@ -133,6 +172,10 @@ Pool& pool() {
 void set_threads(int count) { pool().resize(count < 1 ? 1 : count); }
 
 int thread_count() { return pool().size(); }
+
+void expect_tasks(int count, const void* (*start_of)(const void*, int), const void* context) {
+  pool().expect(count, start_of, context);
+}
 
 void run_tasks(int count, void (*task)(const void*, int), const void* context) {
   pool().run(count, task, context);

@@ -57,6 +57,8 @@ struct ProductPart {
 int product_inputs(const RowOp& op);
 // Runs layers that share their input in one call. Inputs: x, [experts], the biases.
 RowOp products_op(std::vector<ProductPart> parts);
+// Returns the linear layers that `op` multiplies by, with no outputs. Experts are not among them.
+std::vector<Product> dense_products_of(const RowOp& op);
 
 // cached_attention.cpp
 

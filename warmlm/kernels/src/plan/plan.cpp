@@ -2,6 +2,10 @@
 
 #include <sys/mman.h>
 
+#include <utility>
+
+#include "ops.h"
+
 namespace warmlm {
 namespace {
 
@@ -17,6 +21,16 @@ void write_inputs(const Span& span, int index, float* row) {
     row[kSections + section] =
         span.sections.empty() ? position : span.sections[3 * index + section];
   }
+}
+
+std::vector<std::vector<Product>> next_products_of(const std::vector<Step>& steps) {
+  std::vector<std::vector<Product>> next(steps.size());
+  std::vector<Product> later;
+  for (size_t index = steps.size(); index-- > 0;) {
+    std::vector<Product> own = dense_products_of(steps[index].op);
+    if (!own.empty()) next[index] = std::exchange(later, std::move(own));
+  }
+  return next;
 }
 
 }  // namespace
@@ -38,7 +52,9 @@ float* Arena::get(size_t floats) {
 }
 
 Plan::Plan(Schedule schedule)
-    : schedule_(std::move(schedule)), logits_buffer_(schedule_.steps.back().output) {
+    : schedule_(std::move(schedule)),
+      logits_buffer_(schedule_.steps.back().output),
+      next_products_(next_products_of(schedule_.steps)) {
   for (int index = 0; index < std::ssize(schedule_.buffers); ++index) {
     const Buffer& buffer = schedule_.buffers[index];
     if (index == logits_buffer_ || !buffer.constant.empty()) continue;
@@ -75,6 +91,7 @@ void Plan::run_steps(size_t first, size_t end, const std::vector<Rows>& buffers,
       inputs.push_back({whole.data + columns.offset, whole.stride, columns.width});
     }
     step.op(inputs, buffers[step.output], {int(tokens.size()), tokens.data()});
+    if (!next_products_[index].empty()) expect_matmul(next_products_[index], tokens.size());
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include <memory>
 
+#include "../weights/matmul.h"
 #include "span.h"
 
 namespace warmlm {
@@ -66,6 +67,8 @@ class Plan {
 
   Schedule schedule_;
   int logits_buffer_;
+  // For each step that is a dense product, the next such step's layers.
+  std::vector<std::vector<Product>> next_products_;
   size_t early_width_ = 0, late_width_ = 0;
   Arena early_arena_, late_arena_;
 };

@@ -3,15 +3,13 @@
 #include "ops.h"
 
 namespace warmlm {
+namespace {
 
-int product_inputs(const RowOp& op) {
-  if (op.target<LinearOp>()) return 1;
-  return op.target<ExpertsOp>() ? 2 : 0;
-}
+struct ProductsOp {
+  std::vector<ProductPart> parts;
 
-RowOp products_op(std::vector<ProductPart> parts) {
-  const bool routed = parts.at(0).layer.target<ExpertsOp>() != nullptr;
-  return [=](Inputs in, Rows out, const Batch& batch) {
+  void operator()(Inputs in, Rows out, const Batch& batch) const {
+    const bool routed = parts[0].layer.target<ExpertsOp>() != nullptr;
     thread_local std::vector<Product> products;
     products.clear();
     for (const ProductPart& part : parts) {
@@ -25,7 +23,28 @@ RowOp products_op(std::vector<ProductPart> parts) {
     } else {
       matmul(products, in[0], batch.rows);
     }
-  };
+  }
+};
+
+}  // namespace
+
+int product_inputs(const RowOp& op) {
+  if (op.target<LinearOp>()) return 1;
+  return op.target<ExpertsOp>() ? 2 : 0;
+}
+
+RowOp products_op(std::vector<ProductPart> parts) { return ProductsOp{std::move(parts)}; }
+
+std::vector<Product> dense_products_of(const RowOp& op) {
+  if (const auto* linear = op.target<LinearOp>()) return {{linear->weights.get()}};
+  std::vector<Product> products;
+  if (const auto* together = op.target<ProductsOp>()) {
+    for (const ProductPart& part : together->parts) {
+      if (const auto* linear = part.layer.target<LinearOp>())
+        products.push_back({linear->weights.get()});
+    }
+  }
+  return products;
 }
 
 }  // namespace warmlm

@@ -15,6 +15,41 @@ namespace {
 // A task takes several panels if it would otherwise multiply fewer bytes of weights than this.
 constexpr size_t kLeastTaskBytes = 32 << 10;
 
+// Some consecutive panels of one product.
+struct Task {
+  const Product* product;
+  int first_panel;
+  int end_panel;
+};
+
+// Cuts the panels of some products into tasks. Every run of the input has these tasks.
+class Tasks {
+ public:
+  Tasks(std::span<const Product> products, size_t slots, size_t runs) : products_(products) {
+    const size_t panel_work = products[0].weights->geometry.panel_bytes * slots;
+    each_task_ = std::max<size_t>(1, kLeastTaskBytes * runs / panel_work);
+    for (const Product& product : products) count_ += count_of(product);
+  }
+
+  int count() const { return count_; }
+
+  Task operator[](int index) const {
+    const Product* product = products_.data();
+    for (; index >= count_of(*product); ++product) index -= count_of(*product);
+    const int first = index * each_task_;
+    return {product, first, std::min(first + each_task_, product->weights->panels)};
+  }
+
+ private:
+  int count_of(const Product& product) const {
+    return divide_up(product.weights->panels, each_task_);
+  }
+
+  const std::span<const Product> products_;
+  int each_task_;  // panels
+  int count_ = 0;
+};
+
 // What a thread keeps from one panel to the next.
 struct Workspace {
   uint64_t call = 0;
@@ -37,30 +72,20 @@ class Multiplication {
 
   void run() const {
     const std::vector<Run>& runs = input_.runs();
-    const size_t panel_work = products_[0].weights->geometry.panel_bytes * slots_.size();
-    const int each_task = std::max<size_t>(1, kLeastTaskBytes * runs.size() / panel_work);
-    auto tasks_of = [=](const Product& product) {
-      return int(divide_up(product.weights->panels, each_task));
-    };
-    int tasks = 0;
+    const Tasks tasks(products_, slots_.size(), runs.size());
     size_t bytes = 0;
     for (const Product& product : products_) {
-      tasks += tasks_of(product);
       bytes += product.weights->panels * product.weights->geometry.panel_bytes;
     }
-    parallel_for(runs.size() * tasks, bytes / 8 * slots_.size(), [&](int index) {
-      const Product* product = products_.data();
-      int task = index % tasks;
-      for (; task >= tasks_of(*product); ++product) task -= tasks_of(*product);
-      const int first = task * each_task;
-      const int end = std::min(first + each_task, product->weights->panels);
-      multiply(runs[index / tasks], *product, first, end);
+    parallel_for(runs.size() * tasks.count(), bytes / 8 * slots_.size(), [&](int index) {
+      multiply(runs[index / tasks.count()], tasks[index % tasks.count()]);
     });
   }
 
  private:
-  void multiply(const Run& run, const Product& product, int first_panel, int end_panel) const {
+  void multiply(const Run& run, const Task& task) const {
     thread_local Workspace own;
+    const Product& product = *task.product;
     const Weights& weights = *product.weights;
     const Kernel& kernel = weights.kernel;
     const int directions = weights.principal.count;
@@ -92,7 +117,7 @@ class Multiplication {
         .directions = directions,
         .amounts = input_.amounts_of(slots_[run.first]),
         .scratch = own.unpacked.get<uint8_t>(scratch_bytes)};
-    for (int panel = first_panel; panel < end_panel; ++panel) {
+    for (int panel = task.first_panel; panel < task.end_panel; ++panel) {
       job.panel = weights.panel(run.matrix, panel);
       job.first_output = panel * weights.panel_rows;
       job.along = weights.principal.outputs + size_t(job.first_output) * directions;
@@ -147,6 +172,15 @@ void multiply(std::span<const Product> products, Rows input, int rows, int place
 
 void matmul(std::span<const Product> products, Rows input, int rows) {
   multiply(products, input, rows, 1, [](Slot) { return 0; });
+}
+
+void expect_matmul(std::span<const Product> products, int rows) {
+  const Tasks tasks(products, rows, 1);
+  const auto start_of = [](const void* context, int index) -> const void* {
+    const Task task = (*(const Tasks*)context)[index];
+    return task.product->weights->panel(0, task.first_panel);
+  };
+  expect_tasks(tasks.count(), start_of, &tasks);
 }
 
 void routed_matmul(std::span<const Product> products, Rows experts, Rows input, int rows) {

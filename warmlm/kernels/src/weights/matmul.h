@@ -21,6 +21,10 @@ struct Product {
 // quicker than a call for each, since the input is quantised once and the threads meet once.
 void matmul(std::span<const Product> products, Rows input, int rows);
 
+// Foretells the next `matmul`, so that idle threads can start to read its weights. It needs only
+// the products' `weights`.
+void expect_matmul(std::span<const Product> products, int rows);
+
 // Multiplies each row by the experts that it names. A row of `experts` has k 32-bit integers. A row
 // of `input` has one vector for all k of them, or k vectors end to end. A row of each output gets k
 // vectors end to end. Rows are grouped by expert, so each expert's weights are read once.
