@@ -63,6 +63,11 @@ struct Matrix {
   int columns;
   std::vector<uint8_t> weights, scales, biases;
   std::vector<double> values;
+
+  Source source(Float affine_type, bool may_round = false) const {
+    return {weights.data(), scales.data(), biases.data(), affine_type, 1,
+            kRows,          columns,       may_round};
+  }
 };
 
 Matrix float_matrix(const Layout& layout) {
@@ -109,9 +114,7 @@ void check_format(const Format& format, Float affine_type, int fill, bool may_ro
                             ? float_matrix(format.layout)
                             : quantised_matrix(format, affine_type, fill);
   const int columns = matrix.columns;
-  const Weights weights(tier, format,
-                        {matrix.weights.data(), matrix.scales.data(), matrix.biases.data(),
-                         affine_type, 1, kRows, columns, may_round});
+  const Weights weights(tier, format, matrix.source(affine_type, may_round));
   const double largest =
       std::abs(std::ranges::max(matrix.values, {}, [](double x) { return std::abs(x); }));
 
@@ -146,9 +149,7 @@ void check_principal() {
   const Format& format = *find_format("affine", 4, 64);
   const Matrix matrix = quantised_matrix(format, Float::f16, kRandomBytes);
   const int columns = matrix.columns;
-  Weights weights(tier, format,
-                  {matrix.weights.data(), matrix.scales.data(), matrix.biases.data(), Float::f16, 1,
-                   kRows, columns});
+  Weights weights(tier, format, matrix.source(Float::f16));
   std::vector<float> direction(columns);
   direction[3] = 0.6f;
   direction[70] = -0.8f;
@@ -191,14 +192,7 @@ void check_siblings(int inputs) {
   for (int bits : kBits) {
     const Format& format = *find_format("affine", bits, 64);
     const Matrix matrix = quantised_matrix(format, Float::f16, kRandomBytes);
-    const Source source = {matrix.weights.data(),
-                           matrix.scales.data(),
-                           matrix.biases.data(),
-                           Float::f16,
-                           1,
-                           kRows,
-                           kColumns};
-    Weights& layer = layers.emplace_back(tier, format, source);
+    Weights& layer = layers.emplace_back(tier, format, matrix.source(Float::f16));
     if (layers.size() <= kWithDirections) set_principal(layer, directions);
     products.push_back({&layer, {&together[products.size() * inputs * kRows], kRows, kRows}});
   }

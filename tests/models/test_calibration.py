@@ -89,7 +89,7 @@ def assert_same_directions(found, planted):
 def test_the_principal_directions_are_those_of_the_outliers_largest_first():
     inputs = inputs_along(OUTLIERS[:2], (60, 20))
     assert_same_directions(principal_directions(inputs, INNER_LAYER), OUTLIERS[:2])
-    assert_same_directions(principal_directions(inputs, Budget(most=1, least_gain=3))[:1], OUTLIERS[:1])
+    assert_same_directions(principal_directions(inputs, Budget(most=1, least_gain=3)), OUTLIERS[:1])
 
 
 def test_first_tokens_get_a_direction_of_their_own_and_do_not_move_the_others():

@@ -7,10 +7,10 @@
 
 #include "../pool.h"
 #include "jobs.h"
-#include "matmul.h"
 #include "memory.h"
 #include "ops.h"
 #include "pack.h"
+#include "principal.h"
 
 namespace warmlm {
 namespace {
