@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from warmlm.errors import StartupError
+from warmlm.models.families.bert_types import BERT_TYPES, first_position
 from warmlm.models.files import Json
 from warmlm.models.normalize import normalize
-
-BERT_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
 
 _UNSTATED_CONTEXT = 32768  # recurrent models state none
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
@@ -98,8 +97,3 @@ class ModelConfig:
         if scaling.get("type") == "yarn":
             return max(length, int(scaling["factor"] * scaling.get("original_max_position_embeddings", length)))
         return length
-
-
-def first_position(config: Json) -> int:
-    """Return the position of an encoder's first token. RoBERTa and its kin count from past the padding token's id."""
-    return 0 if config["model_type"] == "bert" else int(config.get("pad_token_id", 1)) + 1

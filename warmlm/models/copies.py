@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from warmlm.cache.folder import quantized_folder
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint import BetweenSteps, Checkpoint, ReadOptions, files_digest
-from warmlm.models.config import BERT_TYPES
+from warmlm.models.families.bert_types import BERT_TYPES
 from warmlm.models.files import read_json
 from warmlm.models.folder import SMALL_FILES, FolderCheckpoint, sentence_modules
 from warmlm.models.kinds import Kind

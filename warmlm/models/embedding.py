@@ -12,7 +12,7 @@ from warmlm.chat.templates.jinja import JinjaRenderer
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, StartupError, one_line
 from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.config import BERT_TYPES
+from warmlm.models.families.bert_types import BERT_TYPES
 from warmlm.models.files import Json, read_json
 from warmlm.models.folder import sentence_modules
 from warmlm.settings import public_name

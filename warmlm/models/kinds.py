@@ -6,7 +6,8 @@ from pathlib import PurePath
 from typing import Protocol
 
 from warmlm.errors import StartupError
-from warmlm.models.config import BERT_TYPES, ModelConfig
+from warmlm.models.config import ModelConfig
+from warmlm.models.families.bert_types import BERT_TYPES
 
 _DRAFTER_ARCHITECTURE = "DFlashDraftModel"
 _DIFFUSION_TYPES = ("llada",)

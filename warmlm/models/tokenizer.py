@@ -17,7 +17,7 @@ from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.files import read_json
 from warmlm.models.kinds import Kind
 from warmlm.models.locate import open_checkpoint
-from warmlm.models.turn_ends import KNOWN_ENDS, unstated_end
+from warmlm.models.turn_ends import end_tokens
 from warmlm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
             "%s has no chat template, so chats are written as plain text; if it is a chat model, pass --chat-template",
             source.name,
         )
-    vocabulary = Vocabulary(wrapper._tokenizer, _end_tokens(wrapper, checkpoint, template))
+    vocabulary = Vocabulary(wrapper._tokenizer, end_tokens(wrapper, checkpoint, template))
     vocabulary.memory_limit = settings.memory_limit
     return Tokenizer(vocabulary, template)
 
@@ -72,17 +72,6 @@ def _read_tokenizer(source: Checkpoint, trust_remote_code: bool, options: Mappin
     if len(wrapper) <= len(wrapper.added_tokens_decoder) + 1:  # transformers makes an empty one from no files
         raise StartupError(f"there is no tokenizer in {source.path}; name one with --tokenizer.")
     return wrapper
-
-
-def _end_tokens(wrapper: TokenizerWrapper, checkpoint: Checkpoint, template: Template) -> set[int]:
-    """Return the tokens that end a reply: those that the files state, the well-known ones, and the template's."""
-    added = {token.content: index for index, token in wrapper.added_tokens_decoder.items()}
-    ends = set(wrapper.eos_token_ids) | checkpoint.config.eos_token_ids
-    ends.update(added[text] for text in KNOWN_ENDS if text in added)
-    closer = unstated_end(template, added, known=[text for text, token in added.items() if token in ends])
-    if closer:
-        ends.add(added[closer])
-    return ends or {wrapper.sep_token_id} - {None}  # BERT has only that
 
 
 def _load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Path) -> Template:

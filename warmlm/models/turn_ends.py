@@ -1,10 +1,15 @@
 """Finds the token that ends a reply, which many checkpoints leave out of `eos_token_id`."""
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.template import Template
 from warmlm.errors import RequestError
+from warmlm.models.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 # These end a reply in every model that has them.
 KNOWN_ENDS = (
@@ -23,6 +28,17 @@ _SEVERAL_MESSAGES = ("<|channel|>", "<|content|>")
 _QUESTION = Message("user", "<question>")
 _FOLLOW_UP = Message("user", "<follow-up>")
 _REPLY = Message("assistant", "<reply>", reasoning="<thought>")
+
+
+def end_tokens(wrapper: "TokenizerWrapper", checkpoint: Checkpoint, template: Template) -> set[int]:
+    """Return the tokens that end a reply: those that the files state, the well-known ones, and the template's."""
+    added = {token.content: index for index, token in wrapper.added_tokens_decoder.items()}
+    ends = set(wrapper.eos_token_ids) | checkpoint.config.eos_token_ids
+    ends.update(added[text] for text in KNOWN_ENDS if text in added)
+    closer = unstated_end(template, added, known=[text for text, token in added.items() if token in ends])
+    if closer:
+        ends.add(added[closer])
+    return ends or {wrapper.sep_token_id} - {None}  # BERT has only that
 
 
 def unstated_end(template: Template, added: Collection[str], known: Collection[str]) -> str | None:

@@ -10,7 +10,7 @@ from warmlm.inference.instance import ModelInstance
 from warmlm.inference.loaders.base import CHAT_CAPABILITIES, Loader
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.served import ServedModel
-from warmlm.models.config import BERT_TYPES
+from warmlm.models.families.bert_types import BERT_TYPES
 
 
 class DiffusionLoader(Loader[GenerateRequest]):

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from warmlm.models.config import first_position
+from warmlm.models.families.bert_types import first_position
 from warmlm.models.families.layers import Attend, Config, Ints, attend_to_all, join_heads, split_heads
 from warmlm.models.families.layouts import Tensors, renamed
 

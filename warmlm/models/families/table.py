@@ -8,9 +8,9 @@ from mlx import nn
 from mlx_lm.utils import _get_classes as mlx_lm_classes
 
 from warmlm.errors import StartupError
-from warmlm.models.config import BERT_TYPES
 from warmlm.models.families import idefics3
 from warmlm.models.families.bert import Bert, BertCrossEncoder, MaskedBert
+from warmlm.models.families.bert_types import BERT_TYPES
 from warmlm.models.families.corrections import correct
 from warmlm.models.families.decoder import DECODER_TYPES, DecoderEmbedder, DecoderReranker
 from warmlm.models.families.dflash import DFlash, DFlashConfig
