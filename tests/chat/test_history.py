@@ -1,10 +1,12 @@
 """What a client changes from turn to turn, and can't matter to the answer, does not change the prompt."""
 
+import random
+import re
 from dataclasses import replace
 from functools import cache
 
 import pytest
-from support.templates import TEMPLATES, conversation, prompter_with, rendered
+from support.templates import CHATML, TEMPLATES, conversation, prompter_with, rendered
 
 from warmlm.chat.messages import Message, Tool, ToolCall
 
@@ -66,3 +68,47 @@ def test_a_deferred_tool_that_is_forced_is_shown():
     forced = conversation(("user", "a"), tools=(SEARCH, FETCH), must_call=(FETCH,))
     assert "Gets a page" in prompter().vocabulary.decode(prompter().chat(forced).tokens)
     assert "fetch" not in prompter().chat(replace(forced, must_call=forced.tools)).grammar
+
+
+def shuffled(value, chance):
+    if isinstance(value, dict):
+        return {key: shuffled(value[key], chance) for key in chance.sample(list(value), len(value))}
+    return [shuffled(member, chance) for member in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("template", [TEMPLATES["hermes"], CHATML], ids=["own", "taught"])
+def test_the_order_of_a_schemas_keys_changes_neither_the_prompt_nor_the_grammar(template):
+    place = {"type": "object", "properties": {"type": {"enum": ["b", "a"]}, "at": {"default": {"y": 1, "x": 2}}}}
+    properties = {"to": {"$ref": "#/$defs/place"}, "from": {"type": "string", "maxLength": 9}, "z": {}, "by": {}}
+    schema = {"type": "object", "properties": properties, "required": ["to", "from"], "$defs": {"place": place}}
+    own = prompter_with(template)
+    prompts = []
+    for seed in range(8):
+        tools = (Tool("go", "", shuffled(schema, random.Random(seed))),)
+        prompts.append(own.chat(conversation(("user", "Hi"), tools=tools, must_call=tools)))
+    assert all(prompt == prompts[0] for prompt in prompts)
+    text = own.vocabulary.decode(prompts[0].tokens)
+    assert text.index('"to"') < text.index('"from"') < text.index('"by"') < text.index('"z"') and '["b", "a"]' in text
+
+
+@pytest.mark.parametrize(
+    ("ids", "results", "shown"),
+    [
+        ("abc", [("c", None, "3"), ("a", None, "1"), ("b", None, "2")], ["1", "2", "3"]),
+        ("abc", [("b", None, "2")], ["[no result]", "2"]),
+        ("abc", [("old", None, "late"), ("a", None, "1")], ["1", "late"]),
+        ("abc", [("x", "h", "3"), ("y", None, "1"), ("b", None, "2")], ["1", "2", "3"]),
+        ("aaa", [("a", None, "1"), ("a", None, "2"), ("a", None, "3")], ["1", "2", "3"]),
+        (["", "", ""], [(None, "h", "3"), (None, "f", "1"), (None, "g", "2"), (None, "g", "4")], ["1", "2", "3", "4"]),
+    ],
+)
+@pytest.mark.parametrize("template", [TEMPLATES["hermes"], CHATML], ids=["own", "taught"])
+def test_results_are_shown_in_the_order_of_their_calls(template, ids, results, shown):
+    earlier = Message("assistant", tool_calls=(ToolCall("old", "f", {}),))
+    turn = Message("assistant", "Now.", tool_calls=tuple(map(ToolCall, ids, "fgh", [{}] * 3)))
+    answers = [Message("tool", text, name, tool_call_id=call_id) for call_id, name, text in results]
+    text = rendered(prompter_with(template), ("user", "Hi"), earlier, ("user", "And?"), turn, *answers, tools=(EDIT,))
+    found = re.findall(r"(?:tool\n|The result of (\w+) is: )([^<\n]+)", text.partition("Now.")[2])
+    assert [result for _, result in found] == shown
+    if template == CHATML and "late" not in shown:
+        assert "".join(name for name, _ in found).startswith("fgh"[: len(shown)])

@@ -162,3 +162,12 @@ def test_mistral_nemo_keeps_its_system_prompt_and_its_prefix_after_a_result():
     start = [("system", "SYSTEM-PROMPT"), ("user", "Hi")]
     turn = [Message("assistant", tool_calls=(CALL,)), Message("tool", "Done", tool_call_id="a")]
     assert rendered(prompter, *start, *turn, tools=(WRITE,)).startswith(rendered(prompter, *start, tools=(WRITE,)))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("later", [(), (("assistant", "Done."), ("user", "Thanks."))], ids=["ends", "goes on"])
+def test_a_history_that_the_user_did_not_begin_keeps_the_models_format_and_loses_nothing(name, later, caplog):
+    exchange = [Message("assistant", tool_calls=(CALL,)), Message("tool", "RESULT", tool_call_id="a")]
+    text = rendered(prompter_of(name), ("system", "SYSTEM-PROMPT"), *exchange, *later, tools=(WRITE,))
+    assert [each for each in ("SYSTEM-PROMPT", "Writes a file", "if x:", "RESULT") if each not in text] == []
+    assert not caplog.records  # no fallback was needed

@@ -56,8 +56,17 @@ def test_a_late_system_message_stays_in_its_place(source):
 
 
 def test_a_template_that_refuses_says_why():
-    with pytest.raises(RequestError, match="roles must alternate"):
-        text_of(STRICT, ("assistant", "a"), ("user", "b"))
+    with pytest.raises(RequestError, match="no questions"):
+        text_of("{{ raise_exception('no questions') if '?' in messages[0].content }}" + CHATML, ("user", "Why?"))
+
+
+def test_the_user_opens_a_chat_only_where_the_template_needs_that():
+    greeted = (("assistant", "a"), ("user", "b"))
+    assert text_of(STRICT, *greeted) == "[user]Go on.[assistant]a[user]b"
+    assert text_of(HOISTING, *greeted) == "[assistant]a[user]b"
+    needs_question = "{{ raise_exception('no') if not messages | selectattr('role', 'eq', 'user') | list }}"
+    text = text_of(needs_question + TEMPLATES["qwen3_coder"], *EXCHANGE[1:], tools=(CLOCK,))
+    assert in_order(text, "user\nGo on.", "<function=clock>", "tool\nnoon")
 
 
 def test_variables_reach_the_template_but_cannot_replace_it():

@@ -9,6 +9,7 @@ from functools import partial
 
 from warmlm.chat.formats.calls import GENERIC
 from warmlm.chat.history import stable
+from warmlm.chat.key_order import in_usual_order
 from warmlm.chat.markers import common_length
 from warmlm.chat.messages import Conversation, JsonObject, Message, Tool
 from warmlm.chat.templates import reshaping, tool_text
@@ -140,12 +141,14 @@ class Template:
         """Yields ever plainer shapes. All keep the model's own call format, and are stable from turn to turn."""
         traits = self.traits
         form = self.call_format
-        history = list(reshaping.numbered(conversation.messages, form))
+        history = reshaping.opened_by_user(list(reshaping.numbered(conversation.messages, form)), traits)
         tools = [tool for tool in conversation.tools if not tool.deferred]
         shown = tools if traits.shows_tools else []
         next_step = ""
         if tools and conversation.schema is not None:
-            next_step = tool_text.NEXT_STEP_IN_JSON + json.dumps(conversation.schema, ensure_ascii=False)
+            next_step = tool_text.NEXT_STEP_IN_JSON + json.dumps(
+                in_usual_order(conversation.schema), ensure_ascii=False
+            )
 
         def as_text(*, calls: bool, results: bool, definitions: bool) -> list[Message]:
             messages = tool_text.calls_as_text(history, form) if calls else history

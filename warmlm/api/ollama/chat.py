@@ -67,36 +67,21 @@ def read_images(fields: Fields, images: ImageReader) -> list[Part]:
 
 def _read_messages(fields: Fields, images: ImageReader) -> tuple[Message, ...]:
     messages = []
-    unanswered: list[ToolCall] = []
-    for number, each in enumerate(fields.objects("messages", MAX_MESSAGES)):
+    for each in fields.objects("messages", MAX_MESSAGES):
         role = _ROLES.get(each.required_string("role").lower())
         if role is None:
             each.invalid("role", f"one of {', '.join(_ROLES)}")
         message = message_of(role, [*read_images(each, images), each.string("content") or ""])
         if role == "assistant":
-            unanswered = _read_calls(each, number)
-            message = replace(message, reasoning=each.string("thinking"), tool_calls=tuple(unanswered))
+            calls = tuple(map(_read_call, each.objects("tool_calls", MAX_TOOLS)))
+            message = replace(message, reasoning=each.string("thinking"), tool_calls=calls)
         elif role == "tool":
-            message = _as_result(message, each, unanswered)
+            name = each.string(each.first_of("tool_name", "name"))
+            message = replace(message, name=name, tool_call_id=each.string("tool_call_id"))
         messages.append(message)
     return tuple(messages)
 
 
-def _read_calls(message: Fields, number: int) -> list[ToolCall]:
-    calls = []
-    for index, call in enumerate(message.objects("tool_calls", MAX_TOOLS)):
-        function = call.object("function", required=True)
-        call_id = call.string("id") or f"call_{number}_{index}"  # the same in each request, for the prefix cache
-        calls.append(ToolCall(call_id, function.required_string("name"), read_arguments(function, "arguments")))
-    return calls
-
-
-def _as_result(message: Message, fields: Fields, unanswered: list[ToolCall]) -> Message:
-    """Ties a result to its call, and takes that off the list. Most clients send only the tool's name, or nothing."""
-    call_id = fields.string("tool_call_id")
-    name = fields.string(fields.first_of("tool_name", "name"))
-    if not unanswered:
-        return replace(message, name=name, tool_call_id=call_id)
-    call = max(unanswered, key=lambda call: (call.id == call_id, call.name == name))
-    unanswered.remove(call)
-    return replace(message, name=call.name, tool_call_id=call.id)
+def _read_call(call: Fields) -> ToolCall:
+    function = call.object("function", required=True)
+    return ToolCall(call.string("id") or "", function.required_string("name"), read_arguments(function, "arguments"))

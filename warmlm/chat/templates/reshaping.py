@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count, groupby
+from itertools import chain, count, groupby, takewhile
 
 from warmlm.chat.formats.description import CallFormat
 from warmlm.chat.history import SYSTEM_ROLES
 from warmlm.chat.messages import Message, ToolCall, join_parts
 from warmlm.chat.templates.traits import Traits
+
+_FIRST_QUESTION = Message("user", "Go on.")
 
 
 def numbered(messages: Iterable[Message], form: CallFormat) -> Iterator[Message]:
@@ -24,6 +26,17 @@ def numbered(messages: Iterable[Message], form: CallFormat) -> Iterator[Message]
             yield replace(message, name=answered.name, tool_call_id=answered.id)
         else:
             yield replace(message, tool_calls=tuple(calls)) if calls else message
+
+
+def opened_by_user(messages: list[Message], traits: Traits) -> list[Message]:
+    """Adds a first message from the user, where the template needs one. An agent's compaction may have left none."""
+    start = sum(1 for _ in takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+    before_user = list(takewhile(lambda message: message.role != "user", messages[start:]))
+    has_calls = any(message.tool_calls or message.role == "tool" for message in before_user)
+    is_taken = traits.takes_reply_first and (traits.takes_calls_first or not has_calls)
+    if not before_user or is_taken:
+        return messages
+    return [*messages[:start], _FIRST_QUESTION, *messages[start:]]
 
 
 def with_known_roles(messages: Iterable[Message], traits: Traits) -> list[Message]:

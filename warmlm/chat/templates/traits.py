@@ -42,11 +42,13 @@ class Traits:
     takes_system: bool
     takes_late_system: bool
     takes_developer: bool
+    takes_reply_first: bool  # whether the assistant may speak before the user does
     has_thinking_switch: bool  # whether a variable named `thinking` turns reasoning on and off
     call_format: CallFormat = GENERIC
     shows_tools: bool = False
     writes_calls: bool = False
     shows_results: bool = False
+    takes_calls_first: bool = True  # in a history with no message from the user
     takes_several_calls: bool = True
     takes_stray_results: bool = True  # those that answer no call in the turn before them
     takes_text_beside_reasoning: bool = True  # in a turn with calls
@@ -84,6 +86,7 @@ def probe(render: Render, source: str) -> Traits:
             spelling, [_USER, _REPLY, _SYSTEM, _NEXT_USER], _REPLY.content, _SYSTEM.content, _NEXT_USER.content
         ),
         takes_developer="developer" in source and _shows(spelling, [developer, _USER], developer.content),
+        takes_reply_first=_shows(spelling, [_REPLY, _NEXT_USER], _REPLY.content, _NEXT_USER.content),
         has_thinking_switch="enable_thinking" not in source and all(with_thinking) and len(set(with_thinking)) == 2,
     )
     return _with_tools(traits)
@@ -149,6 +152,7 @@ def _with_tools(traits: Traits) -> Traits:
     return replace(
         traits,
         keeps_system_after_result=_shows(spelling, [_SYSTEM, *exchange], _SYSTEM.content) or not traits.takes_system,
+        takes_calls_first=_shows(spelling, [_CALLING, _RESULT], "Oslo", _RESULT.content),
         takes_stray_results=_shows(spelling, [_USER, _REPLY, _RESULT], _RESULT.content),
         takes_several_calls=_shows(spelling, [_USER, twice, _RESULT, second_result], "Oslo", "Lima"),
         takes_text_beside_reasoning=_shows(spelling, [_USER, wordy, _RESULT], "Oslo"),
