@@ -65,6 +65,25 @@ def test_how_a_reply_with_calls_ends(client, script, options, reason, count):
     )
 
 
+LIMA = CALL.replace("Oslo", "Lima")
+
+
+@pytest.mark.parametrize(
+    ("choice", "pieces", "cities"),
+    [
+        ("required", [CALL, "\n", LIMA], ["Oslo", "Lima"]),
+        ("required", [CALL, "\n", "It is cold.", LIMA], ["Oslo"]),
+        ("required", [CALL, "\n", LIMA, "\n", CALL] * 3, ["Oslo", "Lima"]),
+        ("auto", [CALL] * 12, ["Oslo"] * 8),
+    ],
+)
+def test_a_reply_does_not_run_on_in_calls(client, script, choice, pieces, cities):
+    script.say(client.served, *pieces)
+    (reply,) = client.chat(tools=TOOLS, tool_choice=choice, max_tokens=1500)["choices"]
+    assert [arguments["city"] for _, arguments in calls_in(reply)] == cities
+    assert (reply["finish_reason"], reply["message"]["content"]) == ("tool_calls", None)
+
+
 def test_a_call_and_its_result_keep_the_cache_warm(client, script):
     script.say(client.served, CALL)
     first = client.chat(tools=TOOLS)

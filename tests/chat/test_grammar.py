@@ -34,7 +34,7 @@ KINDS = ["hermes", "qwen3_coder", "glm4.7", "kimi_k3", "minimax_m3", "gemma4", "
 
 
 def constrained(name, tools=(TOOL,), forced=True, **options):
-    form = form_for(name, tools=tools, unmarked_calls=False, **options)
+    form = form_for(name, tools=tools, only_calls=forced, **options)
     if name not in WITH_CHANNELS and "reasoning" not in options:
         form = replace(form, reasoning=None)
     conversation = Conversation((), tools=tools, must_call=tools if forced else ())
@@ -98,3 +98,12 @@ def test_the_markup_around_an_empty_answer_may_come_before_a_forced_call():
 def test_a_schema_that_cannot_be_enforced_names_its_tool(name):
     with pytest.raises(RequestError, match="the tool edit"):
         constrained(name, (replace(TOOL, parameters={"properties": {"a": {"$ref": "#/nowhere"}}}),))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_arguments_may_come_in_the_schemas_order_or_in_the_one_that_the_prompt_shows(name):
+    schema = {"properties": dict.fromkeys(["old", "new", "path"], SHORT), "required": ["path"]}
+    _, constraint = constrained(name, (replace(TOOL, parameters=schema),))
+    for keys in (["old", "new", "path"], ["path", "new", "old"]):
+        call = replace(VALID, arguments=dict.fromkeys(keys, "x"))
+        assert allows(constraint, write_calls(FORMATS[name], [call]).encode())

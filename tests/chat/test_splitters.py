@@ -61,7 +61,7 @@ def test_a_marker_in_a_json_reply_is_text():
 
 def test_a_call_without_its_marker_is_text_under_a_grammar():
     text = "<function=f>\n</function>"
-    assert split(form_for("qwen3_coder", unmarked_calls=False), text) == [text]
+    assert split(form_for("qwen3_coder", only_calls=True), text) == [text]
 
 
 def test_a_call_is_released_as_soon_as_it_closes_and_text_is_not_held():
@@ -87,7 +87,7 @@ def test_the_work_for_a_long_call_is_linear(monkeypatch):
 def test_no_split_changes_the_result_of_any_text(name):
     chance = random.Random(name)
     whole_call = write_calls(FORMATS[name], [ToolCall("c", "f", {"s": "a"})])
-    for _ in range(40):
+    for _ in range(60):
         form = form_for(
             name,
             reasoning=WITH_CHANNELS.get(name) or chance.choice([r for r in REASONING_FORMATS if not r.channels]),
@@ -96,6 +96,7 @@ def test_no_split_changes_the_result_of_any_text(name):
         )
         markup = [piece for text in form.markers for piece in pieces(text) if not piece.startswith("$")]
         others = [whole_call, whole_call[: chance.randrange(len(whole_call))], '{"name": "f"}', *'{}[]"\\ \nf<']
+        others += ["```", "\n```\n", "`", "\n~~~", "json", CALL, "[f(n=1)]", "<function=f>"]
         text = "".join(chance.choice(chance.choice([markup, others])) for _ in range(chance.randrange(8)))
         cut_off = chance.random() < 0.3
         cuts = [chance.randrange(400) for _ in range(4)]

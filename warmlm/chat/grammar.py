@@ -11,15 +11,12 @@ _NOT_JSON = r"/[^\[{\s](?s:.*)/"
 _MAX_IGNORED = 2  # markers in a row, as when an empty answer opens and closes before the calls
 
 
-def is_constrained(conversation: Conversation) -> bool:
-    """Says whether the reply needs a grammar."""
-    has_strict_tool = any(tool.strict for tool in conversation.tools)
-    return bool(conversation.must_call) or conversation.schema is not None or has_strict_tool
-
-
 def reply_grammar(conversation: Conversation, form: ReplyFormat) -> str | None:
     """Returns the grammar of the whole reply, or None if the reply is free."""
-    return _ReplyGrammar(conversation, form).write() if is_constrained(conversation) else None
+    has_strict_tool = any(tool.strict for tool in conversation.tools)
+    if not (conversation.must_call or conversation.schema is not None or has_strict_tool):
+        return None
+    return _ReplyGrammar(conversation, form).write()
 
 
 class _ReplyGrammar:
@@ -88,7 +85,8 @@ class _ReplyGrammar:
     def _blocks(self, calls: CallFormat) -> str:
         block = self._block(calls)
         if calls.separator is None and calls.start and self._form.parallel_calls:
-            return f"{block} ({literal(calls.between_blocks)} {block})*"
+            # A model that would go on in prose must not be pushed into another call. Its prose ends the reply.
+            return f"{block} {self._free_text(calls)}"
         return block
 
     def _free_text(self, calls: CallFormat) -> str:

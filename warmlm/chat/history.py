@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from warmlm.chat.formats.values import Expected
-from warmlm.chat.key_order import in_usual_order
 from warmlm.chat.messages import Conversation, Json, Message, Tool, ToolCall, as_function, join_parts
 from warmlm.chat.results import in_order_of_calls
 
@@ -22,17 +21,7 @@ def stable(conversation: Conversation) -> Conversation:
     """Returns a conversation whose prompt begins with the prompt and the reply of its previous turn."""
     tools = {tool.name: tool for tool in conversation.tools}
     messages = [_as_written(message, tools) for message in _without_volatile_lines(conversation.messages)]
-    in_order = replace(
-        conversation,
-        messages=tuple(in_order_of_calls(messages)),
-        tools=tuple(map(_with_usual_order, conversation.tools)),
-        must_call=tuple(map(_with_usual_order, conversation.must_call)),
-    )
-    return _with_loaded_tools(in_order)
-
-
-def _with_usual_order(tool: Tool) -> Tool:
-    return replace(tool, parameters=in_usual_order(tool.parameters))
+    return _with_loaded_tools(replace(conversation, messages=tuple(in_order_of_calls(messages))))
 
 
 def _without_volatile_lines(messages: Iterable[Message]) -> Iterator[Message]:

@@ -4,14 +4,13 @@ Go sorts an object's keys, and Swift shuffles them for each request. Arrays keep
 """
 
 from collections.abc import Mapping, Sequence
-
-from warmlm.chat.messages import Json
+from typing import Any
 
 # The order in which people write these, and so in which models have seen them. The other keywords follow, sorted.
 _USUAL_KEYWORDS = ("type", "description", "enum", "items", "properties", "required")
 
 
-def in_usual_order(schema: Json) -> Json:
+def in_usual_order(schema: Any) -> Any:
     """Returns the schema with its keys in an order that does not depend on the one that they came in."""
     if isinstance(schema, list):
         return [in_usual_order(member) for member in schema]
@@ -29,7 +28,7 @@ def in_usual_order(schema: Json) -> Json:
     return ordered
 
 
-def _ordered(members: Mapping[str, Json], first: Sequence[Json]) -> list[str]:
+def _ordered(members: Mapping[str, Any], first: Sequence[Any]) -> list[str]:
     """Returns the keys: those in `first` in its order, and then the others, sorted."""
     leading = [key for key in first if isinstance(key, str) and key in members]
     return list(dict.fromkeys([*leading, *sorted(members)]))

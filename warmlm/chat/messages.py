@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from warmlm.chat.key_order import in_usual_order
+
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Json = Any  # what `json.loads` returns
 JsonObject = Mapping[str, Json]
@@ -42,6 +44,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     images: tuple[Image, ...] = ()
+    has_unread_image: bool = False  # whether the content has a placeholder, since the model reads only text
     loaded_tools: tuple[str, ...] = ()  # the names of the deferred tools that this message makes available
 
 
@@ -73,5 +76,5 @@ def join_parts(parts: Iterable[str]) -> str:
 
 def as_function(tool: Tool) -> dict[str, Json]:
     """Returns a tool's definition as templates expect it."""
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    function = {"name": tool.name, "description": tool.description, "parameters": in_usual_order(tool.parameters)}
     return {"type": "function", "function": function}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from warmlm.chat.formats.description import ReasoningFormat
-from warmlm.chat.grammar import is_constrained
 from warmlm.chat.messages import Conversation
 from warmlm.chat.reply import Place, ReplyFormat
 from warmlm.chat.template import FALLBACK, FALLBACK_STOPS, Rendered, Template
@@ -38,7 +37,7 @@ def open_reply(
         calls=calls if conversation.tools else None,
         tools=conversation.tools,
         parallel_calls=conversation.parallel_calls,
-        unmarked_calls=not is_constrained(conversation),  # Such a call would slip past the grammar.
+        only_calls=bool(conversation.must_call) or conversation.schema is not None,
         json_content=conversation.schema is not None,
     )
 

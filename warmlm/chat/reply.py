@@ -20,7 +20,7 @@ class ReplyFormat:
     calls: CallFormat | None = None  # None when there are no tools
     tools: tuple[Tool, ...] = ()
     parallel_calls: bool = True
-    unmarked_calls: bool = True  # whether a call that lacks its opening marker counts
+    only_calls: bool = False  # whether a grammar allows no prose, so that any after a call ends the reply
     json_content: bool = False  # A marker inside such content is part of a string.
 
     @property

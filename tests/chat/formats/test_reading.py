@@ -137,7 +137,7 @@ def test_a_required_argument_is_taken_out_of_a_value_that_lacks_its_closer():
         ("hermes", hermes('{"n": 1e999}')),
         ("hermes", hermes('{"n": ' + "9" * 5000 + "}")),
         ("hermes", hermes('{"n": ' + "[" * 5000 + "]" * 5000 + "}")),
-        ("hermes", '{"name": "f", "arguments": {}}'),
+        ("hermes", '{"name": "g", "arguments": {}}'),
         ("glm4.7", "The <tool_call> tag opens a call."),
         ("qwen3_coder", "<function=unknown>\n</function>"),
         ("llama3", '{"name": "Ada"}'),

@@ -9,7 +9,7 @@ _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 
 HERMES = CallFormat("hermes", "<tool_call>\n$calls\n</tool_call>", _JSON_CALL, between_blocks="\n")
 # A model whose template knows nothing of tools is taught this format in its system prompt.
-GENERIC = replace(HERMES, name="generic", bare=True)
+GENERIC = replace(HERMES, name="generic")
 
 HARMONY = CallFormat(
     "harmony",
@@ -81,6 +81,8 @@ _GLM = CallFormat(
 _GEMMA = CallFormat(
     "gemma4", "<|tool_call>$calls<tool_call|>", "call:$name$arguments", ObjectArguments('<|"|>', (",", ":"))
 )
+
+_FUNCTIONARY = CallFormat("functionary3.1", "<function=$calls</function>", "$name>$arguments")
 
 _MINIMAX = "]<]minimax[>["  # one token, which MiniMax M3 writes before each tag
 
@@ -223,7 +225,17 @@ CALL_FORMATS = (
     ),
     CallFormat("gigachat3", "<|message_sep|>\n\nfunction call<|role_sep|>\n$calls", _JSON_CALL),
     CallFormat("gigachat3.1", "<|function_call|>$calls", _JSON_CALL),
-    CallFormat("functionary3.1", "<function=$calls</function>", "$name>$arguments"),
+    _FUNCTIONARY,
     CallFormat("functionary3.2", ">>>$calls", "$name\n$arguments", ignored=(">>>all\n",)),
-    CallFormat("llama3", "$calls", '{"name": "$name", "parameters": $arguments}', bare=True),
+    CallFormat("llama3", "$calls", '{"name": "$name", "parameters": $arguments}'),
 )
+
+# What models write in place of their own format, since their training data had these too.
+BORROWED_FORMATS = (
+    HERMES,  # Granite 3
+    _QWEN3_CODER,
+    _FUNCTIONARY,  # Llama 3
+    replace(HERMES, name="function_call", block="<function_call>$calls</function_call>"),  # Granite 3, Qwen2.5-Coder
+    replace(HERMES, name="tools", block="<tools>$calls</tools>"),  # Qwen2.5-Coder
+)
+PYTHON_LIST = CallFormat("python", "[$calls]", "$name($arguments)", KeywordArguments(), separator=", ")  # Llama 3.2

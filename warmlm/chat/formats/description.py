@@ -64,7 +64,6 @@ class CallFormat:
     separator: str | None = None  # between the calls in a block; None if each call has its own block
     between_blocks: str = ""
     variants: tuple[str, ...] = ()  # other patterns of a call, which are read but never written
-    bare: bool = False  # whether a reply that is nothing but a JSON object may be a call
     ignored: tuple[str, ...] = ()  # markup outside the blocks that is no part of the content
     first_index: int = 0
     call_id: str = "call_{index}"  # the id that the template is given for a past call

@@ -28,7 +28,7 @@ class CallReader:
 
     def block(self, cursor: Cursor) -> list[ToolCall]:
         """Reads a block that begins with the format's marker, or whose first call does."""
-        marked = cursor.accept(self._format.start)
+        cursor.accept(self._format.start)
         if not cursor.accept("```json"):
             cursor.accept("```")
         listed = (self._format.listed or cursor.sees("[{")) and cursor.accept("[")
@@ -40,23 +40,23 @@ class CallReader:
             except Mismatch:
                 cursor.position = start  # The rest is returned as text.
                 break
-        return calls if marked else self._known(calls)
+        return calls
 
     def bare(self, cursor: Cursor) -> list[ToolCall]:
-        """Reads a reply that is nothing but calls in JSON, with no marker."""
+        """Reads calls in JSON that have no marker. Only the name of a real tool shows that one was meant."""
         listed = cursor.accept("[")
         # Other JSON is known by its first key, so that it is not held back.
         if not cursor.sees(*(f'{{"{key}"' for key in _ENVELOPE_KEYS)):
             raise Mismatch
         calls = []
         while cursor.sees("{"):
-            calls += self._known([self._envelope(cursor)])
+            calls.append(self._envelope(cursor))
+            if calls[-1].name not in self._tools:
+                raise Mismatch
             if not cursor.accept(","):
                 cursor.accept(";")
         if listed:
             cursor.accept("]")
-        if not (cursor.at_end() or cursor.sees(self._format.start)):
-            raise Mismatch
         return calls
 
     def call_with(self, name: str, arguments: Json) -> ToolCall:
@@ -66,12 +66,6 @@ class CallReader:
         if not isinstance(arguments, dict):
             raise Mismatch
         return ToolCall("", name, self._expected(name).coerce(arguments))
-
-    def _known(self, calls: list[ToolCall]) -> list[ToolCall]:
-        """Without a marker, only the name of a real tool shows that a call was meant."""
-        if not all(call.name in self._tools for call in calls):
-            raise Mismatch
-        return calls
 
     def _expected(self, name: str) -> Expected:
         return Expected.of_arguments(self._tools[name].parameters if name in self._tools else {})

@@ -16,8 +16,9 @@ from warmlm.chat.formats.description import (
 from warmlm.chat.formats.plain_schema import NotPlain, PlainSchemas, listed_properties
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import type_label
+from warmlm.chat.key_order import in_usual_order
 from warmlm.chat.messages import Json, JsonObject, Tool
-from warmlm.chat.schema import SchemaError, arguments_schema, blaming, json_rule, property_schema, text_terminal
+from warmlm.chat.schema import SchemaError, arguments_schema, blaming, fits, json_rule, property_schema, text_terminal
 
 ANY_TEXT = "/(?s:.*)/"
 _FILLERS = {"$id": "/[A-Za-z0-9_]{1,24}/", "$index": "/[0-9]{1,4}/"}
@@ -59,9 +60,11 @@ def call_rule(rules: Rules, form: CallFormat, tool: Tool, *, exact: bool) -> str
     opening = " ".join(_FILLERS.get(piece) or literal(piece) for piece in pieces(head))
     if not exact:
         return rules.rule(f"{opening} {_any_arguments(rules, form, tail)}")
+    # A grammar fixes the order of the arguments. A model may follow the one that it was shown, or the author's.
+    schemas = [arguments_schema(each) for each in (tool.parameters, in_usual_order(tool.parameters))]
     with blaming(f"the schema of the tool {tool.name}", "tools"):
-        arguments = _ArgumentRules(rules, form, arguments_schema(tool.parameters)).arguments()
-    return rules.rule(f"{opening} {arguments} {literal(tail)}")
+        orders = dict.fromkeys(_ArgumentRules(rules, form, schema).arguments() for schema in schemas)
+    return rules.rule(f"{opening} {rules.rule(*orders)} {literal(tail)}")
 
 
 def _any_arguments(rules: Rules, form: CallFormat, tail: str) -> str:
@@ -141,7 +144,7 @@ class _ArgumentRules:
         if isinstance(syntax, TaggedArguments):
             return self._tagged_argument(syntax, key, whole, Expected(schema, self._schema).types)
         if isinstance(syntax, KeywordArguments):
-            constants = [literal(str(each)) for each in (True, False, None) if _fits(each, whole)]
+            constants = [literal(str(each)) for each in (True, False, None) if fits(each, whole)]
             value = self._rules.rule(self._rules.rule(json_rule(whole)), *constants)
             return self._rules.rule(f"{literal(key + '=')} {value}")
         value = self._rules.rule(json_rule(whole, separators=syntax.separators))
@@ -204,11 +207,3 @@ class _ArgumentRules:
         more = f"({literal(separator)} {item}){{{max(fewest - 1, 0)},{'' if most is None else most - 1}}}"
         items = item if most == 1 else f"{item} {more}"
         return self._rules.rule(items) if fewest else self._rules.rule(items, "")
-
-
-def _fits(value: Json, schema: JsonObject) -> bool:
-    try:
-        json_rule({**schema, "const": value})
-    except SchemaError:
-        return False
-    return True

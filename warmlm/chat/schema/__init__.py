@@ -14,7 +14,7 @@ from warmlm.chat.schema.patterns import whole_match
 from warmlm.chat.schema.shapes import Shape
 from warmlm.chat.schema.writer import UNIQUE, Writer
 
-__all__ = ["SchemaError", "arguments_schema", "blaming", "json_rule", "property_schema", "text_terminal"]
+__all__ = ["SchemaError", "arguments_schema", "blaming", "fits", "json_rule", "property_schema", "text_terminal"]
 
 
 def json_rule(schema: Mapping[str, object], *, separators: tuple[str, str] = (", ", ": ")) -> str:
@@ -28,6 +28,16 @@ def json_rule(schema: Mapping[str, object], *, separators: tuple[str, str] = (",
     options = {"whitespace_flexible": False, "item_separator": between_items, "key_separator": after_key}
     mark = {UNIQUE: "inside"} if writer.has_unique_items else {}
     return "%json " + json.dumps({**mark, **flat, "x-guidance": options})
+
+
+def fits(value: object, schema: Mapping[str, object]) -> bool:
+    """Says whether a value is sure to fit a schema."""
+    try:
+        writer = Writer({**schema, "const": value})
+        writer.write()
+    except SchemaError:
+        return False
+    return not (writer.has_unique_items and _has_duplicates(value))  # The solver leaves uniqueItems to the sampler.
 
 
 def text_terminal(schema: Mapping[str, object]) -> str | None:
@@ -65,3 +75,11 @@ def _text_option(shape: Shape) -> str:
     longest = shape.size_keywords("Length").get("maxLength", "")
     regexes = [*map(whole_match, shape.all_patterns), f"(?s:.{{{shape.min_size},{longest}}})"]
     return "(" + " & ".join(f"/{regex_to_lark(regex, 'd')}/" for regex in regexes) + ")"
+
+
+def _has_duplicates(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_has_duplicates, value.values()))
+    if not isinstance(value, list):
+        return False
+    return any(item in value[:index] or _has_duplicates(item) for index, item in enumerate(value))

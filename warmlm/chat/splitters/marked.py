@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from warmlm.chat.formats.cursor import Cursor, Incomplete, Mismatch
-from warmlm.chat.formats.reading import CallReader
 from warmlm.chat.markers import Trimmer, first_marker
 from warmlm.chat.messages import ToolCall
 from warmlm.chat.reply import Part, Place, ReplyFormat, Thought
+from warmlm.chat.splitters.code import FENCE, CodeTracker
+from warmlm.chat.splitters.finder import BARE_STARTS, CallFinder
 
-_BARE_STARTS = ("{", "[")
 # Text that is held back is read again for each token only while it is short. After that it has to grow by a fraction,
 # or bring a closing marker, so that the work for a long call stays linear.
 _SHORT_CALL = 256
@@ -23,7 +23,8 @@ class MarkedSplitter:
 
     def __init__(self, form: ReplyFormat) -> None:
         self._form = form
-        self._reader = CallReader(form.calls, form.tools) if form.calls else None
+        self._finder = CallFinder(form, form.calls) if form.calls else None
+        self._code = CodeTracker()
         self._place: Place = form.begins_in
         self._held = form.opened_with
         self._retry_length = 0
@@ -31,11 +32,6 @@ class MarkedSplitter:
         self._thoughts = Trimmer(at_start=True)
         self._content = Trimmer(at_start=False)
         self.in_call = False
-
-        self._call_starts: tuple[str, ...] = ()
-        if form.calls:
-            self._call_starts = (form.calls.start, form.calls.inner_start if form.unmarked_calls else "")
-        self._may_be_bare = bool(form.calls and form.calls.bare and (form.unmarked_calls or not form.calls.start))
 
     @property
     def thinking(self) -> bool:
@@ -67,9 +63,11 @@ class MarkedSplitter:
 
     def _is_unfinished_call(self) -> bool:
         """Says whether the text that is held has gone too far into a call, or into its marker, to be content."""
-        if self._held.startswith(_BARE_STARTS) and self._may_be_bare and not self._content.has_text:
+        if self._held.startswith(FENCE) or self._code.inside:
+            return False
+        if self._held.startswith(BARE_STARTS) and BARE_STARTS[0] in self._call_starts():
             return not self._form.json_content and len(self._held.lstrip("[{ \n")) > 1
-        begun = [start for start in self._call_starts if start.startswith(self._held)]
+        begun = [start for start in self._finder.own_starts if start.startswith(self._held)] if self._finder else []
         return self.in_call or (len(self._held) > 1 and bool(begun))
 
     def _advance(self, *, final: bool) -> Iterator[Part]:
@@ -104,10 +102,10 @@ class MarkedSplitter:
         if self._place == "thinking" and reasoning:
             # A model may repeat the marker that the prompt opened the reasoning with.
             repeated = "" if self._thoughts.has_text else reasoning.start
-            return (reasoning.end, repeated, *reasoning.answer_starts, *self._call_starts)
+            return (reasoning.end, repeated, *reasoning.answer_starts, *self._call_starts())
         if self._content.has_text and form.json_content:
             return ()
-        markers = (*form.ignored, *self._call_starts)
+        markers = (*form.ignored, *self._call_starts())
         if reasoning and reasoning.anywhere:
             markers += (reasoning.start,)
         if self._content.has_text:
@@ -116,11 +114,16 @@ class MarkedSplitter:
             markers += (reasoning.end,)  # Some models close reasoning that they never opened.
         if reasoning and self._place == "start":
             markers += (reasoning.start,)
-        return markers + (_BARE_STARTS if self._may_be_bare else ())
+        return markers
+
+    def _call_starts(self) -> tuple[str, ...]:
+        if not self._finder:
+            return ()
+        return self._finder.own_starts if self.thinking else self._finder.starts(is_first=not self._content.has_text)
 
     def _at_marker(self, marker: str, final: bool) -> Iterator[Part]:
         reasoning = self._form.reasoning
-        if marker in self._call_starts or marker in _BARE_STARTS:
+        if marker in self._call_starts():
             yield from self._calls_or_text(marker, final)
             return
         self._take(len(marker))
@@ -136,7 +139,7 @@ class MarkedSplitter:
     def _calls_or_text(self, marker: str, final: bool) -> Iterator[Part]:
         cursor = Cursor(self._held, final=final)
         try:
-            calls = self._read_calls(cursor, marker)
+            calls = self._read_calls(cursor)
         except Mismatch:
             yield from self._release(self._take(len(marker)))
             return
@@ -145,19 +148,13 @@ class MarkedSplitter:
         self._content.skip_blank_space()
         yield from calls
 
-    def _read_calls(self, cursor: Cursor, marker: str) -> list[ToolCall]:
-        assert self._reader is not None
-        if marker in _BARE_STARTS:
-            return self._reader.bare(cursor)
-        calls = self._reader.block(cursor)
-        if self._place != "thinking":
-            return calls
-        while cursor.sees(*self._call_starts):
-            calls += self._reader.block(cursor)
-        # A call inside reasoning is only a thought, unless the model never closes the reasoning.
-        if cursor.find(self._form.end_of_thinking) >= 0:
-            raise Mismatch
-        return calls
+    def _read_calls(self, cursor: Cursor) -> list[ToolCall]:
+        assert self._finder is not None
+        if self.thinking:
+            return self._finder.in_reasoning(cursor)
+        if self._code.inside:
+            return self._finder.in_code(cursor)
+        return self._finder.in_prose(cursor, is_first=not self._content.has_text)
 
     def _take(self, length: int) -> str:
         taken = self._held[:length]
@@ -173,6 +170,8 @@ class MarkedSplitter:
         may_open_reasoning = self._place == "start" and self._form.reasoning is not None
         if text.strip():
             self._place = "content"
+        if self._finder:
+            self._code.feed(text)
         content = self._content.feed(text)
         if not (self._form.calls or (may_open_reasoning and self._place == "start")):
             content += self._content.flush()  # No marker can follow that would drop the blank space.

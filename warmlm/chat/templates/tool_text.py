@@ -9,6 +9,7 @@ from warmlm.chat.formats.description import CallFormat
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.history import SYSTEM_ROLES
+from warmlm.chat.key_order import in_usual_order
 from warmlm.chat.messages import Json, Message, Tool, ToolCall, as_function, join_parts
 
 # Small models need the example, and a line after the results: without them they call again, or repeat the markup.
@@ -106,4 +107,4 @@ def _main_type(expected: Expected, but: str = "") -> str:
 
 
 def _with_schema(description: str, schema: Mapping[str, Json]) -> str:
-    return f"{description} {json.dumps(schema, ensure_ascii=False)}".strip() if schema else description
+    return f"{description} {json.dumps(in_usual_order(schema), ensure_ascii=False)}".strip() if schema else description

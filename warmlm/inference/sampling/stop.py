@@ -1,7 +1,8 @@
 """Turns one choice's tokens into events, and decides where its reply ends."""
 
 import codecs
-from collections import deque
+import json
+from collections import Counter, deque
 from collections.abc import Iterable
 
 from warmlm.chat.markers import MarkerScanner
@@ -11,6 +12,8 @@ from warmlm.chat.splitters import splitter_for
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.inference.events import Call, Finish, FinishReason, Logprob, Reasoning, Sink, Text
 from warmlm.inference.request import GenerateRequest
+
+MAX_EQUAL_CALLS = 8  # in a free reply, which may well roll the same die several times
 
 
 class StopDetector:
@@ -31,7 +34,7 @@ class StopDetector:
         self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         self._splitter = splitter_for(form)
         self._stops = MarkerScanner(stops)
-        self._calls = 0
+        self._calls: Counter[str] = Counter()  # how often the model has written each
         self._taken = 0  # characters of content that the stop scanner has been given
         self._released = 0  # and that the client has
         self._logprobs: deque[tuple[int, Logprob]] = deque()  # each with the place of its token in the content
@@ -68,24 +71,36 @@ class StopDetector:
             if isinstance(part, Thought):
                 self._logprobs.clear()
                 self._sink(Reasoning(self._choice, part.text))
-                continue
-            if isinstance(part, ToolCall):
-                self._logprobs.clear()
-                held = self._stops.flush()
-                self._release(held, self._released + len(held))
-                self._sink(Call(self._choice, self._calls, part.name, part.arguments))
-                self._calls += 1
-                if not self._form.parallel_calls:
-                    self._close("stop")
-                    return
-                continue
-            self._taken += len(part)
-            text, stop = self._stops.feed(part)
-            self._release(text, self._released + len(text))
-            if stop:
-                # JSON that a stop string cuts short is not whole, and "stop" would promise that it is.
-                self._close("length" if self._form.json_content else "stop", stop)
+            elif isinstance(part, ToolCall):
+                self._send_call(part)
+            elif self._calls and self._form.only_calls:
+                self._close("stop")
+            else:
+                self._send_text(part)
+            if self.finish:
                 return
+
+    def _send_call(self, call: ToolCall) -> None:
+        """Send a call, or end a reply that has begun to repeat one."""
+        spelled = json.dumps([call.name, call.arguments], sort_keys=True)
+        if self._calls[spelled] == (1 if self._form.only_calls else MAX_EQUAL_CALLS):
+            self._close("stop")
+            return
+        self._logprobs.clear()
+        held = self._stops.flush()
+        self._release(held, self._released + len(held))
+        self._sink(Call(self._choice, self._calls.total(), call.name, call.arguments))
+        self._calls[spelled] += 1
+        if not self._form.parallel_calls:
+            self._close("stop")
+
+    def _send_text(self, part: str) -> None:
+        self._taken += len(part)
+        text, stop = self._stops.feed(part)
+        self._release(text, self._released + len(text))
+        if stop:
+            # JSON that a stop string cuts short is not whole, and "stop" would promise that it is.
+            self._close("length" if self._form.json_content else "stop", stop)
 
     def _release(self, text: str, up_to: int) -> None:
         self._released = up_to
