@@ -24,7 +24,6 @@ BLOCKS = [
         {"type": "search_result", "title": "T", "source": "S", "content": [{"type": "text", "text": "Body"}]},
         "Title: T\nSource: S\n\nBody",
     ),
-    ({"type": "image", "source": {"type": "base64", "data": "AAAA"}}, "[image omitted: this model reads only text]"),
 ]
 FILES = [
     ({"filename": "a.pdf", "file_data": f"data:application/pdf;base64,{PDF}"}, "File: a.pdf\n\n[PDF omitted"),
@@ -51,10 +50,51 @@ def test_a_text_file_is_read_and_another_gets_a_placeholder(client, submitted, f
     assert shown in in_chat and submitted.text == in_chat
 
 
-def test_audio_and_an_image_on_a_text_model_get_placeholders(client, submitted):
-    parts = [{"type": "input_audio", "input_audio": {}}, {"type": "image_url", "image_url": {"url": "https://a"}}]
-    client.chat(messages=[user(parts)], max_tokens=1)
-    assert "[audio omitted" in submitted.text and "[image omitted" in submitted.text
+def test_audio_gets_a_placeholder(client, submitted):
+    client.chat(messages=[user([{"type": "input_audio", "input_audio": {}}])], max_tokens=1)
+    assert "[audio omitted" in submitted.text
+
+
+IMAGE_BLOCK = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+REPLY = {"role": "assistant", "content": "A cat"}
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "shown"),
+    [
+        (CHAT, "messages", user([{"type": "image_url", "image_url": {"url": "https://a"}}])),
+        (MESSAGES, "messages", user([IMAGE_BLOCK])),
+        (MESSAGES, "messages", user([{"type": "document", "source": {"type": "content", "content": [IMAGE_BLOCK]}}])),
+        (RESPONSES, "input", user([{"type": "input_image", "image_url": "https://a"}])),
+        ("/api/chat", "messages", user("What is it?") | {"images": ["AAAA"]}),
+    ],
+)
+def test_an_image_that_the_model_cannot_see_is_refused_only_in_the_last_message(client, submitted, path, name, shown):
+    short = {"max_tokens": 1, "max_output_tokens": 1, "options": {"num_predict": 1}, "stream": False}
+    for after in ([], [{"role": "system", "content": "Be brief."}], *([[REPLY]] if path != RESPONSES else [])):
+        error = client.post(path, 400, **{name: [shown, *after]}, **short)["error"]
+        assert "has an image, but this model reads only text" in str(error)
+    for after in ([REPLY, user("Sure?")], [user("Never mind.")]):
+        client.post(path, **{name: [shown, *after]}, **short)
+        assert "[image omitted: this model reads only text]" in submitted.text
+
+
+def test_an_agent_goes_on_after_a_tool_returned_an_image(client, submitted):
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "Here."}
+    for content in ([result | {"content": [IMAGE_BLOCK]}], [result, IMAGE_BLOCK]):
+        client.post(MESSAGES, messages=[user("Look."), call, user(content)], max_tokens=1)
+        assert "[image omitted" in submitted.text
+
+
+def test_citations_are_refused_where_a_document_asks_for_them(client):
+    for enabled, status in ((True, 400), (False, 200)):
+        block = BLOCKS[0][0] | {"citations": {"enabled": enabled}}
+        for content in ([block], [{"type": "tool_result", "tool_use_id": "a", "content": [block]}]):
+            reply = client.post(MESSAGES, status, messages=[user(content)], max_tokens=1)
+            assert not enabled or "citations.enabled asks for citations" in reply["error"]["message"]
+    cited = {"type": "text", "text": "Body", "citations": [{"type": "char_location", "cited_text": "Body"}]}
+    client.post(MESSAGES, messages=[user("Hi"), {"role": "assistant", "content": [cited]}, user("So?")], max_tokens=1)
 
 
 def test_a_past_refusal_and_a_past_function_call_are_kept(agent, submitted):

@@ -132,13 +132,9 @@ def test_alone_it_pools_as_its_files_say_refuses_chat_and_comes_back_from_idling
         pass
 
 
-def test_token_ids_give_the_vector_of_their_text(client):
-    text = TEXTS[0]
-    bare = client.catalog.embedder.embedding.vocabulary.encode(text)
-    framed = client.catalog.embedder.embedding.tokens_of(text, "input")
-    expected = vectors(client, text)[0]
-    for vector in (*vectors(client, [bare, framed]), *vectors(client, framed)):
-        assert vector == pytest.approx(expected, abs=1e-6)
+@pytest.mark.parametrize("ids", [[9906, 1917], [[9906, 1917]], [[101, 7592, 102]], ["Hello", [7592]]])
+def test_token_ids_are_refused_since_they_may_be_another_tokenizers(client, ids):
+    assert "check_embedding_ctx_length=False" in client.post("/v1/embeddings", 400, input=ids)["error"]["message"]
 
 
 def test_a_long_input_is_cut_on_request_and_the_reply_says_which(client):

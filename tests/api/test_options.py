@@ -1,7 +1,9 @@
 """The spellings of generation options that the peer servers' clients use."""
 
 import pytest
-from support.servers import CHAT, user
+from support.servers import CHAT, in_process, user
+
+from warmlm.inference.request import Sampling
 
 COMPLETIONS = "/v1/completions"
 SHORT = {"max_tokens": 1}
@@ -51,11 +53,15 @@ def test_each_spelling_of_the_repetition_penalty(client, submitted, given, penal
     assert (sampling.repetition_penalty, sampling.repetition_context_size) == (penalty, window)
 
 
-def test_only_a_request_that_sets_no_sampling_gets_the_default_cuts(client, submitted):
-    client.chat(**SHORT, temperature=None)
-    assert submitted[-1].sampling == client.served.house_sampling
-    client.chat(**SHORT, temperature=0.9)
-    assert (submitted[-1].sampling.top_k, submitted[-1].sampling.top_p, submitted[-1].sampling.min_p) == (0, 1, 0)
+@pytest.mark.parametrize("given", [{}, {"temperature": 0.3}, {"top_p": 0.5}, {"top_k": 0}, {"min_p": 0.1}])
+def test_each_sampling_option_that_is_left_out_has_the_models_default(client, submitted, given):
+    client.chat(**SHORT, **{"temperature": None, **given})
+    assert submitted[-1].sampling == Sampling(**{"temperature": 0.8, "top_k": 40, "top_p": 0.9, **given})
+
+
+def test_a_flag_or_a_file_that_states_one_option_leaves_the_others_their_defaults(tiny):
+    with in_process(tiny(generation={"top_k": 7}), temperature=0.3) as own:
+        assert own.served.defaults == Sampling(temperature=0.3, top_k=7, top_p=0.9)
 
 
 def test_verbosity_is_asked_for_in_the_system_prompt(client, submitted):
@@ -73,3 +79,16 @@ def test_tokenize_gives_pieces_as_llama_cpp_and_vllm_do(client):
     pieces = client.post("/tokenize", content="é the", with_pieces=True)["tokens"]
     assert pieces == [{"id": token, "piece": piece} for token, piece in zip(ids, [[195], [169], " the"], strict=True)]
     assert client.post("/tokenize", prompt="a the", return_token_strs=True)["token_strs"] == ["a", " the"]
+
+
+@pytest.mark.parametrize(
+    ("options", "penalty", "window"),
+    [({}, 1.5, 64), ({"repeat_last_n": 8}, 1.5, 8), ({"repeat_last_n": -1}, 1.5, 0), ({"repeat_last_n": 0}, 0, 0)],
+)
+def test_on_ollamas_routes_every_penalty_has_a_window(client, submitted, options, penalty, window):
+    client.post(
+        "/api/generate", prompt="a", stream=False, options={"num_predict": 1, "presence_penalty": 1.5, **options}
+    )
+    sampling = submitted[-1].sampling
+    assert (sampling.presence_penalty, sampling.repetition_context_size) == (penalty, window)
+    assert sampling.uses_window == bool(window)

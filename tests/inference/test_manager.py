@@ -139,7 +139,7 @@ def test_keep_alive_unloads_once_and_is_then_forgotten(box):
 def test_an_idle_prefill_makes_way_for_clients_and_then_leaves_its_prompt_warm(tiny, script, name):
     model = Driven(tiny(name))
     expected = model.served.prompter.text(PROMPT * 20)
-    model.served.prefill_when_idle(expected)
+    model.served.prefill_when_idle(expected, "")
     model.engine.step()
     assert not model.engine.busy and 0 < script.computed < 800
     script.passes.clear()

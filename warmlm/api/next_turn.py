@@ -38,9 +38,10 @@ class IdleWorker:
 class NextTurn:
     """Follows the first choice of a reply, to learn how the conversation will be sent back."""
 
-    def __init__(self, conversation: Conversation, served: ServedModel) -> None:
+    def __init__(self, conversation: Conversation, served: ServedModel, cache_salt: str) -> None:
         self._conversation = conversation
         self._served = served
+        self._cache_salt = cache_salt
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self.is_users = False  # whether the reply ended the model's turn, so that the user speaks next
@@ -62,7 +63,7 @@ class NextTurn:
         try:
             prompt = self._served.prompter.next_turn_prefix(self._conversation, reply)
             if prompt:
-                self._served.prefill_when_idle(prompt)
+                self._served.prefill_when_idle(prompt, self._cache_salt)
         except RequestError as error:
             log.debug("the next turn is not prefilled: %s", error)
         except Exception:  # Nobody waits for this work, so nobody else would see its fault.

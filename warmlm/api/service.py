@@ -124,7 +124,9 @@ class Service:
 
     async def reply(self, exchange: Exchange, served: ServedModel) -> http.Response:
         """Run an exchange's request, and answer with a stream or in one piece."""
-        next_turn = NextTurn(exchange.conversation, served) if exchange.conversation and not served.outside else None
+        next_turn = None
+        if exchange.conversation and not served.outside:
+            next_turn = NextTurn(exchange.conversation, served, exchange.request.cache_salt)
         if exchange.stream:
             return await self._open_stream(exchange, served, next_turn)
         events = await self.collect(exchange.request, served)

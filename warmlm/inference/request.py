@@ -22,7 +22,18 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     repetition_context_size: int = 0  # the latest tokens that the repetition penalty counts; 0 is all
+    shared_window: bool = False  # whether the other two penalties count those tokens too, and not the whole reply
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def uses_window(self) -> bool:
+        """Whether `repetition_context_size` limits one of the penalties that are in use."""
+        is_in_use = self.penalizes if self.shared_window else self.repetition_penalty != 1
+        return is_in_use and self.repetition_context_size != 0
 
     def updated(self, values: Mapping[str, Any]) -> "Sampling":
         """Return a copy with these fields changed."""
@@ -46,6 +57,7 @@ class GenerateRequest:
     sampling: Sampling = field(default_factory=Sampling)
     n: int = 1  # choices for each prompt; they are numbered prompt by prompt
     max_tokens: int | None = None
+    default_max_tokens: int | None = None  # the model's own, for a request that says nothing of a cap
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None for no logprobs at all
@@ -54,14 +66,15 @@ class GenerateRequest:
     score_prompt: bool = False  # needs the logits of every prompt token, so the prefix cache can't help
     unmasking: Unmasking = field(default_factory=Unmasking)
     adapter: int = 0  # the number of a LoRA adapter, from 1 in the order of the settings
+    cache_salt: str = ""  # only requests with the same salt share what is cached
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
     def reply_limit(self, room: int, default: int | None = None) -> int:
-        """The most tokens of a reply: `max_tokens`, or else `default`, within the `room` left in the context."""
-        cap = default if self.max_tokens is None else self.max_tokens
+        """The most tokens of a reply: `max_tokens`, or else a default, within the `room` left in the context."""
+        cap = (self.default_max_tokens or default) if self.max_tokens is None else self.max_tokens
         return room if cap is None else min(room, cap)
 
     def refuse(self, reason: str, *features: str) -> None:
@@ -79,7 +92,7 @@ class GenerateRequest:
             "presence_penalty": sampling.presence_penalty != 0,
             "frequency_penalty": sampling.frequency_penalty != 0,
             "repetition_penalty": sampling.repetition_penalty != 1,
-            "repetition_context_size": sampling.repetition_context_size != 0,
+            "repetition_context_size": sampling.uses_window,
             "logit_bias": bool(sampling.logit_bias),
             "top_logprobs": self.top_logprobs is not None,
             "ignore_eos": self.ignore_eos,

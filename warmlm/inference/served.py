@@ -35,8 +35,9 @@ class ServedModel:
     truncate: bool  # whether input that is too long is cut, where a request does not say
 
     defaults: Sampling  # for the values that a request leaves out
-    # For a request that sets none of temperature, top-p, top-k and min-p, when no flag or file does either.
-    house_sampling: Sampling | None = None
+    default_stops: tuple[str, ...] = ()
+    default_max_tokens: int | None = None
+    repeat_last_n: int | None = None  # the window of the penalties on Ollama's routes, if a Modelfile states it
 
     # Labels for /health.
     kernels: str | None = None
@@ -89,10 +90,11 @@ class ServedModel:
                 self.refuse(request)
         return self.instance.submit(request, sink)
 
-    def prefill_when_idle(self, prompt: Prompt) -> None:
+    def prefill_when_idle(self, prompt: Prompt, cache_salt: str) -> None:
         """Have a prompt that is likely to come computed and cached, while no client is waiting."""
         if self.loaded and not self.problem:
-            request = GenerateRequest((prompt,), Sampling(temperature=0), max_tokens=0, adapter=self.adapter)
+            greedy = Sampling(temperature=0)
+            request = GenerateRequest((prompt,), greedy, max_tokens=0, adapter=self.adapter, cache_salt=cache_salt)
             self.instance.submit(request, lambda event: None, background=True)
 
     def load(self) -> Future[None]:

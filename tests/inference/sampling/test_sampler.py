@@ -66,8 +66,21 @@ def test_penalties(xp):
 
 
 @BOTH
-def test_a_draw_after_unsettled_tokens_is_the_draw_after_accepting_them(xp):
-    penalties = {"frequency_penalty": 0.5, "repetition_penalty": 3, "repetition_context_size": 2}
+def test_a_shared_window_limits_every_penalty_and_reaches_into_the_prompt(xp):
+    window = {"temperature": 0, "shared_window": True, "repetition_context_size": 2}
+    assert draws(xp, 4, presence_penalty=2, **window) == [3, 300, 301, 3]
+    assert draws(xp, 4, frequency_penalty=2, prompt=[3], **window) == [300, 301, 3, 300]
+
+
+@BOTH
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_draw_after_unsettled_tokens_is_the_draw_after_accepting_them(xp, shared):
+    penalties = {
+        "shared_window": shared,
+        "frequency_penalty": 0.5,
+        "repetition_penalty": 3,
+        "repetition_context_size": 2,
+    }
     expected = draws(xp, 12, **penalties)
     sampler = Sampler(xp, Sampling(seed=1, **penalties), 0, [0], 700)
     assert [sampler.draw(logits(xp), expected[:count]).item() for count in range(12)] == expected

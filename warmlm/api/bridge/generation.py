@@ -99,9 +99,6 @@ class Generation:
 def _read_request(params: Fields, served: ServedModel, *, ignores_kv_size: bool) -> GenerateRequest:
     refuse_unsupported("bridge", params)
     request = single(params, read_request(params, served, defaults=_DEFAULT_SAMPLING))
-    if request.sampling.repetition_penalty == 1 and "repetition_context_size" not in params:
-        # The window is idle without a penalty, and some engines refuse one.
-        request = replace(request, sampling=replace(request.sampling, repetition_context_size=0))
     cap = _read_cap(params)
     kv_size = params.integer("max_kv_size", 2)
     images = _read_images(params, served)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from warmlm.api.ollama.exchange import Arrival, OllamaExchange, Output
 from warmlm.api.ollama.options import read_format, read_think
-from warmlm.api.parse.content import Part, message_of, placeholder, read_arguments
+from warmlm.api.parse.content import Part, message_of, read_arguments, unread_image
 from warmlm.api.parse.conversation import chat_request
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import MAX_IMAGES, ImageReader
@@ -61,7 +61,7 @@ class ChatExchange(OllamaExchange):
 def read_images(fields: Fields, images: ImageReader) -> list[Part]:
     encoded = fields.members("images", MAX_IMAGES)
     if not images.has_vision:
-        return [placeholder("image") for _ in encoded.values]
+        return [unread_image() for _ in encoded.values]
     return [images.read_encoded(encoded.required_string(name), encoded.path(name)) for name in encoded.values]
 
 

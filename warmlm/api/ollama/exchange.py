@@ -63,7 +63,7 @@ class OllamaExchange(Exchange):
         self._arrival = arrival
         self._output = Output()
         self._done_reason = "stop"
-        options = read_options(fields)
+        options = read_options(fields, arrival.served)
         cap = read_token_cap(options)
         top_logprobs = read_top_logprobs(fields)
         request = single(options, self._read(fields, options, arrival.served))

@@ -25,13 +25,16 @@ _LONGEST_DURATION_TEXT = 100
 _FOREVER_SECONDS = 10**9
 
 
-def read_options(fields: Fields) -> Fields:
+def read_options(fields: Fields, served: ServedModel) -> Fields:
     """Returns `options`, whose sampling fields have the names that the other dialects take too."""
     options = fields.object("options")
     enforce(_LACKING, fields.values)
-    if "repeat_penalty" in options and "repeat_last_n" not in options:
-        return Fields({**options.values, "repeat_last_n": _REPEAT_LAST_N}, "options")
-    return options
+    implied = {
+        "repeat_last_n": _REPEAT_LAST_N if served.repeat_last_n is None else served.repeat_last_n,
+        "cache_salt": fields.get("cache_salt"),
+    }
+    stated = {name: value for name, value in options.values.items() if value is not None}
+    return Fields(implied | stated, "options")
 
 
 def read_token_cap(options: Fields) -> int | None:

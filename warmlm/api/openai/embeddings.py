@@ -11,7 +11,7 @@ from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_truncate
 from warmlm.chat.messages import JsonObject
-from warmlm.errors import ContextOverflow, RequestError
+from warmlm.errors import RequestError
 from warmlm.inference.events import Embedding, Event
 from warmlm.inference.request import EmbedRequest
 from warmlm.inference.served import ServedModel
@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from warmlm.models.embedding import EmbeddingRecipe
 
 MAX_INPUTS = 2048
-_FOREIGN_IDS = (
-    "has token ids that this model's tokenizer would not give; send the text. "
+# Ids don't say which tokenizer gave them, and OpenAI's would give the vector of another text.
+_NO_TOKEN_IDS = (
+    "has token ids, which may be those of OpenAI's tokenizer; send the text. "
     "With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False"
 )
 
@@ -66,7 +67,7 @@ def _read_inputs(fields: Fields) -> Fields:
     """Return the inputs as the fields of an object, each under the name that an error gives it."""
     value = fields.get("input")
     if not isinstance(value, str) and not (isinstance(value, list) and value):
-        fields.invalid("input", "a string, a list of strings, or token ids in place of each string")
+        fields.invalid("input", "a string or a list of strings")
     if isinstance(value, str) or type(value[0]) is int:
         return Fields({"input": value})
     return fields.members("input", MAX_INPUTS)
@@ -74,29 +75,5 @@ def _read_inputs(fields: Fields) -> Fields:
 
 def _tokens_of(inputs: Fields, name: str, recipe: "EmbeddingRecipe", truncate: bool) -> list[int]:
     if isinstance(inputs.get(name), list):
-        return _read_ids(inputs, name, recipe, truncate)
+        inputs.refuse(name, _NO_TOKEN_IDS)
     return recipe.tokens_of(inputs.required_string(name), name, truncate)
-
-
-def _read_ids(inputs: Fields, name: str, recipe: "EmbeddingRecipe", truncate: bool) -> list[int]:
-    """Read an input that is token ids, and make sure that they are this tokenizer's.
-
-    Some clients send the ids of OpenAI's tokenizer to every server, and those would give a meaningless vector.
-    """
-    vocabulary = recipe.vocabulary
-    ids: list[int] = inputs.get(name)
-    if not ids or not all(type(token) is int for token in ids):
-        inputs.invalid(name, "a string or a list of token ids")
-    if min(ids) < 0 or max(ids) >= len(vocabulary):
-        inputs.refuse(name, _FOREIGN_IDS)
-    special = vocabulary.encode("", add_special=True)
-    if ids[:1] == special[:1] or ids[-1:] == special[-1:]:  # The client has added the model's own special tokens.
-        if len(ids) <= recipe.maximum:
-            return ids
-        if not truncate:
-            raise ContextOverflow(len(ids), recipe.maximum, name)
-        return ids[: recipe.maximum - 1] + ids[-1:]
-    text = vocabulary.decode(ids)
-    if vocabulary.encode(text) != ids:
-        inputs.refuse(name, _FOREIGN_IDS)
-    return recipe.tokens_of(text, name, truncate)

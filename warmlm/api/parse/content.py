@@ -42,11 +42,21 @@ _READABLE_FIELDS = ("title", "url", "text", "content", "output", "logs", "stdout
 _LABEL_CHARACTERS = 100
 
 
+class UnreadImage(str):
+    """The placeholder for an image that was sent to a model with no vision."""
+
+
+def unread_image() -> UnreadImage:
+    return UnreadImage(placeholder("image"))
+
+
 def message_of(role: Role, parts: list[Part]) -> Message:
     """Join parts into one message, with a mark in its text for each image."""
     images = tuple(part for part in parts if isinstance(part, Image))
     texts = (part.replace(IMAGE, "\ufffd") if isinstance(part, str) else IMAGE for part in parts)
-    return Message(role, join_parts(texts), images=images)
+    return Message(
+        role, join_parts(texts), images=images, has_unread_image=any(isinstance(part, UnreadImage) for part in parts)
+    )
 
 
 def parts_of(fields: Fields, name: str) -> list[Fields]:
@@ -78,7 +88,7 @@ def read_part(part: Fields, images: ImageReader) -> list[Part]:
     """Read one part of a message. A document becomes several pieces."""
     kind = part.string("type") or "text"
     if kind in IMAGE_PARTS:
-        return [images.read_part(part) if images.has_vision else placeholder("image")]
+        return [images.read_part(part) if images.has_vision else unread_image()]
     if kind in _UNREADABLE_PARTS:
         return [placeholder(_UNREADABLE_PARTS[kind])]
     match kind:

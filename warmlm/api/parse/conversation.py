@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_request, suggesting_truncation
+from warmlm.chat.history import SYSTEM_ROLES
 from warmlm.chat.messages import Conversation, Json, JsonObject, Message, join_parts
-from warmlm.errors import ContextOverflow
+from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.served import ServedModel
 
@@ -58,10 +59,26 @@ def chat_request(
     from warmlm.chat.schema import blaming
 
     request = read_request(fields, served, stop_name)  # first, since these checks are quick and the rest is not
+    if _asks_about_unread_image(conversation):
+        remedy = "remove the image, or ask a model with vision"
+        raise RequestError(f"the last message has an image, but {served.why_no_images}; {remedy}", "messages")
     with suggesting_truncation(conversation.truncate), blaming(f"the schema in {schema_param}", schema_param):
         prompt = served.prompter.chat(conversation)
     constraint = served.grammars.compile(conversation, prompt, schema_param)
     return replace(request, prompts=(prompt,), constraint=constraint)
+
+
+def _asks_about_unread_image(conversation: Conversation) -> bool:
+    """Tell whether the reply is to a question with an image that the model can't see, and so would be made up.
+
+    Many agents send a tool's image in the user's name, right after the result. They can't take it back, so it passes.
+    """
+    answered = conversation.messages[:-1] if conversation.continues else conversation.messages
+    turns = [message for message in answered if message.role not in SYSTEM_ROLES]
+    if not turns or turns[-1].role != "user":
+        return False
+    follows_result = len(turns) > 1 and turns[-2].role == "tool"
+    return turns[-1].has_unread_image and not follows_result
 
 
 def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:

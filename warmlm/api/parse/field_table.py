@@ -24,7 +24,7 @@ _ENFORCED = "the schema is always enforced, and is not shown to the model"
 # The options of every route that generates text, with those of llama.cpp, vLLM and mlx-lm.
 _GENERATION = merged(
     honoured("model stream n n_cmpl seed temperature top_p top_k min_p logit_bias ignore_eos truncate truncation"),
-    honoured("presence_penalty frequency_penalty repetition_penalty repetition_context_size"),
+    honoured("presence_penalty frequency_penalty repetition_penalty repetition_context_size cache_salt"),
     honoured("repeat_penalty repeat_last_n steps block_length threshold block_cache remasking cfg_scale"),
     refused("truncate_prompt_tokens", "can only be -1 here, which cuts a prompt to the model's context", -1),
     refused("min_tokens top_a mirostat dry_multiplier xtc_probability dynatemp_range", _LACKING, 0),
@@ -195,7 +195,8 @@ _RESPONSES = merged(
 _MESSAGES_BLOCKS = merged(
     honoured("=text =image =document =search_result text title context source"),
     honoured_whole("content source=base64 source=url source=file source=text source=content"),
-    harmless("citations", "the text reaches the model, and its reply cites nothing"),
+    harmless("citations", _LABEL),
+    refused("citations.enabled", "asks for citations, which only the vendor's models give; leave it out", False),
     harmless("transformations", "an image is always scaled to what the model takes"),
 )
 _MESSAGES = merged(

@@ -14,10 +14,12 @@ MAX_N = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_SALT_LENGTH = 1024
 MAX_MESSAGES = 20_000
 MAX_PARTS = 20_000
 TRUNCATION_HINT = 'to have it cut, send "truncate": true or start warmlm with --truncate'
 
+_CAP_NAMES = ("max_completion_tokens", "max_tokens", "n_predict", "num_predict", "max_output_tokens")
 _MAX_WINDOW = 2**31
 _RANDOM_SEED = -1  # as llama.cpp has it
 
@@ -31,11 +33,13 @@ def read_request(
         raise RequestError(f"{served.name} {job}, and can't write; start warmlm with a chat model too", "model")
     return GenerateRequest(
         (),
-        _read_sampling(fields, served, defaults or _defaults_for(fields, served)),
+        _read_sampling(fields, served, defaults or served.defaults),
         n=fields.integer(fields.first_of("n", "n_cmpl"), 1, MAX_N) or 1,
-        stop=_read_stops(fields, stop_name),
+        default_max_tokens=None if any(name in fields for name in _CAP_NAMES) else served.default_max_tokens,
+        stop=_read_stops(fields, stop_name) if stop_name in fields else served.default_stops,
         ignore_eos=fields.flag("ignore_eos"),
         unmasking=_read_unmasking(fields, served),
+        cache_salt=_read_salt(fields),
     )
 
 
@@ -70,12 +74,6 @@ def suggesting_truncation(truncate: bool) -> Iterator[None]:
         raise
 
 
-def _defaults_for(fields: Fields, served: ServedModel) -> Sampling:
-    """Return the sampling that fills in for a request. One that shapes its own sampling gets no cut that it lacks."""
-    shapes_its_own = any(name in fields for name in ("temperature", "top_p", "top_k", "min_p"))
-    return served.defaults if shapes_its_own else served.house_sampling or served.defaults
-
-
 def _read_sampling(fields: Fields, served: ServedModel, defaults: Sampling) -> Sampling:
     top_k = fields.integer("top_k", -1)
     stated: dict[str, Json] = {
@@ -100,14 +98,22 @@ def _read_repetition(fields: Fields) -> dict[str, Json]:
         penalty = 1.0
     elif penalty is not None and penalty < 0.01:
         fields.invalid(fields.first_of("repetition_penalty", "repeat_penalty"), "0, or a number from 0.01 to 100")
+    stated = {"repetition_penalty": penalty}
     window = fields.integer("repetition_context_size", 0, _MAX_WINDOW)
     last_n = fields.integer("repeat_last_n", -1, _MAX_WINDOW)
-    if window is None and last_n is not None:
-        # In llama.cpp, -1 is the whole context and 0 is no penalty.
-        window = max(last_n, 0)
-        if last_n == 0:
-            penalty = 1.0
-    return {"repetition_penalty": penalty, "repetition_context_size": window}
+    if window is not None or last_n is None:
+        return {**stated, "repetition_context_size": window}
+    # llama.cpp's window is for all three penalties. There, -1 is the whole context and 0 is no penalty.
+    if last_n == 0:
+        return {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+    return {**stated, "repetition_context_size": max(last_n, 0), "shared_window": True}
+
+
+def _read_salt(fields: Fields) -> str:
+    salt = fields.string("cache_salt")
+    if salt is not None and not 0 < len(salt) <= MAX_SALT_LENGTH:
+        fields.refuse("cache_salt", f"must have 1 to {MAX_SALT_LENGTH} characters, got {len(salt)}")
+    return salt or ""
 
 
 def _read_unmasking(fields: Fields, served: ServedModel) -> Unmasking:
@@ -141,8 +147,6 @@ def _read_bias(fields: Fields, token_count: int) -> dict[int, float]:
 
 
 def _read_stops(fields: Fields, name: str) -> tuple[str, ...]:
-    if name not in fields:
-        return ()
     value = fields.get(name)
     stops = value if isinstance(value, list) else [value]
     if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):

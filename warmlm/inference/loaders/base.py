@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Generic
 
@@ -63,21 +64,22 @@ class Loader(ABC, Generic[RequestT]):
         """Describe what every kind of model has. `width` is that of its logits."""
         vocabulary = self.prompter.vocabulary
         width = width or len(vocabulary)
+        sampling = {**self._fallback_sampling(), **self.checkpoint.config.sampling, **self.settings.sampling}
         return ServedModel(
             name=self.settings.model_name,
             instance=instance,
             capabilities=capabilities,
             prompter=self.prompter,
             grammars=Grammars(vocabulary, width),
-            defaults=Sampling().updated(self._chosen_sampling()),
+            defaults=Sampling().updated(sampling),
             token_count=min(len(vocabulary), width),
             kernels=self.backend.name,
             truncate=self.settings.truncate,
         )
 
-    def _chosen_sampling(self) -> dict[str, float]:
-        """Return the sampling values that the user's flags or the model's files state. The flags win."""
-        return {**self.checkpoint.config.sampling, **self.settings.sampling}
+    def _fallback_sampling(self) -> Mapping[str, float]:
+        """Return the sampling values for the options that neither a flag nor the model's files state."""
+        return {}
 
     def _plan_context(self, footprint: Footprint, memory: MemoryAccount) -> None:
         """At the first load, cut the context to what one sequence's KV cache can have."""

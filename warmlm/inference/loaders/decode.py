@@ -1,5 +1,6 @@
 """Loads autoregressive models: in this process, or sharded over several machines."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from warmlm.inference.engines.decode.parts import DecodeParts, PartsLoader
 from warmlm.inference.instance import ModelInstance
 from warmlm.inference.listing import open_draft
 from warmlm.inference.loaders.base import CHAT_CAPABILITIES, Loader
-from warmlm.inference.request import GenerateRequest, Sampling
+from warmlm.inference.request import GenerateRequest
 from warmlm.inference.served import ServedModel
 from warmlm.kernels.backend import Backend
 from warmlm.models.checkpoint import Checkpoint
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from warmlm.models.vision.processor import Processor
 
 _QUICK_WEIGHTS_BYTES = 2**30  # these load while the tokenizer does
-# For when nobody has chosen how to sample. The default model is small, and needs its model card's cooler values.
+# The default model is small, and needs its model card's cooler values.
 _USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 _DEFAULT_MODEL_SAMPLING = {"temperature": 0.2, "top_p": 0.9}
 
@@ -90,7 +91,6 @@ class DecodeLoader(Loader[GenerateRequest]):
             mode=self._facts.drafter,
             images=self._processor,
             why_no_images=self._why_no_images or "",
-            house_sampling=self._house_sampling(served.defaults),
         )
 
     def _engine_of(self, parts: DecodeParts, context: EngineContext[GenerateRequest]) -> DecodeEngine:
@@ -98,11 +98,9 @@ class DecodeLoader(Loader[GenerateRequest]):
         self._facts = _Facts(parts.runner.width, parts.runner.kind, parts.drafter.label)
         return DecodeEngine(parts, context, self.prompter)
 
-    def _house_sampling(self, defaults: Sampling) -> Sampling | None:
-        if self._chosen_sampling().keys() & {"temperature", "top_p", "top_k", "min_p"}:
-            return None
+    def _fallback_sampling(self) -> Mapping[str, float]:
         is_default_model = self.settings.model.partition(":")[0] == DEFAULT_MODEL
-        return defaults.updated(_DEFAULT_MODEL_SAMPLING if is_default_model else _USUAL_SAMPLING)
+        return _DEFAULT_MODEL_SAMPLING if is_default_model else _USUAL_SAMPLING
 
     def _load_processor(self) -> "Processor":
         from warmlm.models.vision.processor import Processor

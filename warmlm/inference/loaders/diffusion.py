@@ -1,5 +1,6 @@
 """Loads masked-diffusion models."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from warmlm.errors import StartupError
@@ -39,6 +40,7 @@ class DiffusionLoader(Loader[GenerateRequest]):
     def describe(self, instance: ModelInstance[GenerateRequest]) -> ServedModel:
         self.prompter.log_formats(self.settings.model_name)
         served = self._served(instance, (*CHAT_CAPABILITIES, "diffusion"), self._width)
-        # LLaDA's files state no temperature, and it is made to be run at 0.
-        defaults = replace(served.defaults, temperature=self._chosen_sampling().get("temperature", 0.0))
-        return replace(served, mode="diffusion", defaults=defaults, refuse=refuse_what_needs_order)
+        return replace(served, mode="diffusion", refuse=refuse_what_needs_order)
+
+    def _fallback_sampling(self) -> Mapping[str, float]:
+        return {"temperature": 0.0}  # LLaDA's files state no temperature, and it is made to be run at 0.

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmlm.inference.request import Sampling
 from warmlm.inference.sampling.selection import Tensor, pick_tokens, refuse_if_not_finite
@@ -45,8 +46,7 @@ class Sampler:
             bias = np.zeros(width, np.float32)
             bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
             self._bias = xp.array(bias)
-        penalizes = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        self._penalties = _Penalties(xp, sampling, prompt, width) if penalizes else None
+        self._penalties = _Penalties(xp, sampling, prompt, width) if sampling.penalizes else None
 
     def accept(self, token: int) -> None:
         """Note the reply's next token."""
@@ -92,40 +92,45 @@ class Sampler:
 
 
 class _Penalties:
-    """The presence and frequency penalties count the reply's tokens. The repetition penalty counts the prompt's too."""
+    """The repetition penalty counts a window over the prompt and the reply. The others count the reply, or that too."""
 
     def __init__(self, xp: ModuleType, sampling: Sampling, prompt: list[int], width: int) -> None:
         self._xp = xp
         self._sampling = sampling
-        self._counts = np.zeros(width, np.float32)
-        self._in_prompt = xp.array(np.bincount(prompt, minlength=width)[:width] > 0)
+        self._reply_counts = np.zeros(width, np.float32)
+        self._prompt_counts = xp.array(np.bincount(prompt, minlength=width)[:width].astype(np.float32))
         self._ids = xp.arange(width)
         self._recent = deque(prompt, maxlen=sampling.repetition_context_size)
 
     def count(self, token: int) -> None:
-        self._counts[token] += 1
+        self._reply_counts[token] += 1
         self._recent.append(token)
 
     def apply(self, logits: Tensor, unsettled: Sequence[Tensor]) -> Tensor:
         xp = self._xp
         sampling = self._sampling
-        counts = xp.array(self._counts)
-        for token in unsettled:
-            counts = counts + (self._ids == token)
-        in_reply = counts > 0
+        counts = self._with(self._reply_counts, unsettled)
         logits = logits.astype(xp.float32)
         penalty = sampling.repetition_penalty
-        if penalty != 1:
+        if penalty != 1 or sampling.shared_window:
+            in_window = self._window_counts(counts, unsettled)
             penalized = xp.where(logits > 0, logits / penalty, logits * penalty)
-            logits = xp.where(self._repeated(in_reply, unsettled), penalized, logits)
-        return logits - counts * sampling.frequency_penalty - in_reply.astype(xp.float32) * sampling.presence_penalty
+            logits = xp.where(in_window > 0, penalized, logits)
+            counts = in_window if sampling.shared_window else counts
+        is_present = (counts > 0).astype(xp.float32)
+        return logits - counts * sampling.frequency_penalty - is_present * sampling.presence_penalty
 
-    def _repeated(self, in_reply: Tensor, unsettled: Sequence[Tensor]) -> Tensor:
+    def _window_counts(self, reply_counts: Tensor, unsettled: Sequence[Tensor]) -> Tensor:
         size = self._sampling.repetition_context_size
         if not size:
-            return in_reply | self._in_prompt
+            return reply_counts + self._prompt_counts
         settled = list(self._recent)[max(0, len(self._recent) + len(unsettled) - size) :]
-        repeated = self._xp.array(np.bincount(np.array(settled, int), minlength=self._ids.size) > 0)
-        for token in unsettled[-size:]:
-            repeated = repeated | (self._ids == token)
-        return repeated
+        counts = np.bincount(np.array(settled, int), minlength=self._ids.size).astype(np.float32)
+        return self._with(counts, unsettled[-size:])
+
+    def _with(self, counts: NDArray[np.float32], tokens: Sequence[Tensor]) -> Tensor:
+        """Return the counts, with more tokens counted."""
+        total = self._xp.array(counts)
+        for token in tokens:
+            total = total + (self._ids == token)
+        return total

@@ -1,8 +1,8 @@
 """Makes a sequence of each choice that the scheduler admits."""
 
-import hashlib
 from dataclasses import replace
 
+from warmlm.cache.keys import for_adapter, salted
 from warmlm.cache.respell import Edit, apply_edits, find_edits, move_positions
 from warmlm.chat.prompt import Prompt
 from warmlm.chat.vocabulary import Vocabulary
@@ -12,8 +12,6 @@ from warmlm.inference.job import Job
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.sampling.sampler import Sampler
 from warmlm.inference.sampling.stop import StopDetector
-
-_ADAPTER_IDS = 2**30  # past any vocabulary
 
 
 class SequenceFactory:
@@ -28,7 +26,7 @@ class SequenceFactory:
         request = job.request
         prompt_index, sibling = divmod(choice, request.n)
         if sibling == 0:
-            job.prompts[prompt_index] = self._spelled_as_cached(job.prompts[prompt_index], request.adapter)
+            job.prompts[prompt_index] = self._spelled_as_cached(job.prompts[prompt_index], request)
         prompt = job.prompts[prompt_index]
 
         constraint = request.constraint.copy() if request.constraint else None
@@ -44,22 +42,21 @@ class SequenceFactory:
             sampler=sampler,
             detector=StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink),
             end_of_thinking=self._vocabulary.encode_continuation(closing) if closing else [],
-            kv=SequenceKV(self._cache_key(prompt, request.adapter), checkpoints),
+            kv=SequenceKV(self._cache_key(prompt, request), checkpoints),
         )
 
-    def _cache_key(self, prompt: Prompt, adapter: int) -> list[int]:
-        """Name the first token after the adapter's files, which gives each adapter a branch of the cache to itself."""
-        if not adapter:
-            return prompt.key
-        digest = hashlib.sha256(f"{self._adapters[adapter - 1]} {prompt.key[0]}".encode()).digest()
-        return [_ADAPTER_IDS + int.from_bytes(digest) % _ADAPTER_IDS, *prompt.key[1:]]
+    def _cache_key(self, prompt: Prompt, request: GenerateRequest) -> list[int]:
+        key = prompt.key
+        if request.adapter:
+            key = for_adapter(key, self._adapters[request.adapter - 1])
+        return salted(key, request.cache_salt)
 
-    def _spelled_as_cached(self, prompt: Prompt, adapter: int) -> Prompt:
+    def _spelled_as_cached(self, prompt: Prompt, request: GenerateRequest) -> Prompt:
         """Spell past replies with the tokens that the model wrote, where the tokenizer splits their text otherwise."""
         if not prompt.replies:
             return prompt
         edits = find_edits(
-            self._cache_key(prompt, adapter),
+            self._cache_key(prompt, request),
             prompt.replies,
             self._store.cache.roots,
             self._vocabulary.text_bytes_of,

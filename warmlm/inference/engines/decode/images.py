@@ -11,13 +11,14 @@ from warmlm.inference.runners.vision import Features, VisionEncoder
 from warmlm.models.vision.family import Tile
 
 _CACHED_BYTES = 64 * 2**20
+_Key = tuple[str, bytes]  # the cache salt, and the digest of the pixels
 
 
 @dataclass
 class _Encoding:
     """An image on its way through the encoder. It stays after a cancel, for the client's retry."""
 
-    digest: bytes
+    key: _Key
     pixels: Future[list[Tile]]
     slices: Sliced[Features] | None = None
 
@@ -28,7 +29,7 @@ class ImageEncoding:
     def __init__(self, encoder: VisionEncoder) -> None:
         self._encoder = encoder
         self._pixel_thread = ThreadPoolExecutor(1, "warmlm-pixels")
-        self._cached: OrderedDict[bytes, Features] = OrderedDict()
+        self._cached: OrderedDict[_Key, Features] = OrderedDict()
         self._current: _Encoding | None = None
         self.encoded = 0
 
@@ -37,10 +38,10 @@ class ImageEncoding:
         helped = False
         for sequence in sequences:
             for placed in sequence.images_to_encode():
-                digest = placed.image.digest
-                if digest in self._cached:
-                    self._cached.move_to_end(digest)
-                    sequence.features[digest] = self._cached[digest]
+                key = (sequence.job.request.cache_salt, placed.image.digest)
+                if key in self._cached:
+                    self._cached.move_to_end(key)
+                    sequence.features[placed.image.digest] = self._cached[key]
                     helped = True
         return helped
 
@@ -51,10 +52,11 @@ class ImageEncoding:
     def step(self, sequence: Sequence, wake: Callable[[], None]) -> bool:
         """Encode a slice of the sequence's next image. Return False while its pixels are still being prepared."""
         image = next(sequence.images_to_encode()).image
-        if not self._current or self._current.digest != image.digest:
+        key = (sequence.job.request.cache_salt, image.digest)
+        if not self._current or self._current.key != key:
             pixels = self._pixel_thread.submit(self._encoder.processor.tiles_of, image)
             pixels.add_done_callback(lambda _: wake())
-            self._current = _Encoding(image.digest, pixels)
+            self._current = _Encoding(key, pixels)
         encoding = self._current
         if not encoding.pixels.done():
             return False
@@ -64,7 +66,7 @@ class ImageEncoding:
             next(encoding.slices)
         except StopIteration as end:
             sequence.features[image.digest] = end.value
-            self._remember(image.digest, end.value)
+            self._remember(key, end.value)
         else:
             self._current = encoding
         return True
@@ -72,8 +74,8 @@ class ImageEncoding:
     def close(self) -> None:
         self._pixel_thread.shutdown(cancel_futures=True)
 
-    def _remember(self, digest: bytes, features: Features) -> None:
+    def _remember(self, key: _Key, features: Features) -> None:
         self.encoded += 1
-        self._cached[digest] = features
+        self._cached[key] = features
         while sum(each.nbytes for each in self._cached.values()) > _CACHED_BYTES:
             self._cached.popitem(last=False)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from warmlm.cache.keys import salted
 from warmlm.cache.prefix_cache import Hit
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.engines.decode.speculative.base import Drafter, TrackRecord
@@ -92,7 +93,7 @@ class ModelDrafter(Drafter):
         return sequence.tokens
 
     def _key(self, sequence: Sequence) -> list[int]:
-        return sequence.tokens
+        return salted(sequence.tokens, sequence.job.request.cache_salt)
 
     def _known_span(self, sequence: Sequence, state: SequenceCache, end: int, wanted: int) -> Span:
         """Return a span over the tokens that `state` lacks, up to `end`."""

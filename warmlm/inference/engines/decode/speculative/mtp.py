@@ -1,13 +1,12 @@
 """Drafts with the model's own multi-token prediction (MTP) head."""
 
-import hashlib
-
 import mlx.core as mx
 import numpy as np
 from mlx import nn
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 from numpy.typing import NDArray
 
+from warmlm.cache.keys import id_for
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.engines.decode.speculative.draft_model import ModelDrafter
 from warmlm.inference.engines.decode.speculative.taps import Taps
@@ -15,8 +14,6 @@ from warmlm.inference.kv.arrays import Array
 from warmlm.inference.kv.state import SequenceCache
 from warmlm.inference.runners.base import Span
 from warmlm.models.mtp import text_model
-
-_PAIR_IDS = 2**30  # past any vocabulary
 
 
 class TargetWithHiddenStates(nn.Module):
@@ -56,8 +53,7 @@ class MTPDrafter(ModelDrafter):
         key = sequence.key
         if len(key) < 2:
             return []
-        digest = hashlib.sha256(f"{key[0]} {key[1]}".encode()).digest()
-        return [_PAIR_IDS + int.from_bytes(digest) % _PAIR_IDS, *key[2:]]
+        return [id_for(f"{key[0]} {key[1]}"), *key[2:]]
 
     def _known_span(self, sequence: Sequence, state: SequenceCache, end: int, wanted: int) -> Span:
         start = state.length
