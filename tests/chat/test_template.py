@@ -5,7 +5,7 @@ from support.templates import CHATML, TEMPLATES, conversation
 
 from warmlm.chat.messages import Message, Tool, ToolCall
 from warmlm.chat.template import Template
-from warmlm.chat.templates import jinja
+from warmlm.chat.templates import limits
 from warmlm.errors import RequestError
 
 STRICT = (
@@ -141,8 +141,8 @@ def test_an_unknown_effort_becomes_the_nearest_that_the_template_knows(asked, gi
     ],
 )
 def test_a_template_that_runs_away_costs_one_request(monkeypatch, runaway, limit):
-    monkeypatch.setattr(jinja, "MAX_STEPS", 5000)
-    monkeypatch.setattr(jinja, "MAX_LENGTH", 2**20)
+    monkeypatch.setattr(limits, "MAX_STEPS", 5000)
+    monkeypatch.setattr(limits, "MAX_LENGTH", 2**20)
     template = Template.from_jinja("{% if messages[0].content == 'spin' %}" + runaway + "{% endif %}" + CHATML, {})
     with pytest.raises(RequestError, match=f"chat template was stopped.*{limit}"):
         template.apply(conversation(("user", "spin")))
@@ -151,7 +151,7 @@ def test_a_template_that_runs_away_costs_one_request(monkeypatch, runaway, limit
 
 def test_a_template_that_is_out_of_time_is_stopped(monkeypatch):
     template = Template.from_jinja(CHATML, {})
-    monkeypatch.setattr(jinja, "MAX_SECONDS", -1)
+    monkeypatch.setattr(limits, "MAX_SECONDS", -1)
     with pytest.raises(RequestError, match="seconds"):
         template.apply(conversation(("user", "Hello")))
 

@@ -1,7 +1,6 @@
 """Runs a Jinja chat template as transformers does, but within limits on steps, time and output."""
 
 import json
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
@@ -16,53 +15,20 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from warmlm.chat.messages import Json, JsonObject
+from warmlm.chat.templates.limits import Meter, check_length, join_within_limit
+from warmlm.chat.templates.limits import TemplateLimit as TemplateLimit
 
-MAX_STEPS = 10_000_000  # turns of a loop, and calls
-MAX_SECONDS = 10  # of CPU time, so that a busy machine does not stop an honest template
-MAX_LENGTH = 2**27  # characters of the output, and the length of any string or list on the way to it
 _MAX_INTEGER_BITS = 2**16
-_MACRO_DEPTH = 8  # Text is counted again for each macro that it passes through.
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 _T = TypeVar("_T")
 
-
-class TemplateLimit(Exception):
-    """The template went past one of the limits."""
-
-
-class _Meter:
-    """Counts the work of one rendering."""
-
-    def __init__(self) -> None:
-        self._earliest_end = time.monotonic() + MAX_SECONDS  # This clock is the quicker to read.
-        self._deadline = time.thread_time() + MAX_SECONDS
-        self._steps = 0
-        self._characters = 0
-
-    def step(self) -> None:
-        self._steps += 1
-        if self._steps > MAX_STEPS:
-            raise TemplateLimit(f"it went past the limit of {MAX_STEPS} steps")
-        if time.monotonic() > self._earliest_end and time.thread_time() > self._deadline:
-            raise TemplateLimit(f"it went past the limit of {MAX_SECONDS} seconds")
-
-    def write(self, characters: int) -> None:
-        self._characters += characters
-        _check_length(self._characters // _MACRO_DEPTH)
-
-
-_meter: ContextVar[_Meter] = ContextVar("meter")
-
-
-def _check_length(length: int) -> None:
-    if length > MAX_LENGTH:
-        raise TemplateLimit(f"it went past the limit of {MAX_LENGTH} characters")
+_meter: ContextVar[Meter] = ContextVar("meter")
 
 
 def _sized(value: _T) -> _T:
     if isinstance(value, str | list | tuple):
-        _check_length(len(value))
+        check_length(len(value))
     return value
 
 
@@ -112,7 +78,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 raise TemplateLimit(f"it went past the limit of {_MAX_INTEGER_BITS} bits for a number")
         for repeated, times in ((left, right), (right, left)):
             if isinstance(repeated, str | list | tuple) and isinstance(times, int):
-                _check_length(len(repeated) * times)
+                check_length(len(repeated) * times)
         return super().call_binop(context, operator, left, right)
 
 
@@ -177,11 +143,5 @@ class JinjaRenderer:
 
     def __call__(self, messages: list[JsonObject], **variables: Json) -> str:
         template = self._for_tools if variables.get("tools") else self._default
-        _meter.set(_Meter())
-        pieces = []
-        length = 0
-        for piece in template.generate({**self._presets, **variables, "messages": messages}):
-            length += len(piece)
-            _check_length(length)
-            pieces.append(piece)
-        return "".join(pieces)
+        _meter.set(Meter())
+        return join_within_limit(template.generate({**self._presets, **variables, "messages": messages}))
