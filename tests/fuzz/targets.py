@@ -15,8 +15,9 @@ from unittest import mock
 import numpy as np
 from fuzz.seeds import BRIDGE_CALLS, REQUESTS, lines_of
 from support.ggufs import write_gguf
+from support.go_templates import AGENT, ONE_TURN, TURNS
 from support.pictures import write_vision_model
-from support.replies import FORMATS, form_for, split
+from support.replies import FORMATS, TOOL, form_for, split
 
 from warmlm.api.anthropic.messages import MessageExchange, count_message_tokens
 from warmlm.api.anthropic.threads import Threads
@@ -36,7 +37,10 @@ from warmlm.api.recall import CallMemory
 from warmlm.cache import files
 from warmlm.chat.formats.reasoning import REASONING_FORMATS
 from warmlm.chat.formats.writing import write_calls
-from warmlm.chat.messages import ToolCall
+from warmlm.chat.messages import Message, ToolCall
+from warmlm.chat.templates.go import GoRenderer
+from warmlm.chat.templates.limits import TemplateLimit
+from warmlm.chat.templates.spelling import Spelling
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import dump_json, read_object
 from warmlm.httpcore.limits import Limits
@@ -118,6 +122,25 @@ class ToolFormats(Target):
         whole = split(form, text, cut_off=cut_off)
         assert whole == split(form, text, range(0, len(text), size + 1), cut_off=cut_off)
         dump_json([part.arguments for part in whole if isinstance(part, ToolCall)])
+
+
+class GoTemplate(Target):
+    seeds = tuple(source.encode() for source in (AGENT, ONE_TURN, TURNS, '{{ printf "%*s" 2 (index "a" 0 | print) }}'))
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.enter_context(mock.patch.multiple("warmlm.chat.templates.limits", MAX_STEPS=5000, MAX_LENGTH=2**16))
+
+    def __call__(self, data):
+        """A template renders, is stopped by a limit, or is refused with a line."""
+        messages = [Message("user", "é"), Message("assistant", "a", tool_calls=tuple(_CALLS)), Message("tool", "b")]
+        try:
+            spelling = Spelling(GoRenderer(data.decode(errors="replace")))
+            spelling.apply(messages, [TOOL], {}, generation_prompt=False)
+        except TemplateLimit:
+            pass
+        except ValueError as error:
+            assert str(error).startswith("line "), error
 
 
 class Validators(Target):
@@ -282,6 +305,7 @@ TARGETS = {
     "validators": Validators,
     "bridge": BridgeReader,
     "tool-formats": ToolFormats,
+    "go-template": GoTemplate,
     "cache-file": CacheFile,
     "gguf": GgufHeader,
     "handshake": Handshake,

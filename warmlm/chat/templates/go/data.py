@@ -114,9 +114,9 @@ def _property(source: Json) -> Struct:
     return Struct({**fields, "ToTypeScriptType": " | ".join(typescript) or "any"}, _stated(in_json))
 
 
-def _list(schema: JsonObject, keyword: str) -> Slice:
+def _list(schema: JsonObject, keyword: str) -> list[Json] | Slice:
     listed = schema.get(keyword)
-    return Slice(listed if isinstance(listed, list) else ())
+    return listed if isinstance(listed, list) else Slice(())
 
 
 def _stated(members: JsonObject) -> JsonObject:

@@ -18,7 +18,10 @@ _FOLLOW_UP = data.message({"role": "user", "content": "?"})
 
 
 class GoRenderer:
-    """Renders messages with one template. Raises ValueError, with the line, for one that it can't run."""
+    """Renders messages with one template. Raises ValueError, with the line, for one that it can't run.
+
+    `variables` holds the names of the fields and variables that the template reads, in lower case.
+    """
 
     def __init__(self, source: str) -> None:
         self._body, self.variables = parse(source)
@@ -29,7 +32,11 @@ class GoRenderer:
         self._last_turn = () if self._takes_messages else turns.up_to_response(self._body)
 
     def __call__(self, messages: list[JsonObject], *, add_generation_prompt: bool = True, **variables: Json) -> str:
-        """A Go template opens the reply unasked, or leaves a last reply open, so this mends the end of its text."""
+        """Returns the prompt. Go templates have no `add_generation_prompt`, so it is applied to their output.
+
+        Without it, the last message is closed as it would be in a longer history, and no reply is opened. With it,
+        a last message from the assistant, which most templates leave open, is closed and a new reply is opened.
+        """
         meter = Meter()
         settings = self._think_settings(variables)
         if self._takes_messages:
@@ -71,7 +78,7 @@ class GoRenderer:
         return "".join(run.pieces)
 
     def _text_after(self, role: str, settings: JsonObject, meter: Meter) -> tuple[str, str]:
-        """Returns all that follows the last message's text, and what would close that message in a history."""
+        """Returns all that follows the text of a last message of this role, and what closes one that is not last."""
         marked = data.message({"role": role, "content": _TEXT_END})
         messages = [marked] if role == "user" else [_QUESTION, marked]
         ending = self._run(messages, settings, Run(meter)).partition(_TEXT_END)[2]

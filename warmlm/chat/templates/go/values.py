@@ -14,7 +14,10 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 @dataclass(frozen=True, eq=False)
 class Struct:
-    """Has fixed fields, is always true, and prints as JSON."""
+    """Has fixed fields, is always true, and prints as JSON.
+
+    Templates write `{{ .Function }}` for a tool's JSON. Some versions of Ollama print Go's struct syntax there.
+    """
 
     fields: Mapping[str, Value]
     in_json: Mapping[str, Value]  # JSON may name the fields differently, and leave some out
