@@ -13,7 +13,8 @@ from warmlm.chat.key_order import in_usual_order
 from warmlm.chat.markers import common_length
 from warmlm.chat.messages import Conversation, JsonObject, Message, Tool
 from warmlm.chat.templates import reshaping, tool_text
-from warmlm.chat.templates.jinja import JinjaRenderer, TemplateLimit
+from warmlm.chat.templates.jinja import JinjaRenderer
+from warmlm.chat.templates.limits import TemplateLimit
 from warmlm.chat.templates.spelling import Render
 from warmlm.chat.templates.traits import accepts, probe
 from warmlm.chat.templates.variables import template_variables
@@ -143,7 +144,9 @@ class Template:
         form = self.call_format
         history = reshaping.opened_by_user(list(reshaping.numbered(conversation.messages, form)), traits)
         tools = [tool for tool in conversation.tools if not tool.deferred]
-        shown = tools if traits.shows_tools else []
+        # Some templates list the tools only beside a last question, which leaves an agent none for its next step.
+        drops_tools = not traits.keeps_tools_after_result and bool(history) and history[-1].role == "tool"
+        shown = tools if traits.shows_tools and not drops_tools else []
         next_step = ""
         if tools and conversation.schema is not None:
             next_step = tool_text.NEXT_STEP_IN_JSON + json.dumps(

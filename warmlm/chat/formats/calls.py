@@ -87,6 +87,12 @@ _FUNCTIONARY = CallFormat("functionary3.1", "<function=$calls</function>", "$nam
 _MINIMAX = "]<]minimax[>["  # one token, which MiniMax M3 writes before each tag
 
 _COHERE_CALL = '{"tool_call_id": "$index", "tool_name": "$name", "parameters": $arguments}'
+_COMMAND_R = CallFormat(
+    "command_r",
+    "Action:\n```json\n[\n    $calls\n]```",
+    '{"tool_name": "$name", "parameters": $arguments}',
+    separator=",\n    ",
+)
 
 # The formats of replies with channels are not here: their reasoning formats name them.
 CALL_FORMATS = (
@@ -202,14 +208,14 @@ CALL_FORMATS = (
     CallFormat("apriel", "<tool_calls>[$calls]</tool_calls>", _JSON_CALL, separator=", "),
     CallFormat("apertus", "<|tools_prefix|>[$calls]<|tools_suffix|>", '{"$name": $arguments}', separator=", "),
     CallFormat("granite3", "<|tool_call|>[$calls]", _JSON_CALL, separator=", "),
+    CallFormat(
+        "phi4_mini", "<|tool_call|>[$calls]<|/tool_call|>", _JSON_CALL, separator=", ", hints=("<|/tool_call|>",)
+    ),
+    CallFormat("nemotron_mini", "<toolcall> $calls </toolcall>", _JSON_CALL, between_blocks=" "),
     CallFormat("firefunction", "functools[$calls]", _JSON_CALL, separator=", "),
     CallFormat("command_r7b", "<|START_ACTION|>[\n    $calls\n]<|END_ACTION|>", _COHERE_CALL, separator=",\n    "),
-    CallFormat(
-        "command_r",
-        "Action:\n```json\n[\n    $calls\n]```",
-        '{"tool_name": "$name", "parameters": $arguments}',
-        separator=",\n    ",
-    ),
+    _COMMAND_R,
+    replace(_COMMAND_R, name="aya", block="Action: ```json\n[\n    $calls\n]```"),
     CallFormat(
         "solar_open",
         "<|tool_calls|>$calls",

@@ -14,7 +14,7 @@ from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.markers import common_length
 from warmlm.chat.messages import JsonObject, Message, Tool, ToolCall
-from warmlm.chat.templates.jinja import TemplateLimit
+from warmlm.chat.templates.limits import TemplateLimit
 from warmlm.chat.templates.spelling import Render, Spelling
 
 _SYSTEM = Message("system", "PROBE-SYSTEM")
@@ -53,6 +53,7 @@ class Traits:
     takes_stray_results: bool = True  # those that answer no call in the turn before them
     takes_text_beside_reasoning: bool = True  # in a turn with calls
     keeps_system_after_result: bool = True
+    keeps_tools_after_result: bool = True
 
 
 def try_rendering(
@@ -136,13 +137,17 @@ def _with_tools(traits: Traits) -> Traits:
     calling = _CALLING if writes_calls else _REPLY
     exchange = [_USER, calling, _RESULT]
     spelling = _first_showing([spelling, replace(spelling, result_role="tool_response")], exchange, _RESULT.content)
+    after_result = try_rendering(spelling, [_SYSTEM, *exchange], [_TOOL])
+    shows_results = _shows(spelling, exchange, _RESULT.content)
     traits = replace(
         traits,
         spelling=spelling,
         call_format=call_format,
         shows_tools=shows_tools,
         writes_calls=writes_calls,
-        shows_results=_shows(spelling, exchange, _RESULT.content),
+        shows_results=shows_results,
+        keeps_system_after_result=_SYSTEM.content in after_result or not (traits.takes_system and shows_results),
+        keeps_tools_after_result=_TOOL.description in after_result or not shows_results,
     )
     if not writes_calls:
         return traits
@@ -151,7 +156,6 @@ def _with_tools(traits: Traits) -> Traits:
     wordy = replace(_TALKING_AND_CALLING, reasoning=_REASONING)
     return replace(
         traits,
-        keeps_system_after_result=_shows(spelling, [_SYSTEM, *exchange], _SYSTEM.content) or not traits.takes_system,
         takes_calls_first=_shows(spelling, [_CALLING, _RESULT], "Oslo", _RESULT.content),
         takes_stray_results=_shows(spelling, [_USER, _REPLY, _RESULT], _RESULT.content),
         takes_several_calls=_shows(spelling, [_USER, twice, _RESULT, second_result], "Oslo", "Lima"),
@@ -197,8 +201,6 @@ def _reads_back(form: CallFormat, turn: str, plain_turn: str) -> bool:
 
 def _mentioned_format(sample: str) -> CallFormat | None:
     """Finds the format of a template that has the client write past calls into the text."""
-    for form in CALL_FORMATS:
-        own_marker = form.start if form.start.startswith("<") and form.start.endswith(">") else None
-        if any(hint and hint in sample for hint in (own_marker, *form.hints)):
-            return form
-    return None
+    hinted = [form for form in CALL_FORMATS if any(hint in sample for hint in form.hints)]
+    tagged = [form for form in CALL_FORMATS if form.start.startswith("<") and form.start.endswith(">")]
+    return next(iter(hinted or [form for form in tagged if form.start in sample]), None)
