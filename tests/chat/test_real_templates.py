@@ -171,3 +171,12 @@ def test_a_history_that_the_user_did_not_begin_keeps_the_models_format_and_loses
     text = rendered(prompter_of(name), ("system", "SYSTEM-PROMPT"), *exchange, *later, tools=(WRITE,))
     assert [each for each in ("SYSTEM-PROMPT", "Writes a file", "if x:", "RESULT") if each not in text] == []
     assert not caplog.records  # no fallback was needed
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_text_beside_a_call_does_not_change_how_the_next_reply_is_opened(name):
+    def ending(text):
+        turn = [Message("assistant", text, tool_calls=(CALL,)), Message("tool", "RESULT", tool_call_id="a")]
+        return rendered(prompter_of(name), ("user", "Hi"), *turn, tools=(WRITE,)).partition("RESULT")[2]
+
+    assert ending("I will.") == ending("")

@@ -62,8 +62,10 @@ def with_known_turns(messages: list[Message], traits: Traits) -> list[Message]:
     """Reshapes the turns with calls that the template would refuse, or of which it would drop a part."""
     if not traits.takes_stray_results:
         messages = list(_without_stray_results(messages))
-    if not traits.takes_text_beside_reasoning:
+    if not traits.takes_text_beside_calls:
         messages = [_text_as_reasoning(message) for message in messages]
+    if not traits.takes_text_beside_reasoning:
+        messages = [_text_as_reasoning(message) if message.reasoning else message for message in messages]
     if not traits.takes_several_calls:
         messages = list(_one_call_a_turn(messages))
     if not traits.keeps_system_after_result:
@@ -118,9 +120,9 @@ def _without_stray_results(messages: Iterable[Message]) -> Iterator[Message]:
 
 
 def _text_as_reasoning(message: Message) -> Message:
-    if not (message.tool_calls and message.content and message.reasoning):
+    if not (message.tool_calls and message.content):
         return message
-    return replace(message, content="", reasoning=join_parts([message.reasoning, message.content]))
+    return replace(message, content="", reasoning=join_parts([message.reasoning or "", message.content]))
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:

@@ -52,6 +52,7 @@ class Traits:
     takes_several_calls: bool = True
     takes_stray_results: bool = True  # those that answer no call in the turn before them
     takes_text_beside_reasoning: bool = True  # in a turn with calls
+    takes_text_beside_calls: bool = True  # If not, such text closes the turn, and no reply is opened.
     keeps_system_after_result: bool = True
     keeps_tools_after_result: bool = True
 
@@ -153,12 +154,14 @@ def _with_tools(traits: Traits) -> Traits:
         return traits
     twice = Message("assistant", tool_calls=(_CALL, _SECOND_CALL))
     second_result = replace(_RESULT, tool_call_id=_SECOND_CALL.id)
+    with_text = try_rendering(spelling, [_USER, _TALKING_AND_CALLING, _RESULT], [_TOOL])
     wordy = replace(_TALKING_AND_CALLING, reasoning=_REASONING)
     return replace(
         traits,
         takes_calls_first=_shows(spelling, [_CALLING, _RESULT], "Oslo", _RESULT.content),
         takes_stray_results=_shows(spelling, [_USER, _REPLY, _RESULT], _RESULT.content),
         takes_several_calls=_shows(spelling, [_USER, twice, _RESULT, second_result], "Oslo", "Lima"),
+        takes_text_beside_calls=_REPLY.content not in with_text.partition(_RESULT.content)[2],
         takes_text_beside_reasoning=_shows(spelling, [_USER, wordy, _RESULT], "Oslo"),
     )
 
