@@ -28,6 +28,7 @@ class ReadOptions:
     own_kernels: bool  # whether our CPU kernels will run it, which take more formats than MLX does
     check_size: CheckSize
     between_steps: BetweenSteps
+    on_gpu: bool = False  # whether a GPU will run it, which is quickest in 16 bits
 
 
 class Fingerprinted(Protocol):

@@ -55,6 +55,11 @@ def to_mlx_format(type_name: str, data: mx.array, dtype: mx.Dtype) -> dict[str, 
     return {name: mx.contiguous(part.reshape(*data.shape[:-1], -1)) for name, part in parts.items()}
 
 
+def bytes_of_row(type_name: str, columns: int) -> int:
+    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    return columns // block_values * block_bytes
+
+
 def _blocks(type_name: str, data: mx.array) -> mx.array:
     return data.reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][1])
 

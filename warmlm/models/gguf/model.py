@@ -5,6 +5,8 @@ import logging
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 from mlx import nn
@@ -14,10 +16,11 @@ from mlx_lm.models.rope_utils import Llama3RoPE
 from warmlm.models.checkpoint import ReadOptions
 from warmlm.models.families.table import classes_for
 from warmlm.models.files import Json
-from warmlm.models.gguf import blocks
+from warmlm.models.gguf import blocks, tensors
 from warmlm.models.gguf.architectures import Architecture
 from warmlm.models.gguf.metadata import Source
-from warmlm.models.gguf.tensors import FLOAT_TYPES, Restorer, Tensor, read_tensor, tiles_value_heads
+from warmlm.models.gguf.restore import Restorer, tiles_value_heads
+from warmlm.models.gguf.tensors import FLOAT_TYPES, Arrays, Tensor
 from warmlm.models.weights import weights_of
 
 log = logging.getLogger(__name__)
@@ -26,6 +29,10 @@ log = logging.getLogger(__name__)
 _NOT_WEIGHTS = re.compile(r"rope_f\w+\.weight|(v|a|mm|mtp)\..+")
 # A file may store these though the model has no use for them: the head of an embedder, and unused shared KV.
 _OPTIONAL = re.compile(r"lm_head\.weight|.+\.self_attn\.(k_proj|v_proj|k_norm)\.weight")
+_OVERFLOW_FLOAT16 = ("gemma", "gpt_oss")  # the model types that start so have activations above 65,504
+
+# Takes a tensor and a function that converts rows of it, and gives the whole arrays.
+_Read = Callable[[Tensor, Callable[[mx.array], Arrays]], Arrays]
 
 
 class Builder:
@@ -65,18 +72,24 @@ class Builder:
             model.sanitize({})  # this family learns that its output layer is tied only from finding no tensor for it
         expected = {name: array.shape for name, array in weights_of(model).items()}
         modules = dict(model.named_modules())
-        restorer = Restorer(self._architecture, self._config)
-        for info in self._infos:
-            for name, tensor in restorer.restore(info.name, read_tensor(info, placeholder=placeholders)).items():
-                path = self._architecture.mlx_name(name) or ""
-                if path not in expected:
-                    if not _OPTIONAL.fullmatch(path):
-                        raise ValueError(f"it has the tensor {name[:100]!r}, which this architecture lacks in warmlm")
-                    continue
-                arrays = self._install(model, modules, path, _shaped(name, tensor, expected.pop(path)))
-                if not placeholders:
-                    mx.eval(arrays)
-                    self._options.between_steps()
+        read = tensors.outline if placeholders else partial(tensors.load, between_steps=self._options.between_steps)
+        stored = {info.name: Tensor.in_file(info) for info in self._infos}
+        for name, tensor in Restorer(self._architecture, self._config).restore(stored).items():
+            path = self._architecture.mlx_name(name) or ""
+            if path not in expected:
+                if not _OPTIONAL.fullmatch(path):
+                    raise ValueError(f"it has the tensor {name[:100]!r}, which this architecture lacks in warmlm")
+                continue
+            shape = expected.pop(path)
+            _check_shape(name, tensor, shape)
+            parent, _, own_name = path.rpartition(".")
+            layer = modules[parent]
+            keeps_blocks = own_name == "weight" and hasattr(layer, "to_quantized") and tensor.shape == shape
+            if keeps_blocks and tensor.type not in FLOAT_TYPES:
+                modules[parent] = self._quantized(layer, tensor, read)
+                model.update_modules(tree_unflatten([(parent, modules[parent])]))
+            else:
+                layer[own_name] = self._floats(own_name, tensor, read).reshape(shape)
         if expected:
             raise ValueError(f"it lacks the tensor for {next(iter(expected))}")
         self._scale_rope(model)
@@ -85,15 +98,13 @@ class Builder:
         model.eval()
         return model
 
-    def _install(self, model: nn.Module, modules: dict[str, nn.Module], path: str, tensor: Tensor) -> list[mx.array]:
-        """Put a tensor into the model, and return the arrays that hold it."""
-        parent, _, name = path.rpartition(".")
-        layer = modules[parent]
-        if tensor.type in FLOAT_TYPES or name != "weight" or not hasattr(layer, "to_quantized"):
-            # The kernels compute in float32 whatever is stored. A decay's logarithm needs its precision anywhere.
-            keeps_type = self._options.own_kernels or name == "A_log"
-            layer[name] = tensor.floats() if keeps_type else tensor.floats().astype(self._dtype)
-            return [layer[name]]
+    def _floats(self, name: str, tensor: Tensor, read: _Read) -> mx.array:
+        # The kernels compute in float32 whatever is stored. A decay's logarithm needs its precision anywhere.
+        keeps_type = self._options.own_kernels or name == "A_log"
+        return read(tensor.floats(), lambda rows: {name: rows if keeps_type else rows.astype(self._dtype)})[name]
+
+    def _quantized(self, layer: nn.Module, tensor: Tensor, read: _Read) -> nn.Module:
+        """Return the quantised layer that takes a layer's place."""
         is_mxfp4 = tensor.type == "MXFP4"
         quantized = layer.to_quantized(
             group_size=blocks.GROUP_SIZE,
@@ -101,28 +112,28 @@ class Builder:
             mode="mxfp4" if is_mxfp4 else "affine",
         )
         if self._options.own_kernels:
-            arrays = {"weight": tensor.data}
+            arrays = read(tensor, lambda rows: {"weight": rows})
             quantized.mode = "gguf_mxfp4" if is_mxfp4 else tensor.type.lower()
-            quantized.gguf_columns = tensor.columns
+            quantized.gguf_columns = tensor.shape[-1]
             for unused in ("scales", "biases"):
                 quantized.pop(unused, None)
         else:
-            arrays = blocks.to_mlx_format(tensor.type, tensor.data, self._dtype)
+            arrays = read(tensor, partial(blocks.to_mlx_format, tensor.type, dtype=self._dtype))
         dict.update(quantized, arrays)
-        modules[parent] = quantized
-        model.update_modules(tree_unflatten([(parent, quantized)]))
-        return list(arrays.values())
+        return quantized
 
     def _activation_type(self) -> mx.Dtype:
-        """Return the type that MLX computes in. float16 holds a block's own scale exactly, and a GPU is quick at it."""
+        """Return the type that MLX computes in, which a quantised layer's scales must have too.
+
+        A GPU gets float16, which holds a block's own scale exactly, unless the model would overflow it.
+        """
         sizes: Counter[str] = Counter()
         for info in self._infos:
             sizes[info.type] += info.nbytes
         main_type = max(sizes, key=sizes.__getitem__)
-        if main_type in FLOAT_TYPES:
-            return FLOAT_TYPES[main_type]
-        overflows = self._config["model_type"].startswith("gemma")
-        return mx.float16 if mx.default_device() == mx.gpu and not overflows else mx.float32
+        dtype = FLOAT_TYPES.get(main_type, mx.float16 if self._options.on_gpu else mx.float32)
+        overflows = dtype == mx.float16 and self._config["model_type"].startswith(_OVERFLOW_FLOAT16)
+        return mx.bfloat16 if overflows else dtype
 
     def _scale_rope(self, model: nn.Module) -> None:
         """A Llama 3 file has a factor for each of RoPE's frequencies, in place of the settings that gave them."""
@@ -136,14 +147,11 @@ class Builder:
                 layer.rope._freqs = plain.base ** (mx.arange(0, plain.dims, 2) / plain.dims) * factors
 
 
-def _shaped(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Return the tensor in the model's shape. The file leaves out axes of length one, and groups some vectors."""
-    if tensor.shape == shape:
-        return tensor
+def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    """The file leaves out axes of length one, and groups some vectors."""
     same_axes = [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
-    if same_axes or shape == (math.prod(tensor.shape),):
-        return Tensor.of_floats(tensor.floats().reshape(shape))
-    raise ValueError(f"its tensor {name} has the shape {tensor.shape}, where its metadata calls for {shape}")
+    if not same_axes and shape != (math.prod(tensor.shape),):
+        raise ValueError(f"its tensor {name} has the shape {tensor.shape}, where its metadata calls for {shape}")
 
 
 def _tile_output_projections(model: nn.Module, config: Json) -> None:
