@@ -1,17 +1,27 @@
 """The conventions by which GGUF files are named. Importing this module is cheap."""
 
 import re
+import struct
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from warmlm.errors import StartupError
 
 MAGIC = b"GGUF"
+# What a file is, by its `general.architecture`, if it only works beside a model.
+HELPER_ARCHITECTURES = {
+    "clip": "a vision encoder",
+    **dict.fromkeys(("mtp", "eagle3", "dflash", "dspark", "gemma4-assistant", "gemma4_assistant"), "a draft head"),
+}
 
 _DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp and Ollama
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|MXFP4\w*|BF16|FP?16|FP?32))$", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-|^\.", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)[-_.]|^\.", re.IGNORECASE)
+# A model's own name may have such a word too, so it marks a draft head only beside the same name without it.
+_DRAFT_WORD = re.compile(r"[-_.](eagle3|dflash|dspark|assistant)(?![a-z\d])", re.IGNORECASE)
+_DRAFT_FOLDERS = ("mtp", "eagle3", "dflash", "dspark")
+_HEADER_START_BYTES = 4096  # converters write the general keys first
 
 
 def parts_of(name: str) -> list[str]:
@@ -24,17 +34,36 @@ def parts_of(name: str) -> list[str]:
 
 
 def models_among(paths: Iterable[str]) -> list[str]:
-    """Return the GGUF files that start a language model: not later parts, and not vision encoders."""
+    """Return the GGUF files that start a language model: not later parts, vision encoders or draft heads."""
     files = [path for path in paths if path.lower().endswith(".gguf")]
-    return sorted(path for path in files if path == parts_of(path)[0] and not _NOT_A_MODEL.search(_file_name(path)))
+    models = sorted(path for path in files if path == parts_of(path)[0] and not _NOT_A_MODEL.search(_file_name(path)))
+    models = [path for path in models if PurePosixPath(path).parent.name.lower() not in _DRAFT_FOLDERS] or models
+    names = {path: _TAG.sub("", _stem(path)).lower() for path in models}
+    plain = {name for name in names.values() if not _DRAFT_WORD.search(name)}
+    return [path for path, name in names.items() if name in plain or _DRAFT_WORD.sub("", name) not in plain]
+
+
+def is_helper(file: Path) -> bool:
+    """Return whether the start of a file says that it is a draft head, a vision encoder, an adapter or the like."""
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(_HEADER_START_BYTES)
+    except OSError:
+        return False  # loading it reports the error
+    entries = [_string_entry("general.architecture", name) for name in HELPER_ARCHITECTURES]
+    entries += [_string_entry("general.type", name) for name in ("adapter", "imatrix", "mmproj")]
+    return any(entry in start for entry in entries)
+
+
+def _string_entry(key: str, value: str) -> bytes:
+    """Return a key and its string as a header has them: the type, which is 8, and the length come between."""
+    return key.encode() + struct.pack("<IQ", 8, len(value)) + value.encode()
 
 
 def tag_of(path: str) -> str:
     """Return what picks this file in its repository: its quantisation type, such as Q4_K_M, or else its name."""
-    part = _PART.fullmatch(_file_name(path))
-    stem = part[1] if part else _file_name(path)[: -len(".gguf")]
-    match = _TAG.search(stem)
-    return match[1].upper() if match else stem
+    match = _TAG.search(_stem(path))
+    return match[1].upper() if match else _stem(path)
 
 
 def bits_of(type_name: str) -> int | None:
@@ -60,6 +89,11 @@ def choose(repo: str, paths: Iterable[str], tag: str | None) -> str:
         tags = ", ".join(dict.fromkeys(map(tag_of, models)))
         raise StartupError(f"{repo} has no {tag or _DEFAULT_TAG} file; put one of these after a colon: {tags}.")
     return min(found, key=len)
+
+
+def _stem(path: str) -> str:
+    part = _PART.fullmatch(_file_name(path))
+    return part[1] if part else _file_name(path)[: -len(".gguf")]
 
 
 def _file_name(path: str) -> str:
