@@ -32,6 +32,29 @@ _KEYS = {
     "logits_scaling": "logit_scale",
     "final_logit_softcapping": "final_logit_softcapping",
 }
+# The keys that some of the reference checkpoints need beside those.
+SSM = {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.time_step_rank": 4, "ssm.inner_size": 128}
+SLIDING = {"rope.freq_base_swa": 50.0, "attention.sliding_window_pattern": 2}
+GEMMA_4 = {
+    "rope.freq_base_swa": 50.0,
+    "attention.sliding_window_pattern": [True, False, True, False],
+    "feed_forward_length": [64, 64, 128, 128],
+    "attention.key_length": 32,
+    "attention.key_length_swa": 16,
+    "attention.shared_kv_layers": 2,
+    "embedding_length_per_layer_input": 32,
+}
+LATENT = {
+    "leading_dense_block_count": 1,
+    "attention.q_lora_rank": 32,
+    "attention.kv_lora_rank": 32,
+    "attention.key_length_mla": 24,
+    "attention.value_length_mla": 16,
+    "rope.dimension_count": 8,
+    "expert_shared_count": 1,
+    "expert_weights_scale": 1.8,
+    "expert_weights_norm": True,
+}
 # Where each type's block has its float16 scales.
 _SCALE_OFFSETS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2)}
 _SCALE_OFFSETS |= {"Q6_K": (208,), "MXFP4": ()}
@@ -83,6 +106,7 @@ def byte_tokenizer(folder):
 def converted(name, architecture):
     """Return the keys and tensors of one of the reference checkpoints."""
     config = references()[name]["config"]
+    config = config | config.get("text_config", {})
     keys = {theirs: config[ours] for ours, theirs in _KEYS.items() if config.get(ours) is not None}
     rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     keys["rope.freq_base"] = rope["rope_theta"]
@@ -93,7 +117,10 @@ def converted(name, architecture):
     (arch,) = [each for each, text in gguf.MODEL_ARCH_NAMES.items() if text == architecture]
     names = gguf.get_tensor_name_map(arch, config["num_hidden_layers"])
     result = {}
-    for own, tensor in tensors.items():
+    for stored, tensor in tensors.items():
+        if re.search("vis(ual|ion)|multi_modal", stored):
+            continue
+        own = stored.replace("model.language_model.", "model.")
         for part, values in _parts(own, _changed(own, tensor, architecture, config), config).items():
             result[part if part.startswith("blk.") else names.get_name(part, (".weight", ".bias"))] = values
     return keys, result
@@ -112,7 +139,7 @@ def _stacked_experts(tensors):
 
 
 def _changed(name, tensor, architecture, config):
-    if architecture in ("llama", "granitehybrid") and name.endswith(("q_proj.weight", "k_proj.weight")):
+    if architecture in ("llama", "mistral3", "granitehybrid") and name.endswith(("q_proj.weight", "k_proj.weight")):
         return tensor.reshape(-1, 2, 8, 64).swapaxes(1, 2).reshape(tensor.shape)
     if name.endswith("A_log"):
         tensor = -np.exp(tensor)
@@ -150,5 +177,6 @@ def _parts(name, tensor, config):
         "sinks": "attn_sinks.weight",
         "down_proj_bias": "ffn_down_exps.bias",
         "layer_scalar": "layer_output_scale.weight",
+        "expert_bias": "exp_probs_b.bias",
     }
     return {next((f"{block}.{own}" for end, own in by_hand.items() if name.endswith(end)), name): tensor}

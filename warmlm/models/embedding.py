@@ -1,23 +1,22 @@
 """How an embedding model turns text into tokens, and its hidden states into a vector.
 
-Both follow the model's sentence-transformers files.
+Both follow the model's sentence-transformers files, or what a GGUF file keeps of them.
 """
 
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmlm.chat.templates.jinja import JinjaRenderer
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, StartupError, one_line
 from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.families.bert_types import BERT_TYPES
+from warmlm.models.dense import Dense, Floats, read_dense_layers
+from warmlm.models.families.bert_types import with_bert_keys
 from warmlm.models.files import Json, read_json
 from warmlm.models.folder import sentence_modules
+from warmlm.models.kinds import is_encoder
 from warmlm.settings import public_name
-
-Floats = NDArray[np.float32]
 
 # In the order in which sentence-transformers joins several.
 _POOLINGS: dict[str, Callable[[Floats], Floats]] = {
@@ -28,6 +27,7 @@ _POOLINGS: dict[str, Callable[[Floats], Floats]] = {
     "weightedmean": lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1)),
     "lasttoken": lambda rows: rows[-1],
 }
+_ORDER = ("Pooling", "Dense", "Normalize")
 _INPUT = "\ufdd3"  # a Unicode noncharacter, which holds the text's place in a template
 _MOST_CHARACTERS_A_TOKEN = 64  # text past this many for each token of the context is cut before it is tokenised
 
@@ -41,11 +41,13 @@ class EmbeddingRecipe:
         self.maximum = longest_input(checkpoint, vocabulary, context)
 
         modules = sentence_modules(checkpoint.path)
-        unknown = modules.keys() - {"Transformer", "Pooling", "Normalize"}
+        unknown = modules.keys() - {"Transformer", "Pooling", "Dense", "Normalize"}
         if unknown:
             raise StartupError(
                 f"{self.name} has a {min(unknown)} module, which warmlm lacks; pick another embedding model."
             )
+        if [name for name in modules if name in _ORDER] != [name for name in _ORDER if name in modules]:
+            raise StartupError(f"{self.name} has its modules in an order that warmlm lacks; pick another model.")
         self._normalizes = "Normalize" in modules or checkpoint.format == "gguf"  # as llama.cpp does
         self._lowers = read_json(checkpoint.path / "sentence_bert_config.json").get("do_lower_case")
         prompt = default_prompt(checkpoint)
@@ -53,14 +55,17 @@ class EmbeddingRecipe:
         pooling = read_json(modules["Pooling"] / "config.json") if "Pooling" in modules else {}
         if pooling:
             self._modes = _pooling_modes(pooling)
-        elif checkpoint.config.model_type not in BERT_TYPES:
+        elif "pooling_mode" in checkpoint.config.values:
+            self._modes = _pooling_modes(checkpoint.config.values)
+        elif not is_encoder(checkpoint.config):
             self._modes = ["lasttoken"]
         else:
             self._modes = [] if "Pooling" in modules else ["mean"]
         skips_prompt = prompt and not pooling.get("include_prompt", True)
         if not self._modes or set(self._modes) - _POOLINGS.keys() or skips_prompt:
             raise StartupError(f"{self.name} pools in a way that warmlm lacks; pick another embedding model.")
-        self.size = len(self._modes) * checkpoint.config.text["hidden_size"]
+        self._pooled_size: int = len(self._modes) * with_bert_keys(checkpoint.config.text)["hidden_size"]
+        self._dense_layers: list[Dense] = []
 
         self._uses_template = uses_template(checkpoint)
         if self._uses_template:
@@ -72,6 +77,15 @@ class EmbeddingRecipe:
             self._closing = ""
             probe = vocabulary.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
             self._closing_count = probe[::-1].index(0)  # of the tokens, such as [SEP], that follow the text
+
+    @property
+    def size(self) -> int:
+        """The number of values in a vector."""
+        return len(self._dense_layers[-1].weight) if self._dense_layers else self._pooled_size
+
+    def read_dense_layers(self, checkpoint: Checkpoint) -> None:
+        """Read the weights that follow pooling, which `size` and `vector_of` need. Call it as the model loads."""
+        self._dense_layers = read_dense_layers(checkpoint, self._pooled_size)
 
     def tokens_of(self, text: str, param: str, truncate: bool = False) -> list[int]:
         """Return an input's tokens. One that is too long is refused, or with `truncate` loses its end."""
@@ -85,7 +99,10 @@ class EmbeddingRecipe:
 
     def vector_of(self, rows: Floats, dimensions: int | None) -> Floats:
         """Pool an input's hidden states, which have one row for each token."""
-        vector = np.concatenate([_POOLINGS[mode](rows) for mode in self._modes], dtype=np.float32)[:dimensions]
+        vector = np.concatenate([_POOLINGS[mode](rows) for mode in self._modes], dtype=np.float32)
+        for layer in self._dense_layers:
+            vector = layer(vector)
+        vector = vector[:dimensions]
         if not self._normalizes:
             return vector
         return vector / max(float(np.linalg.norm(vector)), 1e-12)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from warmlm.errors import StartupError
 from warmlm.models.config import ModelConfig
-from warmlm.models.families.bert_types import BERT_TYPES
+from warmlm.models.families.bert_types import BERT_TYPES, PLAIN_BERT_TYPES
 
 _DRAFTER_ARCHITECTURE = "DFlashDraftModel"
 _DIFFUSION_TYPES = ("llada",)
@@ -47,9 +47,11 @@ def kind_of(name: str, config: ModelConfig, modules: Collection[str]) -> Kind:
         return Kind.EMBEDDER
     if "LogitScore" in modules or has_classifier(config):
         return Kind.RERANKER
-    if config.model_type in BERT_TYPES:
+    if config.model_type in PLAIN_BERT_TYPES:
         fills_masks = any(each.endswith(_MASKED_HEADS) for each in config.architectures)
         return Kind.DIFFUSION if fills_masks and not modules else Kind.EMBEDDER
+    if is_encoder(config):
+        return Kind.EMBEDDER
     if config.model_type in _DIFFUSION_TYPES:
         return Kind.DIFFUSION
     if config.model_type == "qwen3":  # without modules.json, only their names tell these from Qwen3's chat models
@@ -75,6 +77,12 @@ def require_kind(checkpoint: _Described, wanted: Kind) -> None:
     reranks_too = wanted is Kind.RERANKER and kind is Kind.CHAT and config.model_type == "qwen3"
     if not (kind is wanted or embeds_too or reranks_too):
         raise StartupError(f"{checkpoint.name} is {_ADVICE[kind]}.")
+
+
+def is_encoder(config: ModelConfig) -> bool:
+    """Return whether each token attends to those after it too, as in BERT and EmbeddingGemma."""
+    is_gemmas = config.model_type == "gemma3_text" and config.stated.get("use_bidirectional_attention") is True
+    return is_gemmas or config.model_type in BERT_TYPES
 
 
 def has_classifier(config: ModelConfig) -> bool:

@@ -12,7 +12,8 @@ import numpy as np
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, StartupError
 from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.embedding import Floats, default_prompt, longest_input, render_inputs, uses_template, within_reach
+from warmlm.models.dense import Floats
+from warmlm.models.embedding import default_prompt, longest_input, render_inputs, uses_template, within_reach
 from warmlm.models.files import read_json
 from warmlm.models.folder import sentence_modules
 from warmlm.models.kinds import has_classifier
@@ -108,6 +109,9 @@ class RerankRecipe:
 
 def _prompt_of(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:
     """Return the prompt around a pair, or None for a model that takes the two texts between special tokens."""
+    stated = checkpoint.config.stated.get("rerank_prompt")  # a GGUF file's
+    if stated:
+        return str(stated).replace("{query}", _QUERY).replace("{document}", _DOCUMENT)
     is_packaged = bool(sentence_modules(checkpoint.path))
     knows_pairs = re.search(r"""["']document["']""", str(vocabulary.tokenizer.chat_template))
     if uses_template(checkpoint) or (knows_pairs and not is_packaged):

@@ -2,32 +2,10 @@
 
 import numpy as np
 import pytest
-from support.ggufs import converted, write_gguf
+from support.ggufs import GEMMA_4, LATENT, SLIDING, SSM, converted, write_gguf
 from support.loaded import last_logits, loaded
 from support.seeded import references
 
-SSM = {"ssm.conv_kernel": 4, "ssm.state_size": 32, "ssm.time_step_rank": 4, "ssm.inner_size": 128}
-SLIDING = {"rope.freq_base_swa": 50.0, "attention.sliding_window_pattern": 2}
-GEMMA_4 = {
-    "rope.freq_base_swa": 50.0,
-    "attention.sliding_window_pattern": [True, False, True, False],
-    "feed_forward_length": [64, 64, 128, 128],
-    "attention.key_length": 32,
-    "attention.key_length_swa": 16,
-    "attention.shared_kv_layers": 2,
-    "embedding_length_per_layer_input": 32,
-}
-LATENT = {
-    "leading_dense_block_count": 1,
-    "attention.q_lora_rank": 32,
-    "attention.kv_lora_rank": 32,
-    "attention.key_length_mla": 24,
-    "attention.value_length_mla": 16,
-    "rope.dimension_count": 8,
-    "expert_shared_count": 1,
-    "expert_weights_scale": 1.8,
-    "expert_weights_norm": True,
-}
 LONG_ROPE = {"rope_factors_long.weight": [3.0] * 8, "rope_factors_short.weight": [1.5] * 8}
 
 
@@ -52,7 +30,7 @@ CASES = [
     ("gemma3_text", "gemma3", SLIDING, {}),
     ("gemma4_text", "gemma4", GEMMA_4, {"rope_freqs.weight": [1.0] * 4 + [1e30] * 12}),
     ("phi3-longrope", "phi3", {"rope.scaling.original_context_length": 32}, LONG_ROPE),
-    ("gpt_oss", "gpt-oss", {"rope.scaling.yarn_truncate": False}, {}),
+    ("gpt_oss", "gpt-oss", {}, {}),
     (
         "granitemoehybrid",
         "granitehybrid",

@@ -108,6 +108,34 @@ def test_a_tag_downloads_lists_and_removes_one_file_of_a_repository(hub, whole, 
 
 
 @pytest.mark.parametrize(
+    "other",
+    [
+        *(f"{kind}-Tiny-Q4_K_M.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark", "mmproj")),
+        "Tiny-DFlash-Q4_K_M.gguf",
+        "Tiny-assistant.Q4_K_M.gguf",
+        "MTP/Tiny-MTP-Q4_K_M.gguf",
+    ],
+)
+def test_a_draft_head_is_not_taken_for_the_model_beside_it(other):
+    assert names.choose("owner/Tiny-GGUF", [other, "Tiny-MXFP4.gguf"], None) == "Tiny-MXFP4.gguf"
+
+
+def test_a_model_may_have_a_draft_heads_word_in_its_name():
+    files = ["Big-DSpark-Q8_0.gguf", "Eagle-7B.gguf", "Tiny-MTP-Q8_0.gguf", "Tiny-Q8_0.gguf", "my-assistant.gguf"]
+    assert names.models_among(files) == files
+
+
+def test_a_draft_head_under_any_name_is_not_listed_and_is_refused_as_one(tmp_path):
+    llama(tmp_path / "model.gguf")
+    head = llama(tmp_path / "small.gguf", architecture="eagle3")
+    assert [entry.name for entry in library.list_folder(tmp_path)] == ["model.gguf"]
+    only_last_layer = llama(tmp_path / "next.gguf", tensors=dict.fromkeys(name for name in TENSORS if "blk.0" in name))
+    for file in (head, only_last_layer):
+        with pytest.raises(StartupError, match="it is a draft head for another model"):
+            open_checkpoint(str(file))
+
+
+@pytest.mark.parametrize(
     ("file", "tag"),
     [
         ("Qwen3-8B-Q4_K_M.gguf", "Q4_K_M"),

@@ -3,7 +3,7 @@
 import logging
 from abc import abstractmethod
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Generic
 
 import mlx.core as mx
@@ -16,7 +16,9 @@ from warmlm.inference.job import Job, RequestT
 from warmlm.inference.request import EmbedRequest, ScoreRequest
 from warmlm.inference.runners.encoder import Sliced, Slicer
 from warmlm.kernels.backend import Backend
-from warmlm.models.embedding import EmbeddingRecipe, Floats
+from warmlm.models.dense import Floats
+from warmlm.models.embedding import EmbeddingRecipe
+from warmlm.models.families.inputs import within_inputs
 from warmlm.models.families.layers import Attend, Ints, attend_to_all
 from warmlm.models.rerank import RerankRecipe
 
@@ -110,21 +112,8 @@ class EncoderEngine(Engine, Generic[RequestT]):
 
 def _end_to_end(inputs: list[list[int]]) -> tuple[Ints, Ints, Attend]:
     """Return the tokens and positions of the inputs laid end to end, and an attention that keeps each to itself."""
-    groups = [(len(list(same)), length) for length, same in groupby(map(len, inputs))]
-
-    def attend(layer: int, *parts: mx.array) -> mx.array:
-        by_token = [part.swapaxes(1, 2)[0] for part in parts]
-        outputs = []
-        start = 0
-        for count, length in groups:  # neighbours of one length are a batch
-            end = start + count * length
-            batched = (mx.unflatten(part[start:end], 0, (count, length)).swapaxes(1, 2) for part in by_token)
-            outputs.append(attend_to_all(layer, *batched).swapaxes(1, 2).flatten(0, 1))
-            start = end
-        return mx.concatenate(outputs)[None].swapaxes(1, 2)
-
     positions = np.concatenate([np.arange(len(tokens), dtype=np.int32) for tokens in inputs])
-    return np.concatenate(inputs, dtype=np.int32), positions, attend
+    return np.concatenate(inputs, dtype=np.int32), positions, within_inputs(positions, attend_to_all)
 
 
 class EmbeddingEngine(EncoderEngine[EmbedRequest]):

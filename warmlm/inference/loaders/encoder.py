@@ -25,6 +25,7 @@ class EmbeddingLoader(Loader[EmbedRequest]):
         self._recipe.name = self.settings.model_name
 
     def build_engine(self, context: EngineContext[EmbedRequest]) -> Engine:
+        self._recipe.read_dense_layers(self.checkpoint)
         model = context.load_model(self.checkpoint, kind=Kind.EMBEDDER)
         return EmbeddingEngine(model, self.backend, context, self._recipe)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from warmlm.models.gguf import metadata
+from warmlm.models.gguf import encoders, metadata
 
 _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.(.+)")
 
@@ -33,6 +33,7 @@ class Architecture:
     layer_names: Mapping[str, str] = field(default_factory=dict)  # where they differ from the usual ones
     outer_names: Mapping[str, str] = field(default_factory=dict)
     prefix: str = ""
+    layers: str = "model.layers"
     interleaves_rope: bool = False  # whether the rows of Q and K were reordered, for RoPE over adjacent pairs
 
     def mlx_name(self, name: str) -> str | None:
@@ -40,7 +41,7 @@ class Architecture:
         match = _LAYER_TENSOR.fullmatch(name)
         names = {**_LAYER_NAMES, **self.layer_names} if match else {**_OUTER_NAMES, **self.outer_names}
         own = match[2] if match else name
-        start = f"{self.prefix}model.layers.{match[1]}." if match else self.prefix
+        start = f"{self.prefix}{self.layers}.{match[1]}." if match else self.prefix
         if own in names:
             return start + names[own]
         stem, _, suffix = own.rpartition(".")
@@ -137,10 +138,39 @@ _LATENT_ATTENTION = {
     "attn_k_b": "self_attn.embed_q",
     "attn_v_b": "self_attn.unembed_out",
 }
+_CLASSIFIER = {"cls.output": "classifier"}
+_BERT = {
+    "attn_q": "query",
+    "attn_k": "key",
+    "attn_v": "value",
+    "attn_output": "attended",
+    "attn_output_norm": "attended_norm",
+    "ffn_gate": "gate",
+    "ffn_up": "up",
+    "ffn_down": "down",
+    "ffn_gate_inp": "mixture.router",
+    "ffn_up_exps": "mixture.experts.fc1",
+    "ffn_down_exps": "mixture.experts.fc2",
+    "layer_output_norm": "norm",
+}
+_BERT_OUTER = {
+    **_CLASSIFIER,
+    "token_embd": "word_embeddings",
+    "token_types": "token_type_embeddings",
+    "position_embd": "position_embeddings",
+    "token_embd_norm": "norm",
+    "cls": "pooler",
+}
+_NOMIC_BERT = Architecture("nomic_bert", encoders.nomic_bert, _BERT, _BERT_OUTER, layers="layers")
+_QWEN_3 = Architecture("qwen3", outer_names=_CLASSIFIER)
+_QWEN_3_MOE = Architecture("qwen3_moe", metadata.qwen3_moe, _experts("mlp"))
 
 # By the file's `general.architecture`. Mistral and Mixtral files say "llama".
+# On text alone, a Qwen-VL model's three kinds of position are all the same, so it is the plain Qwen model.
 ARCHITECTURES = {
+    "bert": Architecture("bert", encoders.bert, _BERT, _BERT_OUTER, layers="layers"),
     "deepseek2": Architecture("glm4_moe_lite", metadata.deepseek, _LATENT_ATTENTION),
+    "gemma-embedding": Architecture("gemma3_text", encoders.embedding_gemma, _GEMMA),
     "gemma2": Architecture("gemma2", metadata.gemma2, _GEMMA),
     "gemma3": Architecture("gemma3_text", metadata.gemma3, _GEMMA),
     "gemma4": Architecture("gemma4_text", metadata.gemma4, _GEMMA_4, _GEMMA_4_OUTER),
@@ -152,11 +182,16 @@ ARCHITECTURES = {
     "lfm2moe": Architecture("lfm2_moe", metadata.lfm2, _LFM_2_MOE, _LFM_2_OUTER),
     "llama": Architecture("llama", metadata.llama, _experts("block_sparse_moe"), interleaves_rope=True),
     "mistral3": Architecture("ministral3", metadata.mistral3, interleaves_rope=True),
+    "nomic-bert": _NOMIC_BERT,
+    "nomic-bert-moe": _NOMIC_BERT,
     "phi3": Architecture("phi3", metadata.phi3, _PHI_3),
     "qwen2": Architecture("qwen2"),
-    "qwen3": Architecture("qwen3"),
+    "qwen2vl": Architecture("qwen2"),
+    "qwen3": _QWEN_3,
     "qwen35": Architecture("qwen3_5", metadata.qwen3_5, _QWEN_3_5, prefix="language_model."),
     "qwen35moe": Architecture("qwen3_5_moe", metadata.qwen3_5, _QWEN_3_5, prefix="language_model."),
-    "qwen3moe": Architecture("qwen3_moe", metadata.qwen3_moe, _experts("mlp")),
+    "qwen3moe": _QWEN_3_MOE,
+    "qwen3vl": _QWEN_3,
+    "qwen3vlmoe": _QWEN_3_MOE,
     "smollm3": Architecture("smollm3", metadata.smollm3, interleaves_rope=True),
 }

@@ -10,21 +10,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmlm.errors import StartupError, one_line
-from warmlm.models.checkpoint import ReadOptions
+from warmlm.models.checkpoint import ReadOptions, do_nothing
 from warmlm.models.config import ModelConfig
 from warmlm.models.files import Json, fingerprint, sample
-from warmlm.models.gguf import metadata
-from warmlm.models.gguf.architectures import ARCHITECTURES
+from warmlm.models.gguf import compat, encoders, metadata
+from warmlm.models.gguf.architectures import ARCHITECTURES, Architecture
 from warmlm.models.gguf.header import TensorInfo, read_header
-from warmlm.models.gguf.names import bits_of, parts_of
-from warmlm.models.kinds import Kind, kind_of
+from warmlm.models.gguf.names import HELPER_ARCHITECTURES, bits_of, parts_of
+from warmlm.models.kinds import Kind, is_encoder, kind_of
 
 if TYPE_CHECKING:
     import mlx.core as mx
     from mlx import nn
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
-_LAST_TOKEN_POOLING = 3
 _MAX_SIZE = 2**31  # MLX counts along an axis in 32 bits
 
 
@@ -35,27 +34,22 @@ class GGUFCheckpoint:
     def __init__(
         self, name: str, path: Path, overrides: Mapping[str, object] | None = None, sampling: Json | None = None
     ) -> None:
-        """`sampling` holds defaults from outside the file, such as an Ollama model's parameters."""
+        """A model in Ollama's store is given `sampling`, its parameters. Such a model's template is in its manifest."""
         self.name = name
         self._parts = [path.with_name(part) for part in parts_of(path.name)]
         self.path = self._parts[0]
         with self._explained():
-            self._metadata, tensors = self._read_headers()
-            family = self._metadata.get("general.architecture")
-            if self._metadata.get("general.type") == "adapter":
-                raise ValueError("it is an adapter, and --adapter takes the folders of mlx-lm and PEFT")
-            if family not in ARCHITECTURES:
-                known = ", ".join(ARCHITECTURES)
-                raise ValueError(f"its architecture is {str(family)[:30]!r}, and the GGUF ones here are {known}")
-            self._architecture = ARCHITECTURES[family]
-            own = {key: value for key, value in self._metadata.items() if key.startswith(f"{family}.")}
-            self._source = metadata.Source({key.removeprefix(f"{family}."): own[key] for key in own}, tensors)
+            self._source = compat.standard_source(*self._read_headers())
+            self._metadata = self._source.metadata
+            if sampling is None and compat.SPARE_TEMPLATE in self._metadata:
+                self._metadata.setdefault("tokenizer.chat_template", self._metadata[compat.SPARE_TEMPLATE])
+            self._architecture = _architecture_of(self._source)
             generation = metadata.generation_config(self._metadata) | (sampling or {})
             self.config = ModelConfig(self._stated_config(), generation, overrides or {})
 
     @property
     def kind(self) -> Kind:
-        return kind_of(self.name, self.config, ["Pooling"] if self._source.keys.get("pooling_type") else [])
+        return kind_of(self.name, self.config, ["Pooling"] if "pooling_mode" in self.config.stated else [])
 
     @property
     def weight_bytes(self) -> int:
@@ -72,7 +66,13 @@ class GGUFCheckpoint:
         return hashlib.sha256(b"".join(map(sample, self._parts))).hexdigest()
 
     def tensors(self) -> dict[str, "mx.array"]:
-        return {}  # none has transformers' name, so a draft head or a vision encoder in the file is not used
+        """Return only an embedder's dense layers. A draft head or a vision encoder in the file is not used."""
+        from warmlm.models.gguf.tensors import Tensor, load
+
+        dense = [info for name, info in self._source.tensors.items() if name.startswith(encoders.DENSE_PREFIX)]
+        with self._explained():
+            read = [load(Tensor.in_file(info).floats(), lambda rows: {"": rows}, do_nothing)[""] for info in dense]
+        return {info.name: array for info, array in zip(dense, read, strict=True)}
 
     @contextmanager
     def tokenizer_folder(self) -> Iterator[Path]:
@@ -80,7 +80,7 @@ class GGUFCheckpoint:
 
         with tempfile.TemporaryDirectory() as folder:
             with self._explained():
-                write_tokenizer(self._metadata, Path(folder))
+                write_tokenizer(self._metadata, Path(folder), for_encoder=is_encoder(self.config))
             yield Path(folder)
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
@@ -109,8 +109,6 @@ class GGUFCheckpoint:
 
     def _stated_config(self) -> Json:
         source = self._source
-        if source.keys.get("pooling_type") not in (None, 0, _LAST_TOKEN_POOLING):
-            raise ValueError("it is a reranker or an embedder of a kind that warmlm reads only from safetensors")
         # A size that no tensor backs could make the model's own code allocate without bound.
         longest_axis = max(size for tensor in source.tensors.values() for size in tensor.shape)
         for key, value in source.keys.items():
@@ -121,7 +119,7 @@ class GGUFCheckpoint:
         config = {"model_type": self._architecture.model_type, **metadata.common_config(source)}
         if self._architecture.rule:
             self._architecture.rule(source, config)
-        return config | self._quantization()
+        return config | encoders.job_config(source) | self._quantization()
 
     def _quantization(self) -> Json:
         """Describe the quantised type that holds the most bytes."""
@@ -145,3 +143,18 @@ class GGUFCheckpoint:
             raise StartupError(f"can't load {self.name}: it lacks {one_line(error)}.") from None
         except Exception as error:
             raise StartupError(f"can't load {self.name}: {one_line(error)}.") from None
+
+
+def _architecture_of(source: metadata.Source) -> Architecture:
+    """Return how the file's model is built. Raise `ValueError` if it is no model, or of a family that we lack."""
+    if source.metadata.get("general.type") == "adapter":
+        raise ValueError("it is an adapter, and --adapter takes the folders of mlx-lm and PEFT")
+    layer_names = [name for name in source.tensors if name.startswith("blk.")]
+    has_only_head = layer_names and not any(name.startswith("blk.0.") for name in layer_names)
+    if source.architecture in HELPER_ARCHITECTURES or has_only_head:
+        helper = HELPER_ARCHITECTURES.get(source.architecture, "a draft head")
+        raise ValueError(f"it is {helper} for another model; give that model's own file")
+    if source.architecture not in ARCHITECTURES:
+        known = ", ".join(ARCHITECTURES)
+        raise ValueError(f"its architecture is {source.architecture[:30]!r}, and the GGUF ones here are {known}")
+    return ARCHITECTURES[source.architecture]

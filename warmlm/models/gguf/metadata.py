@@ -36,14 +36,17 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SIGMOID_GATING = 2
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
-    """What a configuration is made from."""
+    """What a file's header lists, from which a configuration is made."""
 
+    architecture: str
     keys: Json  # the architecture's own metadata, without its prefix
+    metadata: Json  # all of it, with the tokenizer's
     tensors: dict[str, TensorInfo]
 
     def has(self, suffix: str) -> bool:
@@ -94,8 +97,16 @@ def generation_config(metadata: Json) -> Json:
     """Return the sampling options and the end tokens that the file states."""
     stated = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING_KEYS.items()}
     config = {name: round(value, 6) for name, value in stated.items() if value is not None}
-    ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-    return config | {"eos_token_id": [*ends, *metadata.get("tokenizer.ggml.eos_token_ids", ())]}
+    return config | {"eos_token_id": _end_tokens(metadata)}
+
+
+def _end_tokens(metadata: Json) -> list[int]:
+    """Return the ids that the file's keys give to the ends of a text, a turn, a message and a file of code."""
+    tokens = metadata.get("tokenizer.ggml.tokens", ())
+    stated = [metadata.get(f"tokenizer.ggml.{role}_token_id", -1) for role in _END_ROLES]
+    ends = [each for each in (*stated, *metadata.get("tokenizer.ggml.eos_token_ids", ())) if 0 <= each < len(tokens)]
+    # In a format with channels, such as gpt-oss's, <|end|> closes only one of a reply's messages.
+    return [each for each in ends if tokens[each] != "<|end|>" or not {"<|return|>", "<|flush|>"} & set(tokens)]
 
 
 def _rope_scaling(keys: Json) -> Json | None:
@@ -147,6 +158,7 @@ def mistral3(source: Source, config: Json) -> None:
 def phi3(source: Source, config: Json) -> None:
     rotated = source.keys.get("rope.dimension_count", config["head_dim"])
     config["partial_rotary_factor"] = rotated / config["head_dim"]
+    config["sliding_window"] = source.keys.get("attention.sliding_window") or None
     if "rope_factors_long.weight" in source.tensors:
         factors = {f"{name}_factor": source.floats(f"rope_factors_{name}.weight") for name in ("long", "short")}
         config["rope_scaling"] = {"rope_type": "longrope", **factors}
@@ -160,7 +172,7 @@ def qwen3_moe(source: Source, config: Json) -> None:
 def qwen3_5(source: Source, config: Json) -> None:
     keys = source.keys
     rope = config["rope_scaling"] or {"rope_type": "default"}
-    rotated = keys["rope.dimension_count"] / config["head_dim"]
+    rotated = keys.get("rope.dimension_count", config["head_dim"]) / config["head_dim"]
     config |= {
         "layer_types": _layer_types(_has_attention(source, config), "linear_attention"),
         "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
@@ -179,6 +191,7 @@ def gemma2(source: Source, config: Json) -> None:
     by_width = config["hidden_size"] // config["num_attention_heads"]
     config["query_pre_attn_scalar"] = by_width if is_27b else config["head_dim"]
     config["final_logit_softcapping"] = source.keys.get("final_logit_softcapping") or None
+    config["sliding_window"] = source.keys.get("attention.sliding_window", 4096)
 
 
 def gemma3(source: Source, config: Json) -> None:
@@ -191,9 +204,6 @@ def gemma3(source: Source, config: Json) -> None:
         "rope_theta": keys.get("rope.freq_base", 1e6),
         "rope_local_base_freq": keys.get("rope.freq_base_swa", 1e4),
     }
-    # Ollama's own files of the sizes that read images leave out the scaling that all of those have.
-    if "vision.block_count" in keys and not config["rope_scaling"]:
-        config["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
 
 
 def gemma4(source: Source, config: Json) -> None:
@@ -231,6 +241,8 @@ def gemma4(source: Source, config: Json) -> None:
 def gpt_oss(source: Source, config: Json) -> None:
     config["sliding_window"] = source.keys["attention.sliding_window"]
     config["layer_types"] = _sliding_layer_types(source, config, 2)
+    if config["rope_scaling"]:
+        config["rope_scaling"].setdefault("truncate", False)  # as the model was trained; few files say so
 
 
 def lfm2(source: Source, config: Json) -> None:
@@ -284,13 +296,14 @@ def deepseek(source: Source, config: Json) -> None:
         mscale = keys.get("rope.scaling.yarn_log_multiplier", 0.0) / 0.1
         config["rope_scaling"] |= {"mscale": mscale or 1.0, "mscale_all_dim": mscale}
         config["model_type"] = "deepseek_v3"
+    suffix = "_mla" if "attention.key_length_mla" in keys else ""  # older files have a head's size in the plain keys
     config |= {
         "num_key_value_heads": config["num_attention_heads"],
         "q_lora_rank": keys.get("attention.q_lora_rank"),
         "kv_lora_rank": keys["attention.kv_lora_rank"],
         "qk_rope_head_dim": keys["rope.dimension_count"],
-        "qk_nope_head_dim": keys["attention.key_length_mla"] - keys["rope.dimension_count"],
-        "v_head_dim": keys["attention.value_length_mla"],
+        "qk_nope_head_dim": keys[f"attention.key_length{suffix}"] - keys["rope.dimension_count"],
+        "v_head_dim": keys[f"attention.value_length{suffix}"],
         "first_k_dense_replace": keys["leading_dense_block_count"],
         "n_routed_experts": config["num_experts"],
         "n_shared_experts": keys["expert_shared_count"],

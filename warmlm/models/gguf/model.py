@@ -18,15 +18,16 @@ from warmlm.models.families.table import classes_for
 from warmlm.models.files import Json
 from warmlm.models.gguf import blocks, tensors
 from warmlm.models.gguf.architectures import Architecture
+from warmlm.models.gguf.encoders import DENSE_PREFIX
 from warmlm.models.gguf.metadata import Source
 from warmlm.models.gguf.restore import Restorer, tiles_value_heads
 from warmlm.models.gguf.tensors import FLOAT_TYPES, Arrays, Tensor
+from warmlm.models.kinds import Kind
 from warmlm.models.weights import weights_of
 
 log = logging.getLogger(__name__)
 
-# RoPE's factors are part of the configuration. Ollama's files may also hold a vision encoder and a draft head.
-_NOT_WEIGHTS = re.compile(r"rope_f\w+\.weight|(v|a|mm|mtp)\..+")
+_ROPE_FACTORS = re.compile(r"rope_f\w+\.weight")  # they are part of the configuration
 # A file may store these though the model has no use for them: the head of an embedder, and unused shared KV.
 _OPTIONAL = re.compile(r"lm_head\.weight|.+\.self_attn\.(k_proj|v_proj|k_norm)\.weight")
 _OVERFLOW_FLOAT16 = ("gemma", "gpt_oss")  # the model types that start so have activations above 65,504
@@ -44,11 +45,13 @@ class Builder:
         self._config = config
         self._options = options
         layers = config["num_hidden_layers"]
-        draft_head = tuple(f"blk.{index}." for index in range(layers, source.keys["block_count"]))
+        # A draft head follows the layers, and an embedder's dense layers are applied after pooling.
+        apart = tuple(f"blk.{index}." for index in range(layers, source.keys["block_count"]))
+        apart += (DENSE_PREFIX,) if options.kind is Kind.EMBEDDER else ()
         self._infos = [
             info
             for info in source.tensors.values()
-            if not _NOT_WEIGHTS.fullmatch(info.name) and not info.name.startswith(draft_head)
+            if not _ROPE_FACTORS.fullmatch(info.name) and not info.name.startswith(apart)
         ]
         self._dtype = self._activation_type()
 
@@ -68,7 +71,7 @@ class Builder:
         build_model, args_class = classes_for(config, self._options.kind)
         model = build_model(args_class.from_dict(config))
         vars(model).pop("sanitize", None)  # the tensors have their final names already
-        if config["model_type"] == "gemma3_text" and config["tie_word_embeddings"]:
+        if config["model_type"] == "gemma3_text" and config["tie_word_embeddings"] and "lm_head" in model:
             model.sanitize({})  # this family learns that its output layer is tied only from finding no tensor for it
         expected = {name: array.shape for name, array in weights_of(model).items()}
         modules = dict(model.named_modules())

@@ -109,7 +109,10 @@ def outline(tensor: Tensor, convert: Callable[[mx.array], Arrays]) -> Arrays:
 def load(tensor: Tensor, convert: Callable[[mx.array], Arrays], between_steps: BetweenSteps) -> Arrays:
     """Read a tensor, and return the arrays that `convert` makes of its rows."""
     step = max(1, SLICE_VALUES // tensor.shape[-1])
-    arrays = {name: mx.atleast_2d(empty).flatten(0, -2) for name, empty in outline(tensor, convert).items()}
+    arrays = {
+        name: mx.zeros((tensor.row_count, empty.shape[-1]), empty.dtype)
+        for name, empty in outline(tensor, convert).items()
+    }
     for start in range(0, tensor.row_count, step):
         end = min(start + step, tensor.row_count)
         for name, part in convert(tensor.read(start, end)).items():
