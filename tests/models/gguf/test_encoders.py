@@ -16,6 +16,7 @@ from support.encoders import (
     write_qwen3,
 )
 from support.ggufs import byte_tokenizer, converted, write_gguf
+from support.loaded import loaded
 
 import warmlm
 from warmlm.errors import StartupError
@@ -89,6 +90,12 @@ def test_each_pooling_type_gives_the_folders_vectors(tmp_path, pooling_type, mod
 def test_an_unknown_pooling_type_is_refused(tmp_path):
     with pytest.raises(StartupError, match="its pooling type is 9"):
         open_checkpoint(str(write_nomic_file(write_nomic(tmp_path), pooling_type=9)))
+
+
+def test_a_decoder_that_attends_both_ways_is_not_run_as_a_causal_one(tmp_path):
+    keys, tensors = converted("qwen2", "qwen2")
+    with pytest.raises(StartupError, match="is_causal is False"):
+        loaded(write_gguf(tmp_path / "model.gguf", "qwen2", keys | {"attention.causal": False}, tensors))
 
 
 def test_nomics_mixture_gives_the_folders_vectors_but_for_the_bias_that_the_file_lacks(tmp_path):

@@ -68,11 +68,6 @@ def test_the_tokens_that_keys_name_as_ends_end_a_reply(vocabulary_of):
     assert vocabulary_of(tokens, **ids, eos_token_ids=[8, 5000]).eos == {0, 1, 2, 3, 4, 5, 8}
 
 
-def test_the_end_of_one_message_of_several_does_not_end_a_reply(vocabulary_of):
-    tokens = ["<|return|>", "<|call|>", "<|end|>", "<|channel|>", *LETTERS]
-    assert vocabulary_of(tokens, eos_token_id=0, eot_token_id=2).eos == {0, 1}
-
-
 def test_ollamas_gemma_4_merges_as_it_states_and_adds_no_space(tmp_path):
     tokens = ["<pad>", "<eos>", "<bos>", "▁", "a", "b", "c", "ab", "bc"]
     keys = {"model": "llama", "pre": "gemma4", "tokens": tokens, "scores": list(map(float, range(9)))}

@@ -49,7 +49,8 @@ class GGUFCheckpoint:
 
     @property
     def kind(self) -> Kind:
-        return kind_of(self.name, self.config, ["Pooling"] if "pooling_mode" in self.config.stated else [])
+        embeds = "pooling_mode" in self.config.stated
+        return kind_of(self.name, self.config, ["Pooling"] if embeds else [])
 
     @property
     def weight_bytes(self) -> int:

@@ -17,7 +17,8 @@ _CLASSIFIER = "cls.output.weight"
 def job_config(source: Source) -> Json:
     """Return the keys that make a model of any architecture an embedder or a reranker."""
     pooling = source.keys.get("pooling_type", _NO_POOLING)
-    config: Json = {} if source.keys.get("attention.causal", True) else {"is_causal": False}
+    is_causal = source.keys.get("attention.causal", True)
+    config: Json = {} if is_causal else {"is_causal": False}
     if pooling == _RANK_POOLING or _CLASSIFIER in source.tensors:
         labels = _rows(source, _CLASSIFIER)
         answers_yes_or_no = labels == 2 and source.keys.get("classifier.output_labels") == ["yes", "no"]
@@ -26,8 +27,8 @@ def job_config(source: Source) -> Json:
             "num_labels": 1 if answers_yes_or_no else labels,
             "rerank_prompt": source.metadata.get("tokenizer.chat_template.rerank"),
         }
-    if pooling == _NO_POOLING:
-        return config
+    if pooling == _NO_POOLING:  # a model that is not causal can't chat, and gets sentence-transformers' default
+        return config if is_causal else config | {"pooling_mode": "mean"}
     if pooling not in _POOLING_MODES:
         raise ValueError(f"its pooling type is {pooling!r:.20}, which warmlm does not know")
     return config | {"pooling_mode": _POOLING_MODES[pooling]}

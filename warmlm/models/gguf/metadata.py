@@ -104,9 +104,7 @@ def _end_tokens(metadata: Json) -> list[int]:
     """Return the ids that the file's keys give to the ends of a text, a turn, a message and a file of code."""
     tokens = metadata.get("tokenizer.ggml.tokens", ())
     stated = [metadata.get(f"tokenizer.ggml.{role}_token_id", -1) for role in _END_ROLES]
-    ends = [each for each in (*stated, *metadata.get("tokenizer.ggml.eos_token_ids", ())) if 0 <= each < len(tokens)]
-    # In a format with channels, such as gpt-oss's, <|end|> closes only one of a reply's messages.
-    return [each for each in ends if tokens[each] != "<|end|>" or not {"<|return|>", "<|flush|>"} & set(tokens)]
+    return [each for each in (*stated, *metadata.get("tokenizer.ggml.eos_token_ids", ())) if 0 <= each < len(tokens)]
 
 
 def _rope_scaling(keys: Json) -> Json | None:

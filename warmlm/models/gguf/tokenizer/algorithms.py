@@ -73,11 +73,11 @@ def unigram(tokens: list[str], keys: Json) -> Tokenizer:
             raise ValueError("its tokenizer's character map is damaged; download it again")
         normalizing.append(normalizers.Precompiled(table))
     tokenizer.normalizer = normalizers.Sequence(normalizing)
-    if keys.get("remove_extra_whitespaces"):
+    if keys.get("remove_extra_whitespaces", True):
         words = pre_tokenizers.Split(" ", "removed")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.Metaspace()])
     else:
-        scheme = "always" if keys.get("add_space_prefix") else "never"
+        scheme = "always" if keys.get("add_space_prefix", True) else "never"
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     tokenizer.decoder = decoders.Metaspace()
     return tokenizer
