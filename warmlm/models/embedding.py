@@ -4,6 +4,7 @@ Both follow the model's sentence-transformers files, or what a GGUF file keeps o
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from warmlm.errors import ContextOverflow, StartupError, one_line
 from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.dense import Dense, Floats, read_dense_layers
 from warmlm.models.families.bert_types import with_bert_keys
-from warmlm.models.files import Json, read_json
+from warmlm.models.files import Json, read_json, read_json_list
 from warmlm.models.folder import sentence_modules
 from warmlm.models.kinds import is_encoder
 from warmlm.settings import public_name
@@ -27,7 +28,7 @@ _POOLINGS: dict[str, Callable[[Floats], Floats]] = {
     "weightedmean": lambda rows: np.average(rows, 0, np.arange(1, len(rows) + 1)),
     "lasttoken": lambda rows: rows[-1],
 }
-_ORDER = ("Pooling", "Dense", "Normalize")
+_MODULES = ("Transformer", "Pooling", "Dense", "Normalize")  # in the order in which they are applied
 _INPUT = "\ufdd3"  # a Unicode noncharacter, which holds the text's place in a template
 _MOST_CHARACTERS_A_TOKEN = 64  # text past this many for each token of the context is cut before it is tokenised
 
@@ -41,13 +42,7 @@ class EmbeddingRecipe:
         self.maximum = longest_input(checkpoint, vocabulary, context)
 
         modules = sentence_modules(checkpoint.path)
-        unknown = modules.keys() - {"Transformer", "Pooling", "Dense", "Normalize"}
-        if unknown:
-            raise StartupError(
-                f"{self.name} has a {min(unknown)} module, which warmlm lacks; pick another embedding model."
-            )
-        if [name for name in modules if name in _ORDER] != [name for name in _ORDER if name in modules]:
-            raise StartupError(f"{self.name} has its modules in an order that warmlm lacks; pick another model.")
+        _check_modules(self.name, checkpoint)
         self._normalizes = "Normalize" in modules or checkpoint.format == "gguf"  # as llama.cpp does
         self._lowers = read_json(checkpoint.path / "sentence_bert_config.json").get("do_lower_case")
         prompt = default_prompt(checkpoint)
@@ -149,6 +144,19 @@ def within_reach(text: str, vocabulary: Vocabulary, maximum: int, param: str, tr
         return text[: maximum * _MOST_CHARACTERS_A_TOKEN]
     vocabulary.refuse_if_far_over(text, maximum, param)
     return text
+
+
+def _check_modules(name: str, checkpoint: Checkpoint) -> None:
+    listed = [str(module.get("type")).rpartition(".")[2] for module in read_json_list(checkpoint.path / "modules.json")]
+    unknown = set(listed) - set(_MODULES)
+    if unknown:
+        raise StartupError(f"{name} has a {min(unknown)} module, which warmlm lacks; pick another embedding model.")
+    for first, second in pairwise(listed):
+        if _MODULES.index(first) > _MODULES.index(second):
+            raise StartupError(
+                f"{name} has a {second} module after its {first} module, an order that warmlm lacks; "
+                "pick another embedding model."
+            )
 
 
 def _pooling_modes(pooling: Json) -> list[str]:

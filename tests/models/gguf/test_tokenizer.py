@@ -68,6 +68,11 @@ def test_the_tokens_that_keys_name_as_ends_end_a_reply(vocabulary_of):
     assert vocabulary_of(tokens, **ids, eos_token_ids=[8, 5000]).eos == {0, 1, 2, 3, 4, 5, 8}
 
 
+def test_the_tokens_that_a_file_suppresses_are_in_its_generation_config(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", "llama", KEYS, TENSORS, {"tokenizer.ggml.suppress_tokens": [7, 9]})
+    assert GGUFCheckpoint("model", path).config.generation["suppress_tokens"] == [7, 9]
+
+
 def test_ollamas_gemma_4_merges_as_it_states_and_adds_no_space(tmp_path):
     tokens = ["<pad>", "<eos>", "<bos>", "▁", "a", "b", "c", "ab", "bc"]
     keys = {"model": "llama", "pre": "gemma4", "tokens": tokens, "scores": list(map(float, range(9)))}

@@ -94,9 +94,11 @@ def common_config(source: Source) -> Json:
 
 
 def generation_config(metadata: Json) -> Json:
-    """Return the sampling options and the end tokens that the file states."""
+    """Return the sampling options, the end tokens and the banned tokens that the file states."""
     stated = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING_KEYS.items()}
     config = {name: round(value, 6) for name, value in stated.items() if value is not None}
+    if "tokenizer.ggml.suppress_tokens" in metadata:
+        config["suppress_tokens"] = metadata["tokenizer.ggml.suppress_tokens"]
     return config | {"eos_token_id": _end_tokens(metadata)}
 
 
