@@ -9,7 +9,7 @@ from warmlm.models.locate import open_checkpoint
 from warmlm.models.tokenizer import load_tokenizer
 from warmlm.settings import Settings
 
-TOKENS = ("<|end|>", "<|done|>", "<|user|>")
+TOKENS = ("<|done|>", "<|user|>")
 
 
 def turns(reply):
@@ -28,17 +28,43 @@ def tokenizer_of(folder, **options):
 @pytest.mark.parametrize(
     ("reply", "more", "ends"),
     [
-        ("{{ m.content }}<|end|>\n", (), ["<|end|>"]),  # Phi-3
+        ("{{ m.content }}<|end|>\n", ("<|end|>",), ["<|end|>"]),  # Phi-3
         ("{{ m.content }}\n<|done|>", (), ["<|done|>"]),
         ("{{ m.content }}", (), ["<|user|>"]),  # GLM
-        ("{{ m.content }}<|end|>", ("<|channel|>",), []),  # gpt-oss
+        ("{{ m.content }}<|end|>", ("<|end|>", "<|channel|>"), []),  # gpt-oss
         ("{{ m.reasoning_content }}<|done|>{{ m.content }}<|done|>", (), []),  # it closes thoughts too
         ("{{ m.content }}<|done|><|im_end|>", (), []),  # Command R, whose stated end follows
     ],
 )
 def test_the_template_shows_which_token_ends_a_reply(folder, reply, more, ends):
     vocabulary = tokenizer_of(write_tokenizer(folder, turns(reply), TOKENS + more)).vocabulary
-    assert [text for text in TOKENS if vocabulary.added[text] in vocabulary.eos] == ends
+    assert [text for text in TOKENS + more if vocabulary.added[text] in vocabulary.eos] == ends
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        ("<|fim_pad|> <|repo_name|> <|file_sep|>", "<|fim_prefix|> <|fim_middle|> <tool_call>"),  # Qwen
+        ("<|end|> </s>", "<|user|> <|assistant|>"),  # Phi-3
+        ("<|return|> <|call|>", "<|end|> <|channel|> <|start|>"),  # gpt-oss
+        ("<|calls|> <|flush|>", "<|end|> <|begin|>"),  # Solar Open
+        ("<eos> <end_of_turn>", "</s> <start_of_turn> <pad>"),  # Gemma 3
+        ("<eos> <turn|> <|tool_response>", "</s> <channel|> <tool_call|>"),  # Gemma 4
+        ("<|user|> <|observation|>", "<|assistant|>"),  # GLM
+        ("[EOS] [EOT] [PAD]", "[BOS]"),  # Kimi
+    ],
+)
+def test_each_familys_end_tokens_are_known_by_name(folder, ends, others):
+    tokens = (*ends.split(), *others.split())
+    vocabulary = tokenizer_of(write_tokenizer(folder, special=tokens)).vocabulary
+    assert [text for text in tokens if vocabulary.added[text] in vocabulary.eos] == ends.split()
+
+
+def test_the_end_of_a_thought_is_no_end_even_if_the_files_state_it(folder):
+    write_tokenizer(folder, special=("<|end|>", "<|return|>", "<|call|>"))
+    closer = tokenizer_of(folder).vocabulary.added["<|end|>"]
+    change_json(folder / "config.json", eos_token_id=closer)
+    assert closer not in tokenizer_of(folder).vocabulary.eos
 
 
 def test_a_template_from_a_windows_editor_is_the_same(folder, tmp_path):

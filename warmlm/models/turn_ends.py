@@ -7,23 +7,49 @@ from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.template import Template
 from warmlm.errors import RequestError
 from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.kinds import Kind
 
 if TYPE_CHECKING:
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-# These end a reply in every model that has them.
+# These end a reply in every model that has them as added tokens. The names are those that llama.cpp knows.
 KNOWN_ENDS = (
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<end_of_turn>",
     "<|endoftext|>",
     "<|end_of_text|>",
-    "<|call|>",
+    "<|im_end|>",  # ChatML
+    "<|ifm|im_end|>",  # K2 Horizon
+    "<|eot_id|>",  # Llama 3
+    "<|eom_id|>",
+    "<|eot|>",  # Llama 4 and Muse
+    "<eos>",  # Gemma
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",  # Gemma 4 writes it after its calls
+    "<|call|>",  # gpt-oss
     "<|return|>",
+    "<|calls|>",  # Solar Open
+    "<|flush|>",
+    "<|observation|>",  # GLM writes it after its calls
+    "<｜end▁of▁sentence｜>",  # DeepSeek
+    "[EOS]",  # Kimi
+    "[EOT]",
+    "[e~[",  # MiniMax
+    "<end_of_utterance>",  # SmolVLM
+    "<EOT>",  # Code Llama
+    "_<EOT>",
+    "▁<EOT>",
 )
-# In the formats that have one of these tokens, a reply is several messages, and <|end|> closes only one of them.
-_SEVERAL_MESSAGES = ("<|channel|>", "<|content|>")
+# A code model writes one of these after the middle that it fills in: padding, or the start of another file.
+INFILL_ENDS = (
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    *("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|plamo:file_separator|>"),
+)
+# Each of these is an end too, but not in a vocabulary that has one of the tokens beside it.
+_ENDS_UNLESS = {
+    "<|end|>": ("<|channel|>", "<|return|>", "<|content|>", "<|flush|>"),  # there it closes one message of a reply
+    "</s>": ("<eos>", "<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="'),  # there it is HTML
+}
 
 _QUESTION = Message("user", "<question>")
 _FOLLOW_UP = Message("user", "<follow-up>")
@@ -35,23 +61,34 @@ def end_tokens(wrapper: "TokenizerWrapper", checkpoint: Checkpoint, template: Te
     added = {token.content: index for index, token in wrapper.added_tokens_decoder.items()}
     ends = set(wrapper.eos_token_ids) | checkpoint.config.eos_token_ids
     ends.update(added[text] for text in KNOWN_ENDS if text in added)
+    if checkpoint.kind is Kind.CHAT:
+        ends.update(added[text] for text in INFILL_ENDS if text in added)
+        ends.update(added[text] for text in _ENDS_UNLESS if text in added and _may_end(text, added))
+    if "<|observation|>" in added and "<|user|>" in added:  # GLM closes a reply by opening the next turn
+        ends.add(added["<|user|>"])
     closer = unstated_end(template, added, known=[text for text, token in added.items() if token in ends])
     if closer:
         ends.add(added[closer])
+    if "<|end|>" in added and not _may_end("<|end|>", added):
+        ends.discard(added["<|end|>"])  # some GGUF files state it as the end of a turn
     return ends or {wrapper.sep_token_id} - {None}  # BERT has only that
+
+
+def _may_end(text: str, added: Collection[str]) -> bool:
+    return not any(other in added for other in _ENDS_UNLESS.get(text, ()))
 
 
 def unstated_end(template: Template, added: Collection[str], known: Collection[str]) -> str | None:
     """Return the added token with which the template closes a reply, unless it closes it with a known end.
 
-    A token's name can't decide this: Phi-3's <|end|> ends the reply, and gpt-oss's closes a thought.
+    A token that also closes a thought does not count.
     """
     between_turns = _text_between(template, (_QUESTION, _REPLY, _FOLLOW_UP), _REPLY.content, _FOLLOW_UP.content)
     if any(end in between_turns for end in known):
         return None
     candidates = [text for text in added if text.strip() and between_turns.lstrip().startswith(text)]
     closer = max(candidates, key=len, default=None)
-    if closer is None or (closer == "<|end|>" and any(text in added for text in _SEVERAL_MESSAGES)):
+    if closer is None or not _may_end(closer, added):
         return None
     within_reply = _text_between(template, (_QUESTION, _REPLY), str(_REPLY.reasoning), _REPLY.content)
     return None if closer in within_reply else closer
