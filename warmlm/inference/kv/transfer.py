@@ -59,6 +59,14 @@ class Export:
         self._staged_bytes += rows.nbytes
         return rows
 
+    def rows_of_every_layer(self, start: int, end: int) -> Rows:
+        """Return a buffer for rows that have the sliding layers too. They must be of the sequence's latest pass."""
+        assert self._state
+        layers = [layer for layer in self._state.layers if layer.shape.heads]
+        rows = allocate(end - start, sum(layer.shape.row_bytes for layer in layers))
+        self._stage_rows(layers, end, [rows])
+        return rows
+
     def snapshot(self, since: int = 0) -> Rows:
         """Return a buffer for the recurrent state, and for the sliding layers' rows from position `since` on."""
         state = self._state

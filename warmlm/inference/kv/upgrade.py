@@ -89,7 +89,11 @@ class Upgrade:
             self._state = None
 
     def _choose_folders(self) -> _Steps[list[OutdatedFolder]]:
-        found = yield from self._in_background(partial(find_outdated, self._disk, self._runner.layout.row_bytes))
+        layout = self._runner.layout
+        found = []
+        # A release that ignored a model's sliding window stored a row of every layer for each token.
+        for row_bytes in {layout.row_bytes, sum(shape.row_bytes for shape in layout.shapes)}:
+            found += yield from self._in_background(partial(find_outdated, self._disk, row_bytes))
         differences = {}
         for each in found:
             differences[each] = yield from self._difference(each.unplaced[0], None)
@@ -139,7 +143,7 @@ class Upgrade:
 
     def _compute_file(self, folder: OutdatedFolder, file: OldFile) -> _Steps[None]:
         tokens = self._computable(file.conversation(file.end))
-        snapshots = folder.snapshots_in(file)
+        snapshots = [len(tokens)] if self._lacks_windows(file) else folder.snapshots_in(file)
         for end in sorted({*snapshots, len(tokens)}):
             if file.start < end <= len(tokens) and self._store.cache.resumable(tokens[:end]) < end:
                 state = yield from self._advance(tokens[:end])
@@ -161,13 +165,18 @@ class Upgrade:
         mark = state.mark()
         self._runner.prefill(state, tokens)
         export = Export(state)
-        computed = export.rows(len(before), state.length)
+        export_rows = export.rows_of_every_layer if self._lacks_windows(file) else export.rows
+        computed = export_rows(len(before), state.length)
         export.finish()
         state.rewind(len(before), mark)
         yield True
         differences = _relative_differences(_floats(state, stored), _floats(state, computed))
         # For a folder the median counts, since rounding alone may send one token to another expert.
         return float(np.mean(differences[:_NEAREST_TOKENS]) if parent else np.median(differences))
+
+    def _lacks_windows(self, file: OldFile) -> bool:
+        """Return whether the file is from when every layer of the model had full attention, and so no snapshots."""
+        return file.header.width != self._runner.layout.row_bytes
 
     def _advance(self, tokens: list[int]) -> _Steps[SequenceCache]:
         """Return the state after `tokens`, going on from the one at hand or from the cache."""
@@ -207,7 +216,7 @@ def _read_start(file: OldFile, count: int) -> Rows | None:
 
 
 def _floats(state: SequenceCache, rows: Rows) -> NDArray[np.float32]:
-    return np.asarray(from_bytes(rows, state.full[0].shape.dtype).astype(mx.float32))
+    return np.asarray(from_bytes(rows, (state.full or state.windows)[0].shape.dtype).astype(mx.float32))
 
 
 def _relative_differences(old: NDArray[np.float32], new: NDArray[np.float32]) -> NDArray[np.float32]:
