@@ -4,6 +4,7 @@ import pytest
 
 from warmlm.errors import StartupError
 from warmlm.models.config import ModelConfig
+from warmlm.models.families.defaults import DEFAULTS
 
 LLAMA = {"model_type": "llama", "max_position_embeddings": 8192}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
@@ -41,9 +42,33 @@ def test_an_override_wins_in_either_spelling():
     assert new["rope_theta"] == new["rope_parameters"]["rope_theta"] == old["rope_theta"] == 50.0
 
 
-def test_two_rope_bases_are_reported(caplog):
-    assert ModelConfig(LLAMA | {"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}).values["rope_theta"] == 1e6
-    assert "two values of rope_theta" in caplog.text
+@pytest.mark.parametrize(
+    ("stated", "base"),
+    [
+        ({"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}, 1e4),
+        ({"rope_theta": 1e6, "rope_scaling": YARN | {"rope_theta": 1e4}}, 1e4),
+        ({"rope_theta": 1e6, "rope_scaling": YARN, "rope_parameters": {"rope_theta": 1e4}}, 1e6),
+        ({"model_type": "starcoder2"}, 1e4),
+    ],
+)
+def test_the_rope_base_is_the_one_that_transformers_takes(stated, base):
+    from transformers import AutoConfig
+
+    assert AutoConfig.for_model(**copy.deepcopy(LLAMA | stated)).rope_parameters["rope_theta"] == base
+    values = ModelConfig(LLAMA | stated).values
+    assert values["rope_theta"] == ModelConfig(values).values["rope_theta"] == base
+
+
+@pytest.mark.parametrize("family", DEFAULTS)
+def test_the_defaults_are_those_of_transformers(family):
+    from transformers import CONFIG_MAPPING
+
+    kind = CONFIG_MAPPING[f"{family}_text" if f"{family}_text" in CONFIG_MAPPING else family]
+    made = kind()
+    theirs = made.to_dict() | (getattr(made, "rope_parameters", None) or {})
+    for key, value in DEFAULTS[family].items():
+        default = theirs.get(key) or getattr(kind, key, value)  # a window that is switched off is saved as null
+        assert (tuple(default) if isinstance(default, list) else default) == value, key
 
 
 @pytest.mark.parametrize(

@@ -3,23 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from warmlm.errors import StartupError
 from warmlm.models.families.bert_types import BERT_TYPES, first_position
 from warmlm.models.files import Json
-from warmlm.models.normalize import normalize
+from warmlm.models.formats.scheme import Scheme, scheme_of, unreadable
+from warmlm.models.generation import Generation
+from warmlm.models.normalize import CONTEXT_KEYS, normalize
 
 _UNSTATED_CONTEXT = 32768  # recurrent models state none
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
-_SAMPLING_KEYS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 @dataclass(frozen=True)
@@ -29,6 +22,7 @@ class ModelConfig:
     stated: Json  # config.json
     generation: Json = field(default_factory=dict)  # generation_config.json
     overrides: Mapping[str, object] = field(default_factory=dict)
+    generation_source: str = "the model's list of generation settings"  # where `generation` is from, for messages
 
     @cached_property
     def values(self) -> Json:
@@ -53,31 +47,48 @@ class ModelConfig:
         names = self.stated.get("architectures") or []
         return [str(name) for name in names] if isinstance(names, list) else [str(names)]
 
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        """How a library other than MLX has quantised the weights, if one has."""
+        return scheme_of(self.stated)
+
     @property
     def quantized_bits(self) -> int | None:
-        """The bits of each stored weight: None if they are not quantised, and 0 if the format does not say."""
-        quantization = self.stated.get("quantization") or self.stated.get("quantization_config")
+        """The bits of each loaded weight: None if they are floats, and 0 if the format does not say."""
+        if self.scheme:
+            return self.scheme.bits
+        quantization = self.stated.get("quantization")
         return quantization.get("bits", 0) if isinstance(quantization, dict) else None
+
+    def check_format(self, name: str) -> None:
+        """Raise `StartupError` if the model of this name is stored in a format that warmlm does not read."""
+        if self.scheme and self.scheme.layout == "unsupported":
+            raise unreadable(name, self.scheme)
 
     @property
     def eos_token_ids(self) -> set[int]:
-        ids: set[int] = set()
-        for source in (self.values.get("text_config") or {}, self.values, self.generation):
-            stated = source.get("eos_token_id")
-            listed = stated if isinstance(stated, list) else [stated]
-            ids.update(each for each in listed if isinstance(each, int))
-        return ids
+        levels = (self.values.get("text_config") or {}, self.values)
+        sources = [*(Generation(level, "config.json") for level in levels), self._generation]
+        return {token for source in sources for token in source.end_tokens()}
 
     @property
-    def sampling(self) -> dict[str, float]:
-        """The sampling options that the checkpoint states, and no others."""
-        stated = {key: self.generation.get(key) for key in _SAMPLING_KEYS}
-        options = {key: value for key, value in stated.items() if isinstance(value, int | float)}
-        if "top_k" in options:
-            options["top_k"] = max(0, int(options["top_k"]))
-        if self.generation.get("do_sample") is False:
-            options["temperature"] = 0.0
-        return options
+    def sampling(self) -> dict[str, Any]:
+        """The sampling options that the checkpoint states, and no others. Suppressed tokens are in `logit_bias`."""
+        return self._generation.sampling(self.text.get("vocab_size"))
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """The strings at which the checkpoint says that a reply ends."""
+        return self._generation.stops()
+
+    def check_generation(self) -> None:
+        """Raise `StartupError` unless every generation setting can be honoured."""
+        _ = self.sampling, self.stops, self.eos_token_ids
+        self._generation.refuse_lacking()
+
+    @property
+    def _generation(self) -> Generation:
+        return Generation(self.generation, self.generation_source)
 
     def context_length(self, wanted: int | None = None) -> int:
         """Return the context to serve, in tokens. `wanted` is --max-seq-len, which may only shorten it."""
@@ -87,13 +98,17 @@ class ModelConfig:
         return wanted or stated or _UNSTATED_CONTEXT
 
     def _stated_context(self) -> int | None:
-        lengths = [self.text[key] for key in _CONTEXT_KEYS if isinstance(self.text.get(key), int)]
-        if not lengths:
-            return None
-        length: int = lengths[0]
-        if self.model_type in BERT_TYPES:
-            return length - first_position(self.text)
-        scaling = self.text.get("rope_scaling") or {}
-        if scaling.get("type") == "yarn":
-            return max(length, int(scaling["factor"] * scaling.get("original_max_position_embeddings", length)))
-        return length
+        length = stated_context(self.text)
+        return length - first_position(self.text) if length and self.model_type in BERT_TYPES else length
+
+
+def stated_context(text: Json) -> int | None:
+    """Return the positions that a language model's normalised configuration says it has, with those of YaRN."""
+    lengths = [text[key] for key in CONTEXT_KEYS if isinstance(text.get(key), int) and text[key] > 0]
+    if not lengths:
+        return None
+    length: int = lengths[0]
+    scaling = text.get("rope_scaling") or {}
+    if scaling.get("type") == "yarn":
+        return max(length, int(scaling["factor"] * scaling.get("original_max_position_embeddings", length)))
+    return length

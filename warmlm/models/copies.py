@@ -75,6 +75,8 @@ def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int, *
         overrides["architectures"] = []
     if config.model_type in _READS_IMAGES:
         overrides["vision"] = True
+    if config.model_type == "ernie4_5_moe":
+        overrides["selection_bias"] = True  # earlier copies lack that tensor
     if calibrated:
         overrides["calibrated"] = True
     return quantized_folder(cache_root, files_digest([original], overrides), bits)
@@ -163,7 +165,7 @@ def _small_files(folder: Path) -> list[Path]:
     subfolders = {*sentence_modules(folder).values(), folder / "additional_chat_templates"}
     places = {folder} | {path for path in subfolders if path.parent == folder and path.name != ".."}
     found = [path for place in places for pattern in SMALL_FILES for path in place.glob(pattern)]
-    own = (folder / "config.json", folder / "model.safetensors.index.json", folder / _MANIFEST)
+    own = [folder / name for name in ("config.json", "hf_quant_config.json", "model.safetensors.index.json", _MANIFEST)]
     return [path for path in found if path.is_file() and path not in own]
 
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,9 @@ from typing import TYPE_CHECKING
 from warmlm.errors import StartupError, one_line
 from warmlm.models.checkpoint import ReadOptions
 from warmlm.models.config import ModelConfig
-from warmlm.models.files import fingerprint, read_json, read_json_list, sample, tidy_view
+from warmlm.models.files import Json, fingerprint, read_json, read_json_list, sample, tidy_view
+from warmlm.models.formats.scheme import unreadable
+from warmlm.models.generation import settings_among
 from warmlm.models.kinds import Kind, kind_of
 from warmlm.models.normalize import with_output_layer
 
@@ -22,10 +24,14 @@ if TYPE_CHECKING:
     import mlx.core as mx
     from mlx import nn
 
+    from warmlm.models.families.table import ArgsClass
+
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")  # all that a model needs but weights
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SHARD = re.compile(r"model-\d+-of-(\d{1,5})\.safetensors")
+_READABLE_NARROW_FLOATS = ("F8_E4M3", "F8_E8M0")
+_ANY_AFFINE = {"group_size": 64, "bits": 4}  # with this, mlx-lm takes each layer's format from its tensors
 
 
 class FolderCheckpoint:
@@ -35,8 +41,7 @@ class FolderCheckpoint:
     def __init__(self, name: str, path: Path, overrides: Mapping[str, object] | None = None) -> None:
         self.name = name
         self.path = path
-        stated = read_json(path / "config.json")
-        self.config = ModelConfig(stated, read_json(path / "generation_config.json"), overrides or {})
+        self.config = _read_config(path, overrides or {})
 
     @property
     def kind(self) -> Kind:
@@ -48,7 +53,7 @@ class FolderCheckpoint:
 
     @property
     def parameter_count(self) -> int:
-        return sum(math.prod(shape) for path in weight_files(self.path) for shape in _tensor_shapes(path))
+        return sum(math.prod(shape) for _, shape in self._headers().values())
 
     def fingerprint(self) -> bytes:
         return folder_fingerprint(self.path)
@@ -60,10 +65,23 @@ class FolderCheckpoint:
         return digest.hexdigest()
 
     def tensors(self) -> dict[str, "mx.array"]:
+        from warmlm.models.formats.convert import convert
+
+        self.config.check_format(self.name)
+        scheme = self.config.scheme
+        types = {name: stored_type for name, (stored_type, _) in self._headers().items()}
+        for name, stored_type in types.items():
+            if re.match(r"F[468](_|$)", stored_type) and stored_type not in _READABLE_NARROW_FLOATS:
+                raise unreadable(self.name, scheme, f"{name} has the type {stored_type}, and only E4M3 is decoded")
         tensors = {}
         for path in weight_files(self.path):
             tensors.update(read_tensors(path))
-        return tensors
+        if self.config.stated.get("quantization") or (scheme and scheme.layout == "mlx-lm"):
+            return tensors
+        try:
+            return convert(tensors, types, scheme)
+        except ValueError as error:
+            raise unreadable(self.name, scheme, one_line(error)) from None
 
     def tokenizer_folder(self) -> AbstractContextManager[Path]:
         return tidy_view(self.path)
@@ -75,14 +93,20 @@ class FolderCheckpoint:
 
         if self.config.values.get("model_file") and not options.trust_remote_code:
             raise StartupError(f"{self.name} brings its own Python code; pass --trust-remote-code if you trust it.")
-        config = with_output_layer(copy.deepcopy(self.config.values), self.tensors())  # mlx-lm changes it in place
+        tensors = self.tensors()
+        config = with_output_layer(copy.deepcopy(self.config.values), tensors)  # mlx-lm changes it in place
+        model_classes = partial(classes_for, kind=options.kind)
+        scheme = self.config.scheme
+        if scheme and scheme.layout != "mlx-lm":
+            config |= {"quantization_config": None, "quantization": _ANY_AFFINE if scheme.bits else None}
+            model_classes = partial(_classes_that_take, tensors, kind=options.kind)
         try:
             with tidy_view(self.path, weight_files(self.path)) as folder:
                 model, _ = load_model(
                     folder,
                     lazy=True,
                     model_config=config,
-                    get_model_classes=partial(classes_for, kind=options.kind),
+                    get_model_classes=model_classes,
                     trust_remote_code=options.trust_remote_code,
                 )
         except StartupError:
@@ -90,8 +114,49 @@ class FolderCheckpoint:
         except Exception as error:
             # mlx-lm lists missing and surplus tensors on the lines after the first.
             reason = one_line(ValueError(" ".join(str(error).split()) or repr(error)))
+            if scheme:
+                raise unreadable(self.name, scheme, f"mlx-lm can't load the model: {reason}") from None
             raise StartupError(f"mlx-lm can't load {self.name}: {reason}.") from None
         return model
+
+    def _headers(self) -> dict[str, tuple[str, list[int]]]:
+        return {name: entry for path in weight_files(self.path) for name, entry in _read_header(path).items()}
+
+
+def _classes_that_take(
+    tensors: dict[str, "mx.array"], config: Json, kind: Kind
+) -> tuple[Callable[..., "nn.Module"], "ArgsClass"]:
+    """Return what builds a model that takes our converted tensors, in place of those that mlx-lm reads."""
+    from warmlm.models.families.table import classes_for
+    from warmlm.models.formats.layers import settle
+    from warmlm.models.weights import weights_of
+
+    build, args_class = classes_for(config, kind)
+
+    def build_taking(args: object) -> "nn.Module":
+        model = build(args)
+        rename = getattr(model, "sanitize", dict)
+
+        def sanitize_once(_: object) -> dict[str, "mx.array"]:
+            renamed = rename(tensors)
+            vars(model).pop("sanitize", None)  # so that no cycle keeps the model alive
+            return settle(renamed, weights_of(model))
+
+        model.sanitize = sanitize_once
+        return model
+
+    return build_taking, args_class
+
+
+def _read_config(folder: Path, overrides: Mapping[str, object]) -> ModelConfig:
+    stated = read_json(folder / "config.json")
+    modelopt = {} if stated.get("quantization_config") else read_json(folder / "hf_quant_config.json")
+    if modelopt and not stated.get("quantization"):
+        stated["quantization_config"] = modelopt
+    generation = folder / "generation_config.json"
+    if generation.exists():
+        return ModelConfig(stated, read_json(generation), overrides, str(generation))
+    return ModelConfig(stated, settings_among(stated), overrides, str(folder / "config.json"))
 
 
 def read_tensors(path: Path) -> dict[str, "mx.array"]:
@@ -108,15 +173,16 @@ def read_tensors(path: Path) -> dict[str, "mx.array"]:
     return tensors
 
 
-def _tensor_shapes(path: Path) -> list[list[int]]:
-    """Read a safetensors file's header. A damaged one gives no shapes, and is reported when the model loads."""
+def _read_header(path: Path) -> dict[str, tuple[str, list[int]]]:
+    """Return each tensor's type and shape. A damaged file gives none, and is reported when the model loads."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = file.read(min(length, _MAX_HEADER_BYTES))
     try:
-        return [list(map(int, entry["shape"])) for entry in json.loads(header).values() if "shape" in (entry or ())]
-    except (ValueError, TypeError, AttributeError):
-        return []
+        entries = {name: entry for name, entry in json.loads(header).items() if name != "__metadata__"}
+        return {name: (str(entry["dtype"]), list(map(int, entry["shape"]))) for name, entry in entries.items()}
+    except (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError):
+        return {}
 
 
 def weight_files(folder: Path) -> list[Path]:

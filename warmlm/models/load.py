@@ -16,6 +16,7 @@ from warmlm.kernels.backend import choose_backend
 from warmlm.models import copies, effort
 from warmlm.models import quantize as quantizer
 from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, ReadOptions, do_nothing
+from warmlm.models.families.corrections import fit_to_context
 from warmlm.models.kinds import Kind, require_kind
 from warmlm.models.principal import save_directions
 from warmlm.models.weights import bytes_of, read_weights, weights_of
@@ -49,8 +50,12 @@ def load_model(
     copies.remove_abandoned(settings.cache_root)
     stored_bits = checkpoint.config.quantized_bits
     if settings.quantize and stored_bits is None:
-        return _load_quantized(reader, settings.quantize, shard)
-    return _checked(reader, reader.read(checkpoint), stored_bits, shard)
+        model = _load_quantized(reader, settings.quantize, shard)
+    else:
+        model = _checked(reader, reader.read(checkpoint), stored_bits, shard)
+    # This comes last, so that a quantised copy is the same for any context.
+    fit_to_context(model, checkpoint.config.values, settings.max_seq_len or checkpoint.config.context_length())
+    return model
 
 
 def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> nn.Module:
@@ -90,8 +95,11 @@ def _checked(reader: "_Reader", model: nn.Module, bits: int | None, shard: Shard
     return model
 
 
-def refuse_requantizing(checkpoint: Checkpoint, settings: Settings) -> None:
-    """Raise `StartupError` if --quantize asks for other bits than a quantised checkpoint has."""
+def refuse_unservable(checkpoint: Checkpoint, settings: Settings, kind: Kind) -> None:
+    """Raise `StartupError` for what the checkpoint's small files already show can't be served as asked."""
+    checkpoint.config.check_format(checkpoint.name)
+    if kind in (Kind.CHAT, Kind.DIFFUSION):
+        checkpoint.config.check_generation()
     if settings.quantize and checkpoint.config.quantized_bits not in (None, settings.quantize):
         raise StartupError(f"{checkpoint.name} is quantised already; drop --quantize, or give the unquantised model.")
 
@@ -133,7 +141,7 @@ class _Reader:
     def write_copy(self, model: nn.Module, bits: int, folder: Path) -> bool:
         """Keep the quantised model. Return False if the disk would not take it."""
         weights = weights_of(model)
-        config = self.original.config
+        values = {key: value for key, value in self.original.config.values.items() if key != "quantization_config"}
         usual = {"group_size": quantizer.GROUP_SIZE, "bits": bits}
         quantization = usual | {path: own for path, own in quantizer.formats_of(model).items() if own != usual}
 
@@ -141,7 +149,7 @@ class _Reader:
             read_weights(model, self.options.between_steps)
             mx.save_safetensors(str(unfinished / copies.WEIGHTS), weights, {"format": "mlx"})
             save_directions(model, unfinished / copies.DIRECTIONS)
-            (unfinished / "config.json").write_text(json.dumps(config.values | {"quantization": quantization}))
+            (unfinished / "config.json").write_text(json.dumps(values | {"quantization": quantization}))
             copies.complete(unfinished, self.original, self.options.between_steps)
 
         try:

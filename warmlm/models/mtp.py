@@ -18,8 +18,10 @@ from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.families.layouts import Tensors, renamed
 from warmlm.models.families.table import classes_for
 from warmlm.models.files import Json
+from warmlm.models.formats.layers import settle
 from warmlm.models.kinds import Kind
 from warmlm.models.quantize import quantize
+from warmlm.models.weights import weights_of
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,7 @@ def load_mtp_head(checkpoint: Checkpoint, model: nn.Module, bits: int | None) ->
     weights |= {name: tensor for name, tensor in tensors.items() if name.startswith(_OWN_LAYERS)}
     head = MTPHead(text_model(one_layer).model, config.text["hidden_size"], config.text["rms_norm_eps"], model)
     try:
+        weights = settle(weights, weights_of(head))
         _take_stored_formats(head, weights)
         head.load_weights(list(weights.items()))
     except ValueError as error:

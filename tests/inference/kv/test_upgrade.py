@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_map
 from support.runners import STOCK, open_store, stock_runner, take_turn, tokens_of
-from support.tiny import build
+from support.tiny import build, config_of
 
 from warmlm.inference.kv.attention import LayerShape
 from warmlm.inference.kv.identity import Identity, identity_of
@@ -16,6 +16,7 @@ from warmlm.inference.kv.recurrent import SlotShape, StateShape, StateView
 from warmlm.inference.kv.state import Layout, SequenceCache
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.graph import GraphRunner
+from warmlm.models.families.corrections import correct
 
 FIRST_RELEASE = Identity("cd" * 32, "")  # its files name no checkpoint
 SYSTEM = tokens_of(12)
@@ -84,6 +85,22 @@ def test_changed_arithmetic_recomputes_every_conversation_and_drops_the_old_file
     store.close()
     assert not old.exists()
     store, cold = upgraded(runner, tmp_path), open_store(runner, memory=0)
+    for tokens in CONVERSATIONS:
+        cached, logits = take_turn(runner, store, [*tokens, 7])
+        assert cached == 42
+        assert np.allclose(logits, take_turn(runner, cold, [*tokens, 7])[1], atol=1e-4), "no old KV is served"
+    store.close()
+
+
+@pytest.mark.parametrize("layer_types", [None, ["sliding_attention"] * 2])
+def test_conversations_that_were_stored_without_the_models_window_are_recomputed(tmp_path, layer_types):
+    old = store_old(tmp_path, "gemma2", Identity("cd" * 32, "checkpoint"))
+    model = build("gemma2")
+    correct(model, config_of("gemma2", sliding_window=8, layer_types=layer_types))
+    runner = GraphRunner(model, STOCK)
+    idle(store := upgraded(runner, tmp_path))
+    assert not old.exists()
+    cold = open_store(runner, memory=0)
     for tokens in CONVERSATIONS:
         cached, logits = take_turn(runner, store, [*tokens, 7])
         assert cached == 42

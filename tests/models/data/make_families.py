@@ -28,6 +28,10 @@ SIZES = {
 }
 HEAD = {"head_dim": 16}
 SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+WINDOW = {"sliding_window": 8}
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+PHI_EXPERTS = HEAD | {"num_local_experts": 4, "attention_bias": True, "lm_head_bias": True}
+SHARED_EXPERT = {"num_experts": 4, "shared_expert_intermediate_size": 32}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LATENT = EXPERTS | {
     "num_key_value_heads": 4,
@@ -82,7 +86,9 @@ def multimodal(text, vision, **more):
 LLAMA_3 = rope(
     rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64
 )
-LONG_ROPE = rope(rope_type="longrope", short_factor=[1.5] * 8, long_factor=[3.0] * 8)
+LONG_FACTORS = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
+LONG_ROPE = rope(**LONG_FACTORS)
+PHI_MOE_SCALES = {"short_mscale": 1.1, "long_mscale": 1.4, "original_max_position_embeddings": 64}
 MROPE = {"mrope_section": [2, 3, 3]}
 
 # By name: the model type, and what differs from SIZES and from transformers' defaults.
@@ -159,6 +165,45 @@ FAMILIES = {
     ),
     "qwen3_5": ("qwen3_5", multimodal(DELTA | rope(partial_rotary_factor=0.5), QWEN_TOWER)),
     "gemma4": ("gemma4", multimodal(GEMMA_4, None, audio_config=None)),
+    # The reference has 40 tokens, so it is well past these windows.
+    "gemma2-window": ("gemma2", HEAD | rope() | WINDOW | {"query_pre_attn_scalar": 16, "num_hidden_layers": 3}),
+    "starcoder2-window": ("starcoder2", rope() | WINDOW),
+    "phi3-window": ("phi3", rope() | WINDOW),
+    "phimoe-window": ("phimoe", rope() | WINDOW | PHI_EXPERTS),
+    "mixtral-window": ("mixtral", rope() | WINDOW | {"num_local_experts": 4}),
+    "ministral3-window": ("ministral3", HEAD | WINDOW | rope(**YARN, llama_4_scaling_beta=0.1)),
+    "mistral3-window": ("mistral3", multimodal(HEAD | rope() | WINDOW | {"model_type": "mistral"}, TOWER)),
+    "qwen2-window": ("qwen2", rope() | QWEN_WINDOW),
+    "qwen2_moe-window": ("qwen2_moe", rope() | QWEN_WINDOW | EXPERTS | SHARED_EXPERT),
+    "qwen3-window": ("qwen3", HEAD | rope() | QWEN_WINDOW),
+    "qwen3_moe-window": ("qwen3_moe", HEAD | rope() | QWEN_WINDOW | EXPERTS | {"num_experts": 4}),
+    "qwen2_5_vl-window": ("qwen2_5_vl", multimodal(rope(**MROPE) | QWEN_WINDOW, QWEN_TOWER)),
+    "smollm3-window": ("smollm3", rope() | WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2}),
+    "exaone4": ("exaone4", HEAD | rope() | SLIDING),
+    # The reference is within the trained length of these, so transformers takes the short factors.
+    "phi3-shortrope": ("phi3", LONG_ROPE | {"original_max_position_embeddings": 64}),
+    "phimoe-shortrope": ("phimoe", PHI_EXPERTS | rope(**LONG_FACTORS, **PHI_MOE_SCALES)),
+    "llama-mscale": ("llama", rope(**YARN, mscale=0.7)),
+    "deepseek_v3-halves": ("deepseek_v3", LATENT | rope() | {"first_k_dense_replace": 1, "rope_interleave": False}),
+    "gemma3_text-softcap": ("gemma3_text", GEMMA_3 | rope_by_layer() | {"final_logit_softcapping": 2.0}),
+    "glm": ("glm", HEAD | rope(partial_rotary_factor=0.5)),
+    "ernie4_5_moe": (
+        "ernie4_5_moe",
+        rope() | {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 32, "moe_layer_start_index": 0},
+    ),
+    "falcon_h1": (
+        "falcon_h1",
+        HEAD
+        | rope()
+        | {"key_multiplier": 0.4, "mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2}
+        | {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_state": 32},
+    ),
+    "jamba": ("jamba", {"attn_layer_offset": 1, "attn_layer_period": 2, "num_experts": 4, "use_mamba_kernels": False}),
+    "mamba2": ("mamba2", {"num_heads": 4, "head_dim": 32, "n_groups": 2, "state_size": 32}),
+    "minicpm3": (
+        "minicpm3",
+        LATENT | rope(**LONG_FACTORS, original_max_position_embeddings=256) | {"qk_rope_head_dim": 16},
+    ),
 }
 
 

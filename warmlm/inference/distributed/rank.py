@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("warmlm")
 
 JOIN_SECONDS = 45
-ROOTS_SETTINGS = ("quantize", "kv_bits", "cache_memory", "model_config")  # these are the same on every rank
+# These are the same on every rank.
+ROOTS_SETTINGS = ("quantize", "kv_bits", "cache_memory", "model_config", "max_seq_len")
 
 
 class Rank:

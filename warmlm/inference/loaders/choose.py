@@ -13,7 +13,7 @@ from warmlm.inference.loaders.outside import OutsideLoader
 from warmlm.kernels.backend import choose_backend
 from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.kinds import Kind
-from warmlm.models.load import refuse_requantizing
+from warmlm.models.load import refuse_unservable
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
@@ -31,7 +31,7 @@ def choose_loader(settings: Settings, checkpoint: Checkpoint, kind: Kind) -> Loa
     backend = choose_backend(settings.device)
     if settings.sock:
         return OutsideLoader(settings, checkpoint, backend)
-    refuse_requantizing(checkpoint, settings)
+    refuse_unservable(checkpoint, settings, kind)
     if backend.advice:
         log.warning("running on stock MLX, which is many times slower: %s", backend.advice)
     settings = replace(settings, memory_limit=limit_memory(backend, settings.memory_limit))

@@ -22,6 +22,7 @@ from warmlm.kernels import hooks
 from warmlm.kernels.backend import Backend
 from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
+from warmlm.models.families.patching import modules_with
 
 SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its own
 
@@ -59,6 +60,7 @@ class GraphRunner(LocalRunner):
         self.lazy = backend.tier is None
         self.xp = mx if self.lazy else np
         self.max_rows = 2048 if backend.device == mx.gpu else 256
+        self.arithmetic = " ".join(sorted({module.arithmetic for module in modules_with(model, "arithmetic")}))
         self._sharded = sharded
         self._overrides = with_stand_ins(_lazy_overrides(kv_bits) if self.lazy else overrides_for(backend.tier))
         self._unfused_heads = 0  # the most heads in a layer whose attention stores its scores

@@ -45,7 +45,7 @@ class PlanRunner(LocalRunner):
             raise PlanRefused("it treats a sequence's first token differently")
         self._plan = recorded.plan
         self._recurrences = recorded.recurrences
-        self.arithmetic = recorded.arithmetic
+        self.arithmetic = f"{recorded.arithmetic} {graph.arithmetic}".strip()
         self.weight_bytes = graph.weight_bytes + recorded.packed_bytes
 
     def new_state(self) -> SequenceCache:

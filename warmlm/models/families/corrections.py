@@ -1,66 +1,123 @@
 """Corrects mlx-lm's models where they ignore a setting that transformers honours, and no spelling of it would help."""
 
-import math
+from collections.abc import Callable
 
 import mlx.core as mx
-import numpy as np
 from mlx import nn
-from mlx_lm.models.rope_utils import YarnRoPE, initialize_rope
 
+from warmlm.models.families import blocks, rope, windows
+from warmlm.models.families.fixed import require_fixed_settings
+from warmlm.models.families.patching import mix_in, modules_with
 from warmlm.models.files import Json
-
-_SCALED_ROPE_TYPES = ("linear", "llama3", "yarn")
 
 
 def correct(model: nn.Module, config: Json) -> None:
-    """Change a newly built model in place. `config` is the normalised configuration."""
+    """Change a newly built model in place, or raise if it can't be right. `config` is the normalised configuration."""
+    family, text = _language_model_of(config)
+    require_fixed_settings(model, family, text)
+    if family in _CORRECTIONS:
+        _CORRECTIONS[family](model, text)
+    rope.apply_scaling(model, text)
+    windows.apply_window(model, family, text)
+
+
+def fit_to_context(model: nn.Module, config: Json, context: int) -> None:
+    """Make the corrections that depend on how long a context is served."""
+    family, text = _language_model_of(config)
+    rope.choose_long_rope(model, text, context)
+    windows.require_window(model, family, text, context)
+
+
+def _language_model_of(config: Json) -> tuple[str, Json]:
+    """Return the language model's family and its part of the configuration."""
     text = config.get("text_config") or config
-    scaling = text.get("rope_scaling") or {}
-    if scaling.get("type") in _SCALED_ROPE_TYPES:
-        _add_rope_scaling(model, scaling, text.get("max_position_embeddings"))
-    if scaling.get("type") == "yarn":
-        _complete_yarn(model, scaling, text.get("rope_theta"))
-    if config["model_type"] == "mistral" and config.get("sliding_window") and not config.get("layer_types"):
-        _slide_every_layer(model, config)
+    return str(text.get("model_type") or config["model_type"]).removesuffix("_text"), text
 
 
-def _add_rope_scaling(model: nn.Module, scaling: Json, context: int | None) -> None:
-    """Some families, such as Qwen3's mixture of experts, build plain RoPE whatever `rope_scaling` says."""
-    layers = [module for module in model.modules() if isinstance(module.get("rope"), nn.Module)]
-    if all(type(layer.rope) is nn.RoPE and layer.rope.scale == 1 for layer in layers):
-        for layer in layers:
-            layer.rope = initialize_rope(layer.rope.dims, layer.rope.base, layer.rope.traditional, scaling, context)
+def _rope_pairs(model: nn.Module, config: Json) -> None:
+    if config.get("rope_interleave") is False:
+        for attention in modules_with(model, "rope"):
+            attention.rope.traditional = False
 
 
-def _complete_yarn(model: nn.Module, scaling: Json, base: float | None) -> None:
-    """mlx-lm's YaRN lacks `attention_factor`, and `truncate: false`, which gpt-oss sets."""
-    for rope in model.modules():
-        if type(rope) is not YarnRoPE:
-            continue
-        if "attention_factor" in scaling:
-            rope.mscale = scaling["attention_factor"]
-        if base and scaling.get("truncate") is False:
-            rope._freqs = _untruncated_yarn_periods(rope.dims, base, scaling)
+def _ernie_moe(model: nn.Module, config: Json) -> None:
+    for block in modules_with(model, "switch_mlp"):
+        block.selection_bias = mx.zeros(len(block.gate.weight))
+        block.arithmetic = "SelectionBias"  # the first tokens may get the same experts without it
+        mix_in(block, blocks.ErnieExperts)
 
 
-def _untruncated_yarn_periods(dims: int, base: float, scaling: Json) -> mx.array:
-    """Return the positions for each radian, for each pair of dimensions, as `mx.fast.rope` takes them."""
-
-    def pair_that_turns(times: float) -> float:
-        period = scaling["original_max_position_embeddings"] / (times * 2 * math.pi)
-        return dims * math.log(period) / (2 * math.log(base))
-
-    first = max(pair_that_turns(scaling.get("beta_fast", 32)), 0)
-    last = min(pair_that_turns(scaling.get("beta_slow", 1)), dims - 1)
-    pairs = np.arange(dims // 2)
-    interpolated = np.clip((pairs - first) / max(last - first, 0.001), 0, 1)
-    frequencies = base ** (-2 * pairs / dims) * (1 - interpolated + interpolated / scaling["factor"])
-    return mx.array((1 / frequencies).astype(np.float32))
+def _falcon_h1(model: nn.Module, config: Json) -> None:
+    """mlx-lm folds the multipliers into the weights, but looks for the keys' under a name that no tensor has."""
+    for attention in modules_with(model, "k_proj"):
+        attention.scale *= config["key_multiplier"]
+        attention.arithmetic = "KeyMultiplier"
+    for norm in modules_with(model, "variance_epsilon"):
+        if norm.n_groups > 1:
+            norm.eps = norm.variance_epsilon
+            mix_in(norm, blocks.GroupedGatedNorm)
 
 
-def _slide_every_layer(model: nn.Module, config: Json) -> None:
-    """The first Mistral models have a sliding window in every layer, which mlx-lm's `layer_types` can't express."""
-    if config["sliding_window"] < config.get("max_position_embeddings", math.inf):
-        model.model.swa_idx = 0
-        for layer in model.model.layers:
-            layer.use_sliding = True
+def _gemma(model: nn.Module, config: Json) -> None:
+    for mlp in modules_with(model, "gate_proj"):
+        mix_in(mlp, blocks.GatedTanhGeluMLP)
+
+
+def _gemma_3(model: nn.Module, config: Json) -> None:
+    if config.get("final_logit_softcapping"):
+        model.soft_cap = config["final_logit_softcapping"]
+        mix_in(model, blocks.SoftCappedLogits)
+
+
+def _glm(model: nn.Module, config: Json) -> None:
+    for attention in modules_with(model, "rope"):
+        attention.rope.dims = int(attention.head_dim * config["partial_rotary_factor"])
+
+
+def _jamba(model: nn.Module, config: Json) -> None:
+    for block in modules_with(model, "router"):
+        block.arithmetic = "JambaRouting"
+        mix_in(block, blocks.JambaExperts)
+
+
+def _mamba2(model: nn.Module, config: Json) -> None:
+    for mixer in modules_with(model, "n_groups"):
+        if mixer.n_groups > 1:
+            mixer.norm.n_groups = mixer.n_groups
+            mixer.norm.norm_before_gate = False
+            mix_in(mixer.norm, blocks.GroupedGatedNorm)
+
+
+def _minicpm3(model: nn.Module, config: Json) -> None:
+    if "lm_head" not in model:  # mlx-lm scales the logits only with an output layer that is not tied
+        model.logit_divisor = config["hidden_size"] / config["dim_model_base"]
+        mix_in(model, blocks.DividedLogits)
+
+
+def _recurrent_gemma(model: nn.Module, config: Json) -> None:
+    for norm in modules_with(model, "eps"):
+        norm.eps = config["rms_norm_eps"]
+
+
+def _starcoder(model: nn.Module, config: Json) -> None:
+    if config.get("hidden_act", config.get("activation_function")) != "gelu":
+        for mlp in modules_with(model, "c_fc"):
+            mix_in(mlp, blocks.TanhGeluMLP)
+
+
+_CORRECTIONS: dict[str, Callable[[nn.Module, Json], None]] = {
+    "deepseek_v3": _rope_pairs,
+    "ernie4_5_moe": _ernie_moe,
+    "falcon_h1": _falcon_h1,
+    "gemma": _gemma,
+    "gemma3": _gemma_3,
+    "glm": _glm,
+    "glm4_moe_lite": _rope_pairs,
+    "gpt_bigcode": _starcoder,
+    "granitemoehybrid": _mamba2,
+    "jamba": _jamba,
+    "mamba2": _mamba2,
+    "minicpm3": _minicpm3,
+    "recurrent_gemma": _recurrent_gemma,
+    "starcoder2": _starcoder,
+}

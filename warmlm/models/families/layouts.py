@@ -16,6 +16,8 @@ _GEMMA_3_NAMES = {
 
 def to_known_layout(model_type: str, tensors: Tensors) -> Tensors:
     """Return the tensors in a layout that mlx-lm reads. Those that are in one already stay as they are."""
+    if model_type == "ernie4_5_moe":
+        return _with_selection_bias(tensors)
     if model_type == "gemma3":
         return renamed(tensors, _GEMMA_3_NAMES)
     if model_type == "gpt_oss":
@@ -35,6 +37,15 @@ def renamed(tensors: Tensors, replacements: dict[str, str]) -> Tensors:
             name = re.sub(pattern, replacement, name)
         result[name] = tensor
     return result
+
+
+def _with_selection_bias(tensors: Tensors) -> Tensors:
+    """ERNIE's routing bias gets a name that mlx-lm does not drop. A checkpoint that mlx-lm converted has lost it."""
+    tensors = renamed(tensors, {r"(gate\.)?moe_statics\.e_score_correction_bias$": "selection_bias"})
+    for router in [name for name in tensors if name.endswith(".mlp.gate.weight")]:
+        bias = router.replace("gate.weight", "selection_bias")
+        tensors[bias] = tensors[bias].flatten() if bias in tensors else mx.zeros(len(tensors[router]))
+    return tensors
 
 
 def _with_experts_as_layers(tensors: Tensors) -> Tensors:

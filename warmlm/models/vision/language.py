@@ -9,6 +9,8 @@ from typing import Protocol
 import mlx.core as mx
 from mlx import nn
 
+from warmlm.models.families.patching import mix_in
+
 
 class Substitute(Protocol):
     """A runner gives this to the model."""
@@ -46,8 +48,7 @@ def accept_images(model: nn.Module, inputs: ImageInputs) -> None:
 
 
 def _mix_in(module: nn.Module, mixin: type, current: _Pass) -> None:
-    own = type(module)
-    module.__class__ = type(own.__name__, (mixin, own), {"__module__": own.__module__})
+    mix_in(module, mixin)
     module.current_pass = current
 
 
