@@ -74,6 +74,13 @@ def _glm(model: nn.Module, config: Json) -> None:
         attention.rope.dims = int(attention.head_dim * config["partial_rotary_factor"])
 
 
+def _glm_latent(model: nn.Module, config: Json) -> None:
+    _rope_pairs(model, config)
+    for attention in modules_with(model, "kv_a_layernorm"):
+        for norm in modules_with(attention, "eps"):
+            norm.eps = 1e-6  # transformers gives `rms_norm_eps` only to the norms between blocks
+
+
 def _jamba(model: nn.Module, config: Json) -> None:
     for block in modules_with(model, "router"):
         block.arithmetic = "JambaRouting"
@@ -112,7 +119,7 @@ _CORRECTIONS: dict[str, Callable[[nn.Module, Json], None]] = {
     "gemma": _gemma,
     "gemma3": _gemma_3,
     "glm": _glm,
-    "glm4_moe_lite": _rope_pairs,
+    "glm4_moe_lite": _glm_latent,
     "gpt_bigcode": _starcoder,
     "granitemoehybrid": _mamba2,
     "jamba": _jamba,

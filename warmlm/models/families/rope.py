@@ -10,11 +10,14 @@ from mlx_lm.models.rope_utils import SuScaledRoPE, YarnRoPE, initialize_rope
 from warmlm.models.files import Json
 
 _SCALED_TYPES = ("linear", "llama3", "longrope", "yarn")
+_NO_LONG_ROPE = "it has no LongRoPE for this family, and the config's rope_scaling asks for that"
 
 
 def apply_scaling(model: nn.Module, config: Json) -> None:
     """Change a newly built model in place. `config` is the language model's."""
     scaling = config.get("rope_scaling") or {}
+    if scaling.get("type") == "longrope" and config.get("kv_lora_rank") and config.get("model_type") != "minicpm3":
+        raise ValueError(_NO_LONG_ROPE)  # latent attention turns neighbouring pairs, and mlx-lm's LongRoPE can't
     if scaling.get("type") in _SCALED_TYPES:
         _add_scaling(model, scaling, config.get("max_position_embeddings"))
     if scaling.get("type") == "yarn":
@@ -52,20 +55,20 @@ def _add_scaling(model: nn.Module, scaling: Json, context: int | None) -> None:
     for layer in layers:
         plain = layer.rope
         if scaling["type"] == "longrope" and plain.traditional:
-            raise ValueError("it has no LongRoPE for this family, and the config's rope_scaling asks for that")
+            raise ValueError(_NO_LONG_ROPE)
         layer.rope = initialize_rope(plain.dims, plain.base, plain.traditional, scaling, context)
 
 
 def _complete_yarn(model: nn.Module, scaling: Json, base: float | None) -> None:
     """mlx-lm's YaRN lacks `attention_factor`, and `truncate: false`, which gpt-oss sets."""
     for rope in model.modules():
-        if type(rope) is not YarnRoPE:
+        if not hasattr(rope, "mscale") or not hasattr(rope, "_freqs"):  # DeepSeek V2 has a class of its own
             continue
         if "attention_factor" in scaling:
             rope.mscale = scaling["attention_factor"]
         elif not (scaling.get("mscale") and scaling.get("mscale_all_dim")):  # transformers reads both or neither
             rope.mscale = 0.1 * math.log(max(scaling["factor"], 1)) + 1.0
-        if base and scaling.get("truncate") is False:
+        if type(rope) is YarnRoPE and base and scaling.get("truncate") is False:
             rope._freqs = _untruncated_yarn_periods(rope.dims, base, scaling)
 
 
