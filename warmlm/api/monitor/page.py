@@ -50,9 +50,10 @@ class Page:
 
 
 def _render(body: bytes) -> bytes:
-    from warmlm.api.monitor import markdown  # a server that nobody browses to does without its libraries
+    from warmlm.api.monitor.markdown import tree  # a server that nobody browses to does without its libraries
 
     text = body.decode(errors="replace")
-    if len(text) > markdown.MAX_CHARACTERS:
-        raise HttpError(413, f"Markdown of more than {markdown.MAX_CHARACTERS} characters is not rendered")
-    return dump_json(markdown.render(text))
+    if tree.is_too_large(text):
+        limits = f"{tree.MAX_CHARACTERS} characters, or {tree.MAX_MARKS} line breaks and marks"
+        raise HttpError(413, f"Markdown of more than {limits}, is not rendered")
+    return dump_json(tree.render(text))
