@@ -42,8 +42,11 @@ class ModelList:
     async def cards(self) -> list[ModelCard]:
         if not self._catalog.ready.done():
             return [ModelCard(name, self._created) for name in self._names_at_start]
+        return await asyncio.to_thread(self._read_cards) if self._catalog.several else self._read_cards()
+
+    def _read_cards(self) -> list[ModelCard]:
         if self._catalog.several:
-            await asyncio.to_thread(self._catalog.rescan)
+            self._catalog.rescan()
         cards: dict[str, ModelCard] = {}
         for entry in self._catalog.entries:  # One model may be served in two roles, and is then listed in its first.
             cards.setdefault(entry.name, self._card(entry))
@@ -61,7 +64,8 @@ class ModelList:
     def _card(self, entry: Entry) -> ModelCard:
         served = entry.served
         if not served:
-            return ModelCard(entry.name, self._created, capabilities=_LEAST_CAPABILITIES[entry.kind])
+            vision = ("vision",) if entry.will_read_images else ()
+            return ModelCard(entry.name, self._created, capabilities=_LEAST_CAPABILITIES[entry.kind] + vision)
         recipe = served.embedding or served.reranking
         return ModelCard(
             entry.name,

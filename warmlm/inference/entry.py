@@ -2,7 +2,9 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from warmlm.errors import StartupError
 from warmlm.inference.served import ServedModel
 from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.kinds import Kind
@@ -35,6 +37,20 @@ class Entry:
     def loaded(self) -> bool:
         served = self.served
         return served is not None and served.loaded
+
+    @cached_property
+    def will_read_images(self) -> bool:
+        """Whether the model will read images once it is loaded. It reads the checkpoint's files, so it may block."""
+        from warmlm.models.locate import open_checkpoint
+        from warmlm.models.vision.support import why_no_images
+
+        draft = self.settings.draft_model
+        try:
+            if self.kind is not Kind.CHAT or why_no_images(self.settings, self.checkpoint.path):
+                return False
+            return not draft or open_checkpoint(draft, cache_root=self.settings.cache_root).kind is not Kind.DRAFTER
+        except StartupError:  # the files have gone since they were listed
+            return False
 
     def adapted(self, base: ServedModel) -> ServedModel:
         """Return this adapter as a model of its own."""
