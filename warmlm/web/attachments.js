@@ -1,29 +1,10 @@
-// Reads the images and text files that go with a message, shows them, and puts them in a request.
+// Shows the images and text files that go with a message, and puts them in a request.
 //
 // An attachment is { name, image } with a Blob, or { name, text }.
 
 import { element, quietButton } from "./dom.js";
 
-const IMAGE_TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-const MAX_IMAGE_MEGABYTES = 20; // the server takes a request of 32 MB, and base64 adds a third
-const MAX_TEXT_MEGABYTES = 1;
-
-// Throws an Error that says why the file can't be attached.
-export async function readAttachment(file, mayBeImage) {
-  const isImage = IMAGE_TYPES.includes(file.type);
-  const limit = isImage ? MAX_IMAGE_MEGABYTES : MAX_TEXT_MEGABYTES;
-  if (isImage && !mayBeImage) throw new Error(`${file.name} is an image, and this model reads only text.`);
-  if (file.size > limit * 2 ** 20) throw new Error(`${file.name} is larger than ${limit} MB.`);
-  // The bytes are copied, since the file may change or go.
-  if (isImage) return { name: file.name, image: new Blob([await file.arrayBuffer()], { type: file.type }) };
-  const text = await readWith("readAsText", file); // UTF-8, or what a byte order mark says
-  if (/[\0\uFFFD]/.test(text)) {
-    throw new Error(`${file.name} is neither UTF-8 text nor a PNG, JPEG, WebP or GIF image.`);
-  }
-  return { name: file.name, text: text.replaceAll("\r\n", "\n") };
-}
-
-function readWith(method, blob) {
+export function readWith(method, blob) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
@@ -52,12 +33,13 @@ export async function contentWithAttachments(typed, attachments) {
   return [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
 }
 
-// Each attachment gets a button that calls `onRemove`, if that is given.
+// With `onRemove`, each attachment gets a button that calls it with the other attachments.
 export function showAttachments(list, attachments, onRemove) {
   const items = attachments.map((attachment) => {
     const item = element("li", { title: attachment.name });
-    item.append(attachment.image ? thumbnail(attachment) : element("span", {}, attachment.name));
-    if (onRemove) item.append(quietButton("×", () => onRemove(attachment), { ariaLabel: `Remove ${attachment.name}` }));
+    const remove = () => onRemove(attachments.filter((each) => each !== attachment));
+    item.append(attachment.image ? thumbnail(attachment) : element("span", { dir: "auto" }, attachment.name));
+    if (onRemove) item.append(quietButton("×", remove, { ariaLabel: `Remove ${attachment.name}` }));
     return item;
   });
   list.replaceChildren(...items);

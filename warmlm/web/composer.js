@@ -1,95 +1,100 @@
-// The box in which a message is written. Its draft, with any pasted or dropped files, outlasts a reload.
+// The box in which a message is written, with its pasted or dropped files.
 
-import { readAttachment, showAttachments } from "./attachments.js";
-import * as database from "./database.js";
-import { byId, isSendKey } from "./dom.js";
-import { selectedModelMayReadImages } from "./models.js";
+import { showAttachments } from "./attachments.js";
+import { byId, isSendKey, setFieldText } from "./dom.js";
+import { readFiles } from "./files.js";
+import { modelOf, whyModelRefuses } from "./models.js";
 import { clearNotice, showNotice } from "./notices.js";
 import { ask } from "./reply.js";
 
-const MAX_ATTACHMENTS = 16;
 const DOUBLE_CLICK = 500; // milliseconds
 
 const input = byId("input");
 const sendButton = byId("send");
 const stopButton = byId("stop");
 let conversation = null;
-let attachments = [];
+let attaching = Promise.resolve(true); // to whether all the files that are being read were attached
+let filesBeingRead = 0;
+let swapTimer = 0;
 
-// All conversations that have no message yet share one draft.
-function draftId() {
-  return conversation.record.leaf ? conversation.id : "new";
-}
-
-export async function openComposer(next) {
-  if (conversation) input.value = ""; // before the first one opens, the user may have typed already
+export function openComposer(next) {
+  const typedEarly = conversation ? "" : input.value; // before the first conversation has opened
   conversation = next;
-  attachments = [];
-  const draft = await database.load("drafts", draftId());
-  if (conversation !== next) return;
-  input.value ||= draft?.text ?? "";
-  attachments = draft?.attachments ?? [];
-  drawAttachments();
+  if (typedEarly && typedEarly !== next.draft.text) next.draft.update({ text: next.draft.text + typedEarly });
+  clearNotice("composer");
+  drawDraft();
 }
 
-export function drawComposer() {
-  const running = Boolean(conversation.running);
-  const hadFocus = [sendButton, stopButton].includes(document.activeElement);
-  if (running === sendButton.hidden) return;
-  sendButton.hidden = running;
-  stopButton.hidden = !running;
-  if (hadFocus) input.focus();
-}
-
-function drawAttachments() {
-  showAttachments(byId("attached"), attachments, (removed) => {
-    attachments = attachments.filter((each) => each !== removed);
-    drawAttachments();
-    saveDraft();
+function drawDraft() {
+  setFieldText(input, conversation.draft.text);
+  showAttachments(byId("attached"), conversation.draft.attachments, (attachments) => {
+    conversation.draft.update({ attachments });
+    clearNotice("composer");
+    drawDraft();
+    input.focus();
   });
 }
 
-function saveDraft() {
-  if (!conversation) return;
-  if (input.value || attachments.length) database.save("drafts", { id: draftId(), text: input.value, attachments });
-  else database.remove("drafts", draftId());
+export function drawComposer() {
+  const { isBusy } = conversation;
+  if (isBusy === sendButton.hidden) return;
+  const hadFocus = [sendButton, stopButton].includes(document.activeElement);
+  sendButton.hidden = isBusy;
+  stopButton.hidden = !isBusy;
+  if (hadFocus) input.focus();
+  // Each button takes the other's place, so a click that comes at once was meant for the other.
+  sendButton.ariaDisabled = stopButton.ariaDisabled = "true";
+  clearTimeout(swapTimer);
+  swapTimer = setTimeout(() => (sendButton.ariaDisabled = stopButton.ariaDisabled = "false"), DOUBLE_CLICK);
 }
 
-function send() {
-  if (!conversation || conversation.running || !(input.value.trim() || attachments.length)) return;
-  database.remove("drafts", draftId());
-  ask(conversation, conversation.branch.at(-1)?.id ?? null, input.value, attachments);
-  input.value = "";
-  attachments = [];
-  drawAttachments();
-  clearNotice("attachments");
-  // Stop takes the place of Send, so the second click of a double click would land on it.
-  stopButton.disabled = true;
-  setTimeout(() => (stopButton.disabled = false), DOUBLE_CLICK);
+function isMeant(click) {
+  return click.currentTarget.ariaDisabled !== "true" && click.detail < 2;
 }
 
-async function attach(files) {
-  const problems = new Set();
-  for (const file of files) {
-    try {
-      if (attachments.length >= MAX_ATTACHMENTS) throw new Error(`A message may have ${MAX_ATTACHMENTS} files at most.`);
-      const attachment = await readAttachment(file, selectedModelMayReadImages());
-      attachments = [...attachments, attachment];
-    } catch (error) {
-      problems.add(error instanceof DOMException ? `${file.name} can't be read; it may be a folder.` : error.message);
-    }
-  }
-  if (problems.size) showNotice("attachments", [...problems].join(" "));
-  else clearNotice("attachments");
-  drawAttachments();
-  saveDraft();
+async function send() {
+  const target = conversation;
+  if (!target || (filesBeingRead && !(await attaching)) || target !== conversation) return;
+  const { draft } = target;
+  if (target.isBusy || !(draft.text.trim() || draft.attachments.length)) return;
+  const refusal = whyModelRefuses(modelOf(target), draft.attachments);
+  if (refusal) return showNotice("composer", refusal);
+  ask(target, target.branch.at(-1)?.id ?? null, draft.text, draft.attachments);
+  draft.update({ text: "", attachments: [] });
+  clearNotice("composer");
+  drawDraft();
 }
 
-input.oninput = saveDraft;
+// The files go to the conversation that is open now, even if another is by the time that they have been read.
+function attach(files) {
+  const target = conversation;
+  if (!target) return;
+  countFilesBeingRead(files.length);
+  attaching = attaching.then(async () => {
+    const { draft, record } = target;
+    const { accepted, problems } = await readFiles(files, draft.attachments, modelOf(target), record.settings);
+    draft.update({ attachments: [...draft.attachments, ...accepted] });
+    countFilesBeingRead(-files.length);
+    if (problems.length) showNotice("composer", problems.join(" "));
+    else clearNotice("composer");
+    drawDraft();
+    return !problems.length;
+  });
+}
+
+function countFilesBeingRead(more) {
+  filesBeingRead += more;
+  byId("reading").hidden = !filesBeingRead;
+}
+
+input.oninput = () => {
+  setFieldText(input, input.value);
+  conversation?.draft.update({ text: input.value });
+};
 input.onkeydown = (event) => {
   if (!isSendKey(event)) return;
   event.preventDefault();
-  send();
+  if (!event.repeat) send(); // the key may be held from a press on Stop
 };
 input.onpaste = (event) => {
   const { files, types } = event.clipboardData;
@@ -98,11 +103,8 @@ input.onpaste = (event) => {
   event.preventDefault();
   attach([...files]);
 };
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  send();
-};
-stopButton.onclick = () => conversation.running?.controller.abort();
+sendButton.onclick = (event) => isMeant(event) && send();
+stopButton.onclick = (event) => isMeant(event) && conversation.stop();
 byId("attach").onclick = () => byId("files").click();
 byId("files").onchange = (event) => {
   attach([...event.target.files]);

@@ -1,39 +1,69 @@
 // A conversation is a tree of messages. An edit or a regenerated reply starts a branch, and one branch is shown.
 //
 // A message has an id, its `conversation` and `parent`, a `created` time, a `role` and `content`. A user's also has
-// `attachments`. A reply has `reasoning`, its `model`, `figures`, an `error`, and a `state`: "streaming", "done",
-// "stopped", "cut" (by a length limit), "overflow" (the prompt did not fit the context) or "failed".
+// `attachments`. reply.js lists what a reply has.
+//
+// Several tabs may have one conversation open. A tab stores only the fields of the record that it changed, and can't
+// store a message whose stored `revision` is later than its own.
 
 import * as database from "./database.js";
+import { Draft } from "./drafts.js";
+import { isHeldElsewhere, newId, tellOthers } from "./tabs.js";
 
 const TITLE_LENGTH = 80;
 
-// crypto.randomUUID is missing from a page that is served without TLS, off this machine.
-function newId() {
-  return crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
-}
-
-// It fires "change" for every change, and "added" for a new message.
+// It fires "change" for every change, "added" for a new message, and "deleted" if another tab deleted it.
 export class Conversation extends EventTarget {
-  running = null; // the reply under way, as { message, controller }
-  #messages; // by id, oldest first
+  running = null; // the reply that this tab is receiving, as { message, controller }
+  #messages = new Map(); // by id, oldest first
+  #changes = {}; // the record's fields that are not stored yet
+  #abandoned = new WeakSet(); // unfinished replies that no tab is receiving
   #deleted = false;
 
-  // `record` has an id, a title, the time `updated`, the shown branch's `leaf`, `model`, `settings` and `leftOut`.
-  constructor(record, messages = []) {
+  // `record` has an id, a title, the time `updated`, the shown branch's `leaf`, `model` and `settings`. It may have
+  // `leftAt`, the time at which each leaf was last shown, and `cuts`: for a question, how many of the first messages
+  // are left out from that question on.
+  constructor(record, draft) {
     super();
     this.record = record;
-    const sorted = messages.toSorted((a, b) => a.created - b.created);
-    this.#messages = new Map(sorted.map((message) => [message.id, message]));
+    this.draft = draft;
   }
 
-  static blank(model, settings) {
-    return new Conversation({ id: newId(), title: "", updated: 0, leaf: null, leftOut: 0, model, settings });
+  static blank(model, settings, draft) {
+    return new Conversation({ id: newId(), title: "", updated: 0, leaf: null, model, settings }, draft);
   }
 
   static async load(id) {
     const record = await database.load("conversations", id);
-    return record && new Conversation(record, await database.loadMessages(id));
+    if (!record) return null;
+    const conversation = new Conversation(record, await Draft.load(id));
+    conversation.#adopt(await database.loadMessages(id));
+    return conversation;
+  }
+
+  // Takes in what other tabs have stored.
+  async refresh() {
+    if (!this.record.leaf || this.#deleted) return;
+    const messages = await database.loadMessages(this.id);
+    const record = await database.load("conversations", this.id);
+    if (record) {
+      this.record = { ...record, ...this.#changes };
+      this.#adopt(messages);
+      this.changed();
+    } else if ((await database.wasDeleted(this.id)) && !this.#deleted) {
+      this.delete(); // this tab may have added to it since
+      this.dispatchEvent(new Event("deleted"));
+    }
+  }
+
+  #adopt(stored) {
+    const newer = stored.filter((each) => !this.#messages.has(each.id) || isNewer(each, this.#messages.get(each.id)));
+    if (newer.some(({ id }) => id === this.running?.message.id)) this.running.controller.abort();
+    const all = [...this.messages, ...newer].sort((a, b) => a.created - b.created);
+    this.#messages = new Map(all.map((message) => [message.id, message]));
+    // Version 0.2 stored one count, which was made for the shown branch.
+    const question = this.record.leftOut && !this.record.cuts && this.branch.at(-2);
+    if (question) this.record.cuts = this.#changes.cuts = { [question.id]: this.record.leftOut };
   }
 
   get id() {
@@ -44,14 +74,9 @@ export class Conversation extends EventTarget {
     return [...this.#messages.values()];
   }
 
-  // The shown branch, from its first message on. If its leaf was never saved, the newest message stands in.
+  // The shown branch, from its first message on. Its last messages may have been stored before the record was.
   get branch() {
-    return this.pathTo(this.#messages.get(this.record.leaf) ?? this.messages.at(-1));
-  }
-
-  // How many of the branch's first messages the model is not sent. The last question is always sent.
-  get leftOut() {
-    return this.record.leftOut <= this.branch.length - 2 ? this.record.leftOut : 0;
+    return this.pathTo(this.#lastReadUnder(this.#messages.get(this.record.leaf) ?? this.messages.at(-1)));
   }
 
   pathTo(last) {
@@ -65,52 +90,119 @@ export class Conversation extends EventTarget {
     return this.messages.filter((other) => other.parent === message.parent);
   }
 
+  // How many of a path's first messages the model is not sent. The last question is always sent.
+  leftOutOf(path) {
+    const { cuts = {} } = this.record;
+    const count = cuts[path.findLast(({ id }) => id in cuts)?.id] ?? 0;
+    return count <= path.length - 2 ? count : 0;
+  }
+
+  setLeftOut(path, count) {
+    const question = path.findLast(({ role }) => role === "user");
+    this.update({ cuts: { ...this.record.cuts, [question.id]: count } });
+  }
+
   // Adds a message after `parent`, which is an id or null, and shows its branch.
   add(parent, fields) {
-    const created = Math.max(Date.now(), this.record.updated + 1);
+    const { leaf, updated } = this.record;
+    const created = Math.max(Date.now(), updated + 1);
     const message = { id: newId(), conversation: this.id, parent, created, ...fields };
-    this.#messages.set(message.id, message);
     const title = this.record.title || (message.content.trim() || message.attachments[0].name).slice(0, TITLE_LENGTH);
-    this.saveMessage(message);
-    this.update({ leaf: message.id, updated: created, title });
+    this.#messages.set(message.id, message);
+    database.save("messages", message);
+    if (leaf) {
+      this.update({ ...(parent === leaf ? {} : this.#leaving()), leaf: message.id, updated: created });
+    } else {
+      this.draft.update({ settings: null });
+      this.draft = new Draft(this.id);
+      database.save("conversations", Object.assign(this.record, { leaf: message.id, updated: created, title }));
+    }
     this.dispatchEvent(new Event("added"));
     return message;
   }
 
-  // Shows the branch through `message` that was added to last.
+  // Shows the branch through `message` that was read last.
   show(message) {
-    const descendants = new Set([message.id]);
-    for (const other of this.#messages.values()) {
-      if (descendants.has(other.parent)) descendants.add(other.id);
+    this.update({ ...this.#leaving(), leaf: this.#lastReadUnder(message).id });
+  }
+
+  #leaving() {
+    return { leftAt: { ...this.record.leftAt, [this.record.leaf]: Date.now() } };
+  }
+
+  #lastReadUnder(top) {
+    const family = new Set([top?.id]);
+    const leaves = new Map([[top?.id, top]]);
+    for (const message of this.#messages.values()) {
+      if (!family.has(message.parent)) continue;
+      family.add(message.id);
+      leaves.set(message.id, message).delete(message.parent);
     }
-    this.update({ leaf: [...descendants].at(-1) });
+    const readAt = ({ id, created }) => this.record.leftAt?.[id] ?? created;
+    return [...leaves.values()].sort((a, b) => readAt(a) - readAt(b)).at(-1);
   }
 
-  // Leaves out half of the turns that are still sent. One large step keeps the prefix cache useful for many turns.
-  leaveOutOlderHalf() {
-    const turns = Math.floor((this.branch.length - this.leftOut) / 2);
-    this.update({ leftOut: this.leftOut + 2 * Math.floor(turns / 2) });
-  }
-
-  update(fields) {
+  async update(fields) {
     Object.assign(this.record, fields);
     this.changed();
-    if (this.#messages.size && !this.#deleted) database.save("conversations", this.record);
+    if (!this.record.leaf || this.#deleted) return;
+    const changes = { ...Object.assign(this.#changes, fields) };
+    const outcome = await database.update("conversations", this.record, (stored) => ({ ...stored, ...changes }));
+    if (outcome === "refused") this.refresh();
+    if (outcome === "failed") return;
+    for (const name of Object.keys(changes)) {
+      if (this.#changes[name] === changes[name]) delete this.#changes[name];
+    }
   }
 
-  saveMessage(message) {
-    if (!this.#deleted) database.save("messages", message);
+  // Resolves to false if another tab has changed or deleted the message. That tab's version then takes its place.
+  async saveMessage(message) {
+    if (this.#deleted) return false;
+    const merge = (stored) => (isNewer(stored, message) ? null : Object.assign(message, { revision: revisionOf(stored) + 1 }));
+    if ((await database.update("messages", message, merge)) !== "refused") return true;
+    await this.refresh();
+    return false;
+  }
+
+  // Tells whether this tab or another is receiving the reply.
+  isGrowing(message) {
+    return this.running?.message === message || (message.state === "streaming" && !this.#abandoned.has(message));
+  }
+
+  get isBusy() {
+    return this.messages.some((message) => this.isGrowing(message));
+  }
+
+  // Finds out which unfinished replies were left by a tab that has closed.
+  async checkOtherTabs() {
+    for (const message of this.messages) {
+      if (message.state !== "streaming" || message === this.running?.message) continue;
+      if (await isHeldElsewhere(message.id)) this.#abandoned.delete(message);
+      else this.#abandoned.add(message);
+      this.changed();
+    }
+  }
+
+  stop() {
+    this.running?.controller.abort();
+    tellOthers("stop", this.id);
   }
 
   changed() {
     this.dispatchEvent(new Event("change"));
   }
 
-  async delete() {
+  delete() {
     this.#deleted = true;
-    this.running?.controller.abort();
-    await Promise.all(this.messages.map((message) => database.remove("messages", message.id)));
-    await database.remove("drafts", this.id);
-    await database.remove("conversations", this.id);
+    this.stop();
+    return database.removeConversation(this.id);
   }
+}
+
+function revisionOf(message) {
+  return message.revision ?? 0;
+}
+
+function isNewer(message, other) {
+  return revisionOf(message) > revisionOf(other);
 }

@@ -1,7 +1,9 @@
-// Keeps records in the browser's IndexedDB, and remembers the writes that failed so that they can be tried again.
+// Keeps records in the browser's IndexedDB, tells the other tabs of each write, and can try a failed write again.
 //
 // The stores are "conversations", "messages" and "drafts". A message is a record of its own, so that a growing reply
-// rewrites nothing else, and two tabs never overwrite each other's messages.
+// rewrites nothing else.
+
+import { tellOthers } from "./tabs.js";
 
 const opened = new Promise((resolve, reject) => {
   const opening = indexedDB.open("warmlm", 1);
@@ -17,14 +19,15 @@ const opened = new Promise((resolve, reject) => {
 
 // It fires "failed", with the error as its detail, and "recovered" once nothing is left unsaved.
 export const storageEvents = new EventTarget();
-const unsaved = new Map(); // by store and id
+const unsaved = new Map(); // the writes that failed, by store and id
+const neverStored = new Set(); // such a record is missing from its store, and yet was not deleted
 
-async function transact(name, mode, act) {
-  const transaction = (await opened).transaction(name, mode);
-  const request = act(transaction.objectStore(name));
-  transaction.commit(); // at once, in case the page is about to close
+// Calls `act` with the named stores, and resolves to the result of the request that it returns.
+async function transact(names, mode, act) {
+  const transaction = (await opened).transaction(names, mode);
+  const request = act(...names.map((name) => transaction.objectStore(name)));
   return new Promise((resolve, reject) => {
-    transaction.oncomplete = () => resolve(request.result);
+    transaction.oncomplete = () => resolve(request?.result);
     transaction.onabort = () => reject(transaction.error);
   });
 }
@@ -35,7 +38,7 @@ function report(error) {
 
 // Gives what is stored, with the unsaved records in place of their older copies.
 async function read(name, act, matches) {
-  const stored = (await transact(name, "readonly", act).catch(report)) ?? [];
+  const stored = (await transact([name], "readonly", act).catch(report)) ?? [];
   const records = new Map(stored.map((record) => [record.id, record]));
   for (const { store, record } of unsaved.values()) {
     if (store === name && matches(record)) records.set(record.id, record);
@@ -57,27 +60,86 @@ export function loadMessages(conversationId) {
   return read("messages", act, (message) => message.conversation === conversationId);
 }
 
-export async function save(name, record) {
+// A draft's id is its owner's, which a space and a tab's id may follow.
+function draftsOf(owner) {
+  return IDBKeyRange.bound(owner, `${owner}!`);
+}
+
+export function loadDrafts(owner) {
+  return read("drafts", (store) => store.getAll(draftsOf(owner)), ({ id }) => draftsOf(owner).includes(id));
+}
+
+// A read that fails is no sign of a deletion.
+export async function wasDeleted(conversationId) {
+  if (neverStored.has(`conversations ${conversationId}`)) return false;
+  return (await transact(["conversations"], "readonly", (store) => store.count(conversationId)).catch(report)) === 0;
+}
+
+// Resolves to whether the transaction completed.
+async function write(name, record, act) {
   const key = `${name} ${record.id}`;
   try {
-    await transact(name, "readwrite", (store) => store.put(record));
-    settle(key);
+    await transact([name], "readwrite", act);
   } catch (error) {
     const isFirstFailure = !unsaved.has(key);
-    unsaved.set(key, { store: name, record });
+    unsaved.set(key, { store: name, record, act });
     if (isFirstFailure) report(error);
+    return false;
   }
+  settle(key);
+  tellOthers(name, record.conversation ?? record.id);
+  return true;
+}
+
+// Stores a record that no other tab can have changed.
+export function save(name, record) {
+  neverStored.add(`${name} ${record.id}`);
+  return write(name, record, (store) => {
+    store.put(record);
+    store.transaction.commit(); // at once, in case the page is about to close
+  });
+}
+
+// Stores what `merge` makes of the stored record, unless that is null. A deleted record stays deleted.
+// Resolves to "saved", "refused" or "failed".
+export async function update(name, record, merge) {
+  let outcome = "refused";
+  const completed = await write(name, record, (store) => {
+    store.get(record.id).onsuccess = ({ target: { result: stored } }) => {
+      const merged = stored ? merge(stored) : neverStored.has(`${name} ${record.id}`) && record;
+      if (!merged) return;
+      store.put(merged);
+      outcome = "saved";
+    };
+  });
+  return completed ? outcome : "failed";
 }
 
 export async function remove(name, id) {
-  await transact(name, "readwrite", (store) => store.delete(id)).catch(report);
+  await transact([name], "readwrite", (store) => store.delete(id)).catch(report);
   settle(`${name} ${id}`);
 }
 
+// Removes all that any tab stored for a conversation, in one transaction.
+export async function removeConversation(id) {
+  await transact(["conversations", "messages", "drafts"], "readwrite", (conversations, messages, drafts) => {
+    conversations.delete(id);
+    drafts.delete(draftsOf(id));
+    messages.index("conversation").getAllKeys(id).onsuccess = ({ target }) => {
+      for (const key of target.result) messages.delete(key);
+    };
+  }).catch(report);
+  for (const [key, { record }] of unsaved) {
+    if (record.conversation === id || draftsOf(id).includes(record.id)) settle(key);
+  }
+  tellOthers("conversations", id);
+}
+
 function settle(key) {
+  neverStored.delete(key);
   if (unsaved.delete(key) && !unsaved.size) storageEvents.dispatchEvent(new Event("recovered"));
 }
 
 export async function retryFailedWrites() {
-  await Promise.all([...unsaved.values()].map(({ store, record }) => save(store, record)));
+  await Promise.all([...unsaved.values()].map(({ store, record, act }) => write(store, record, act)));
 }

@@ -41,9 +41,33 @@ export function setText(parent, text) {
   else parent.replaceChildren(text);
 }
 
+// Sets a text area's text, and that of the unseen copy which gives it its height. Safari got field-sizing only in 26.2.
+export function setFieldText(field, text) {
+  if (field.value !== text) field.value = text;
+  field.parentElement.dataset.text = text;
+}
+
+function hasTouchScreen() {
+  return matchMedia("(pointer: coarse)").matches;
+}
+
+// On a touch screen that would raise the keyboard over the conversation, so there the conversation gets the focus.
+export function focusComposer() {
+  byId(hasTouchScreen() ? "scroller" : "input").focus();
+}
+
+// Safari clears `isComposing` before the key that ends an input method's composition, and gives that key this code.
+function isComposing(event) {
+  return event.isComposing || event.keyCode === 229;
+}
+
 // A touch screen has no Shift key, so there Enter starts a new line.
 export function isSendKey(event) {
-  return event.key === "Enter" && !event.shiftKey && !event.isComposing && !matchMedia("(pointer: coarse)").matches;
+  return event.key === "Enter" && !event.shiftKey && !isComposing(event) && !hasTouchScreen();
+}
+
+export function isEscapeKey(event) {
+  return event.key === "Escape" && !event.repeat && !isComposing(event);
 }
 
 export function pause(milliseconds) {

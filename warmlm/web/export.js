@@ -9,8 +9,8 @@ export function exportMarkdown(conversation) {
   const { title, settings } = conversation.record;
   const parts = [`# ${title.replace(/\s+/g, " ")}`];
   if (settings.system) parts.push("## System", settings.system);
-  for (const { role, content, attachments = [] } of conversation.branch) {
-    parts.push(role === "user" ? "## User" : "## Assistant");
+  for (const { role, model, content, attachments = [] } of conversation.branch) {
+    parts.push(role === "user" ? "## User" : `## Assistant${model ? ` (${model})` : ""}`);
     parts.push(...attachments.map((each) => (each.image ? `(Image: ${each.name})` : quoteFile(each))), content);
   }
   const name = title.replace(/[^\p{L}\p{N}]+/gu, " ").trim() || "conversation";

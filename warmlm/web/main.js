@@ -1,54 +1,59 @@
-// Starts the page, and opens the conversation that the address names.
+// Starts the page, opens the conversation that the address names, and keeps it in step with the other tabs.
 
 import { drawComposer, openComposer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import * as database from "./database.js";
-import { byId } from "./dom.js";
+import { byId, focusComposer, isEscapeKey } from "./dom.js";
+import { Draft } from "./drafts.js";
 import { exportAll, exportMarkdown } from "./export.js";
-import { onModelPicked, selectModel } from "./models.js";
+import { drawPicker, onModelPicked } from "./models.js";
 import { clearNotice, showNotice } from "./notices.js";
 import { resumeAfterReload } from "./reply.js";
 import { editSettings } from "./settings.js";
-import { drawSidebar, setDrawerOpen, startSidebar } from "./sidebar.js";
+import { clearSearch, drawSidebar, isDrawerOpen, setDrawerOpen, startSidebar } from "./sidebar.js";
 import { watchServer } from "./status.js";
+import { onTold } from "./tabs.js";
 import { drawTranscript, openTranscript } from "./transcript.js";
 
 const DEFAULTS = "defaults"; // the id of the draft that holds a new chat's model and settings
 const visited = new Map(); // conversations by id; one that is out of view may still be receiving a reply
+let defaults = {};
+let newDraft = null;
 let current = null;
 let pendingFrame = 0;
 
-// A conversation at rest is read again, since another tab may have added to it.
-async function find(id) {
-  const known = visited.get(id);
-  return known && (known === current || known.running) ? known : Conversation.load(id);
-}
-
-async function blankConversation() {
-  const defaults = await database.load("drafts", DEFAULTS);
-  return Conversation.blank(defaults?.model, defaults?.settings ?? {});
+function blankConversation() {
+  return Conversation.blank(defaults.model, newDraft.settings ?? defaults.settings ?? {}, newDraft);
 }
 
 async function openFromAddress() {
   const address = location.hash;
-  const conversation = (address && (await find(address.slice(1)))) || (await blankConversation());
+  const id = address.slice(1);
+  const conversation = id && (visited.get(id) ?? (await Conversation.load(id)));
   if (address !== location.hash || conversation === current) return;
-  if (current && !current.running) visited.delete(current.id);
+  if (id && !conversation) history.replaceState(null, "", location.pathname + location.search);
+  open(conversation || blankConversation());
+}
+
+function open(conversation) {
   current = conversation;
   visited.set(current.id, current);
   current.addEventListener("change", drawSoon);
   current.addEventListener("added", onMessageAdded);
-  selectModel(current.record.model);
+  current.addEventListener("deleted", onDeletedElsewhere);
+  clearNotice("deleted");
   openTranscript(current);
   openComposer(current);
   resumeAfterReload(current);
   draw();
   drawSidebar(current.id);
+  current.refresh(); // another tab may have written while it was loading
 }
 
 // A new chat gets its address with its first message, so that a reload finds it.
 function onMessageAdded({ target: conversation }) {
   if (conversation === current) history.replaceState(null, "", `#${current.id}`);
+  if (conversation.messages.length === 1) clearSearch();
   drawSidebar();
 }
 
@@ -58,31 +63,71 @@ function drawSoon() {
 
 function draw() {
   pendingFrame = 0;
+  if (!current) return;
   document.title = [current.record.title, "warmlm"].filter(Boolean).join(" · ");
+  drawPicker(current);
   drawTranscript();
   drawComposer();
 }
 
+// It waits for nothing, so that what is typed next can't land in the chat that was open.
 function newChat() {
   if (location.hash) history.pushState(null, "", location.pathname + location.search);
   setDrawerOpen(false);
+  clearSearch();
   byId("input").focus();
-  if (current.record.leaf) openFromAddress();
+  if (current.record.leaf) open(blankConversation());
 }
 
-function changeSettings(fields) {
-  current.update(fields);
-  const { model, settings } = current.record;
-  database.save("drafts", { id: DEFAULTS, model, settings });
+async function loadDefaults() {
+  defaults = (await database.load("drafts", DEFAULTS)) ?? {};
+  if (current && !current.record.leaf && !newDraft.settings) current.update({ settings: defaults.settings ?? {} });
+}
+
+async function saveDefaults(fields) {
+  Object.assign(defaults, fields);
+  database.save("drafts", { ...(await database.load("drafts", DEFAULTS)), ...fields, id: DEFAULTS });
+}
+
+function pickModel(model) {
+  current.update({ model });
+  clearNotice("composer");
+  if (!current.record.leaf) saveDefaults({ model });
+}
+
+function saveSettings(settings, areDefaults) {
+  current.update({ settings });
+  if (!current.record.leaf) newDraft.update({ settings: areDefaults ? null : settings });
+  if (areDefaults) saveDefaults({ settings });
 }
 
 async function deleteCurrent() {
   if (!confirm(`Delete "${current.record.title}"? This can't be undone.`)) return;
-  visited.delete(current.id);
-  await current.delete();
+  const doomed = current;
+  visited.delete(doomed.id);
   newChat();
+  await doomed.delete();
   await database.retryFailedWrites();
   drawSidebar();
+}
+
+// What this tab's user was typing moves to a new chat.
+function onDeletedElsewhere({ target: conversation }) {
+  visited.delete(conversation.id);
+  if (conversation !== current) return;
+  const { text, attachments } = conversation.draft;
+  const texts = [newDraft.text, text].filter(Boolean);
+  newDraft.update({ text: texts.join("\n\n"), attachments: [...newDraft.attachments, ...attachments] });
+  history.replaceState(null, "", location.pathname + location.search);
+  open(blankConversation());
+  showNotice("deleted", "That chat was deleted in another tab.");
+}
+
+// A tab that the browser had put to sleep was told nothing meanwhile.
+function catchUp() {
+  loadDefaults();
+  drawSidebar();
+  for (const conversation of visited.values()) conversation.refresh();
 }
 
 function onStorageFailed({ detail: error }) {
@@ -91,18 +136,33 @@ function onStorageFailed({ detail: error }) {
   showNotice("storage", text, { "Export all": exportAll, "Save again": database.retryFailedWrites });
 }
 
+function onEscape(event) {
+  if (event.defaultPrevented || document.querySelector("dialog[open]")) return;
+  if (isDrawerOpen()) setDrawerOpen(false);
+  else if (!event.target.matches("input, select, option")) current.stop(); // these have their own use for the key
+}
+
 database.storageEvents.addEventListener("failed", onStorageFailed);
 database.storageEvents.addEventListener("recovered", () => clearNotice("storage"));
-startSidebar({ export: () => exportMarkdown(current), delete: deleteCurrent });
-watchServer();
+startSidebar({ open: focusComposer, export: () => exportMarkdown(current), delete: deleteCurrent });
+watchServer(drawSoon);
+await loadDefaults();
+newDraft = await Draft.load("new");
 await openFromAddress();
 
 addEventListener("hashchange", openFromAddress);
-onModelPicked((model) => changeSettings({ model }));
-byId("new").onclick = newChat;
-byId("open-settings").onclick = () => editSettings(current.record.settings, (settings) => changeSettings({ settings }));
+addEventListener("focus", catchUp);
+document.onvisibilitychange = () => document.hidden || catchUp();
 document.onkeydown = (event) => {
-  if (event.key !== "Escape" || event.defaultPrevented || document.querySelector("dialog[open]")) return;
-  if (document.body.classList.contains("drawer-open")) setDrawerOpen(false);
-  else current.running?.controller.abort();
+  if (isEscapeKey(event)) onEscape(event);
 };
+onTold("messages", (id) => visited.get(id)?.refresh());
+onTold("conversations", (id) => visited.get(id)?.refresh());
+onTold("conversations", () => drawSidebar());
+onTold("drafts", (id) => id === DEFAULTS && loadDefaults());
+onTold("stop", (id) => visited.get(id)?.running?.controller.abort());
+setInterval(() => current.checkOtherTabs(), 1000);
+current.checkOtherTabs();
+onModelPicked(pickModel);
+byId("new").onclick = newChat;
+byId("open-settings").onclick = () => editSettings(current, saveSettings);

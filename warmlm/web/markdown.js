@@ -7,6 +7,7 @@ import { nextContact } from "./status.js";
 const LEAST_PAUSE = 50; // milliseconds between two renderings
 const MOST_PAUSE = 1000;
 const TIMEOUT = 5000;
+const MATHML = "http://www.w3.org/1998/Math/MathML"; // its tags, and no others that the server sends, begin with "m"
 
 export class MarkdownView {
   #container;
@@ -71,6 +72,7 @@ function kindOfChild(child) {
 
 function create(node) {
   if (typeof node === "string") return new Text();
+  if (node.tag.startsWith("m")) return document.createElementNS(MATHML, node.tag);
   if (node.tag !== "pre") return element(node.tag);
   const code = element("code");
   const bar = element("div", {}, element("span"), copyButton(() => code.textContent, code));
@@ -88,7 +90,8 @@ function update(child, node) {
       if (!(name in node.attributes)) child.removeAttribute(name);
     }
     for (const [name, value] of Object.entries(node.attributes)) {
-      if (child.getAttribute(name) !== value) child.setAttribute(name, value);
+      if (name === "style") child.style.cssText = value; // the security policy forbids only the attribute
+      else if (child.getAttribute(name) !== value) child.setAttribute(name, value);
     }
     updateChildren(child, node.children);
   }

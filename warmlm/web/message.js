@@ -1,11 +1,13 @@
-// Draws one message, with its figures, its buttons and its editor.
+// Draws one message, with its figures and its buttons.
 
 import { showAttachments } from "./attachments.js";
-import { byId, copyButton, element, isSendKey, quietButton, setText } from "./dom.js";
+import { byId, copyButton, element, quietButton, setText } from "./dom.js";
+import { beginEdit, makeEditor } from "./editor.js";
+import { canLeaveOut, describeEnding, describeOmissions } from "./endings.js";
 import { MarkdownView } from "./markdown.js";
-import { answer, ask, generate } from "./reply.js";
+import { answer, goOn } from "./reply.js";
 
-const STATE_NOTES = { streaming: "Interrupted", stopped: "Stopped", cut: "Cut off by the length limit" };
+const LEAVE_OUT = "Leave out older turns";
 
 export class MessageView {
   item = byId("message").content.firstElementChild.cloneNode(true);
@@ -14,11 +16,9 @@ export class MessageView {
   #markdown;
   #actionsDrawnFor = "";
   #editor = null;
-  #editedText = null; // kept when a send closes the editor
 
   constructor(conversation, message) {
     this.#conversation = conversation;
-    this.#message = message;
     this.item.className = message.role;
     if (message.role === "user") {
       showAttachments(this.#part(".attachments"), message.attachments);
@@ -33,110 +33,84 @@ export class MessageView {
     return this.item.querySelector(selector);
   }
 
-  draw({ isLast, isLeftOut }) {
-    const isRunning = this.#conversation.running?.message === this.#message;
-    const versions = this.#conversation.versionsOf(this.#message);
+  // `message` is given each time, since another tab's version of it may have taken its place.
+  draw(message, { isLast, isLeftOut }) {
+    this.#message = message;
+    const isGrowing = this.#conversation.isGrowing(message);
+    const versions = this.#conversation.versionsOf(message);
     this.item.classList.toggle("left-out", isLeftOut);
-    if (this.#message.role === "assistant") this.#drawReply(isRunning);
+    if (message.role === "assistant") this.#drawReply(isGrowing, isLast);
+    else this.#drawEditor();
     // Buttons are rebuilt only when they change, or one would vanish between a press and its release.
-    const situation = [isRunning, isLast, this.#message.state, versions.length, this.#conversation.leftOut].join();
+    const wayOn = isLast && !isGrowing ? this.#wayOn() : null;
+    const situation = [isGrowing, wayOn, Boolean(message.content), versions.length].join();
     if (situation === this.#actionsDrawnFor) return;
     this.#actionsDrawnFor = situation;
-    const actions = isRunning ? [] : this.#actions(isLast);
-    this.#part(".actions").replaceChildren(...this.#versionSwitch(versions), ...actions);
+    this.#part(".actions").replaceChildren(...this.#versionSwitch(versions), ...(isGrowing ? [] : this.#actions(wayOn)));
   }
 
-  #drawReply(isRunning) {
-    const { content, reasoning, state, figures, model } = this.#message;
-    this.item.ariaBusy = String(isRunning);
+  #drawReply(isGrowing, isLast) {
+    const { content, reasoning, figures, model = "" } = this.#message;
+    const { error = "", note } = isGrowing ? {} : describeEnding(this.#conversation, this.#message, isLast);
+    this.item.ariaBusy = String(isGrowing);
     this.#part(".reasoning").hidden = !reasoning;
-    setText(this.#part(".reasoning summary"), isRunning && !content ? "Reasoning…" : "Reasoning");
+    setText(this.#part(".reasoning summary"), isGrowing && !content ? "Reasoning…" : "Reasoning");
     setText(this.#part(".reasoning div"), reasoning);
     this.#markdown.show(content);
-    this.#part(".error").hidden = !this.#message.error;
-    setText(this.#part(".error"), this.#explainError());
-    setText(this.#part(".figures"), isRunning ? "" : [STATE_NOTES[state], figures].filter(Boolean).join(" · "));
-    this.#part(".figures").title = model ?? "";
+    this.#part(".error").hidden = !error;
+    setText(this.#part(".error"), error);
+    setText(this.#part(".model"), model);
+    setText(this.#part(".figures"), [note, ...describeOmissions(this.#message), figures].filter(Boolean).join(" · "));
   }
 
-  #explainError() {
-    const { state, error } = this.#message;
-    if (state !== "overflow") return error ?? "";
-    const advice = this.#hasTurnsToLeaveOut() ? "Leave out its older turns, or start a new chat." : "Shorten the message.";
-    return `The conversation does not fit the model's context (${error}). ${advice}`;
-  }
-
-  #hasTurnsToLeaveOut() {
-    return this.#conversation.pathTo(this.#message).length - this.#conversation.leftOut > 2;
-  }
-
-  #actions(isLast) {
-    const message = this.#message;
-    const copy = message.content ? [copyButton(() => message.content, this.#part(".text"))] : [];
-    if (message.role === "user") return [...copy, quietButton("Edit", () => this.#openEditor())];
-    const regenerate = quietButton("Regenerate", () => answer(this.#conversation, message.parent));
-    return [...(isLast ? this.#waysOn() : []), ...copy, regenerate];
-  }
-
-  // The buttons that finish a reply which did not end by itself.
-  #waysOn() {
-    const { state, content } = this.#message;
-    const goOn = () => generate(this.#conversation, this.#message);
-    const leaveOutAndGoOn = () => {
-      this.#conversation.leaveOutOlderHalf();
-      goOn();
+  #drawEditor() {
+    const isOpen = Boolean(this.#conversation.draft.edits[this.#message.id]?.isOpen);
+    if (isOpen === Boolean(this.#editor)) return;
+    const onClose = () => {
+      this.#drawEditor();
+      this.#part(".actions").lastChild.focus();
     };
-    const prominent = { className: "quiet way-on" };
-    if (state === "done") return [];
-    if (state === "overflow" && this.#hasTurnsToLeaveOut()) {
-      return [quietButton("Leave out older turns", leaveOutAndGoOn, prominent)];
-    }
-    return [quietButton(content ? "Continue" : "Try again", goOn, prominent)];
+    this.#editor?.remove();
+    this.#editor = isOpen ? this.item.appendChild(makeEditor(this.#conversation, this.#message, onClose)) : null;
+  }
+
+  #edit() {
+    beginEdit(this.#conversation, this.#message);
+    this.#drawEditor();
+    this.#part("textarea").focus();
+  }
+
+  // Gives the label of the button that finishes a reply which did not end by itself, if any can.
+  #wayOn() {
+    const { role, state, content } = this.#message;
+    if (role === "user" || ["done", "full", "refused"].includes(state)) return null;
+    if (state === "overflow" && canLeaveOut(this.#conversation, this.#message)) return LEAVE_OUT;
+    return content ? "Continue" : "Try again";
+  }
+
+  #actions(wayOn) {
+    const { role, content, parent } = this.#message;
+    const buttons = content ? [copyButton(() => this.#message.content, this.#part(".text"))] : [];
+    if (role === "user") return [...buttons, quietButton("Edit", () => this.#edit())];
+    const finish = () => goOn(this.#conversation, this.#message, { makesRoom: wayOn === LEAVE_OUT });
+    if (wayOn) buttons.unshift(quietButton(wayOn, finish, { className: "quiet way-on" }));
+    return [...buttons, quietButton("Regenerate", () => answer(this.#conversation, parent))];
   }
 
   #versionSwitch(versions) {
     if (versions.length < 2) return [];
     const index = versions.indexOf(this.#message);
-    const arrow = (label, ariaLabel, target) =>
-      quietButton(label, () => this.#conversation.show(target), { ariaLabel, disabled: !target });
+    const arrow = (label, name, target) =>
+      quietButton(label, () => this.#conversation.show(target), { name, ariaLabel: `${name} version`, disabled: !target });
     return [
-      arrow("‹", "Previous version", versions[index - 1]),
+      arrow("‹", "Previous", versions[index - 1]),
       element("span", { className: "version" }, `${index + 1} / ${versions.length}`),
-      arrow("›", "Next version", versions[index + 1]),
+      arrow("›", "Next", versions[index + 1]),
     ];
   }
 
-  #openEditor() {
-    const { parent, content, attachments } = this.#message;
-    const field = element("textarea", { value: this.#editedText ?? content, ariaLabel: "Edit the message" });
-    const cancel = () => {
-      this.closeEditor();
-      this.#editedText = null;
-      this.#part(".actions").lastChild.focus();
-    };
-    const confirm = () => {
-      if (!field.value.trim() && !attachments.length) return;
-      cancel();
-      ask(this.#conversation, parent, field.value, attachments);
-      byId("input").focus();
-    };
-    field.onkeydown = (event) => {
-      const action = event.key === "Escape" ? cancel : isSendKey(event) && confirm;
-      if (!action) return;
-      event.preventDefault();
-      action();
-    };
-    const buttons = element("div", { className: "buttons" }, quietButton("Cancel", cancel), quietButton("Save and send", confirm));
-    this.#editor = element("div", { className: "editor" }, field, buttons);
-    this.item.append(this.#editor);
-    field.focus();
-  }
-
-  // Shows the message as it is sent again. What was typed comes back when the editor is next opened.
-  closeEditor() {
-    if (!this.#editor) return;
-    this.#editedText = this.#editor.firstChild.value;
-    this.#editor.remove();
-    this.#editor = null;
+  // Focuses the arrow of this name, or at the end of the versions the other arrow.
+  focusArrow(name) {
+    (this.#part(`[name=${name}]:enabled`) ?? this.#part("[name]:enabled"))?.focus();
   }
 }

@@ -1,6 +1,6 @@
 // Shows notices above the composer, each with buttons that lead on from it.
 
-import { byId, element, quietButton } from "./dom.js";
+import { byId, element, focusComposer, quietButton } from "./dom.js";
 
 const shown = new Map();
 
@@ -14,6 +14,7 @@ export function showNotice(topic, text, actions = {}) {
 }
 
 export function clearNotice(topic) {
+  if (shown.get(topic)?.contains(document.activeElement)) focusComposer();
   shown.get(topic)?.remove();
   shown.delete(topic);
 }

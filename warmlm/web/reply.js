@@ -1,51 +1,72 @@
 // Asks the server for replies, and streams them into a conversation.
+//
+// A reply has `reasoning`, its `model`, the `tab` that received it, `figures`, and a `state` and an `error` that
+// endings.js describes. What its model did not get is in `notSent`, a count of the branch's first messages, with
+// `cutByServer` if the server dropped them, and in `unseenImages`.
 
-import { contentWithAttachments } from "./attachments.js";
 import { byId, pause } from "./dom.js";
-import { selectedModel } from "./models.js";
+import { explainFailure, explainLength } from "./endings.js";
+import { mayReadImages, modelOf, whyModelRefuses } from "./models.js";
+import { findCut, messagesToSend, requestFor } from "./prompt.js";
 import { ServerError, streamChat } from "./server.js";
+import { held, tabId } from "./tabs.js";
 
 const SAVE_INTERVAL = 250; // milliseconds between writes of a growing reply
 
 // Adds the user's message after `parent`, which is an id or null, and a reply to it.
 export function ask(conversation, parent, content, attachments) {
+  conversation.update({ model: modelOf(conversation) }); // from now on, the chat keeps it
   const question = conversation.add(parent, { role: "user", content, attachments });
   answer(conversation, question.id);
 }
 
 // Adds a reply to a question. If the question has one already, this starts a branch.
 export function answer(conversation, questionId) {
-  generate(conversation, conversation.add(questionId, { role: "assistant", content: "", reasoning: "" }));
+  conversation.draft.closeEdits(); // what is shown must be what was sent
+  generate(conversation, addReply(conversation, questionId));
+}
+
+function addReply(conversation, questionId) {
+  return conversation.add(questionId, { role: "assistant", content: "", reasoning: "", state: "streaming", tab: tabId });
+}
+
+// Finishes a reply that did not end by itself. With the option `makesRoom`, older turns are left out first.
+export function goOn(conversation, reply, options) {
+  if (reply.content || !reply.reasoning) return generate(conversation, reply, options);
+  // The API can't continue unfinished reasoning, so that is kept as one version, and another begins.
+  if (reply.state === "streaming") conversation.saveMessage(Object.assign(reply, { state: "stopped" }));
+  return generate(conversation, addReply(conversation, reply.parent), options);
 }
 
 // Goes on with the reply that this tab was receiving when it was reloaded.
 export function resumeAfterReload(conversation) {
   const last = conversation.branch.at(-1);
-  const wasOurs = last?.state === "streaming" && sessionStorage.getItem(`receiving ${last.id}`);
-  if (wasOurs && !conversation.running) generate(conversation, last);
+  if (last?.state === "streaming" && last.tab === tabId && !conversation.running) goOn(conversation, last);
 }
 
-// Streams into `message`, continuing the text that it has.
-export async function generate(conversation, message) {
-  conversation.running?.controller.abort();
-  const running = { message, controller: new AbortController() };
+// Streams into `reply`. A reply that has begun is continued by the model that began it.
+async function generate(conversation, reply, { makesRoom = false } = {}) {
+  conversation.stop();
+  const running = { message: reply, controller: new AbortController() };
+  const { signal } = running.controller;
+  const model = (reply.content && reply.model) || modelOf(conversation);
   conversation.running = running;
-  if (!message.content) message.reasoning = ""; // the API can't continue unfinished reasoning
-  Object.assign(message, { state: "streaming", error: "", figures: "", model: selectedModel() });
-  sessionStorage.setItem(`receiving ${message.id}`, "yes");
-  conversation.saveMessage(message);
+  held.add(reply.id);
+  Object.assign(reply, { state: "streaming", error: "", figures: "", model, tab: tabId });
   conversation.changed();
   try {
-    message.state = await receive(conversation, message, running.controller.signal);
+    if (!(await conversation.saveMessage(reply))) running.controller.abort();
+    if (makesRoom) await leaveOutOlderTurns(conversation, reply);
+    Object.assign(reply, await receive(conversation, reply, signal));
   } catch (error) {
     if (error instanceof TypeError) await outlastReload();
-    Object.assign(message, running.controller.signal.aborted ? { state: "stopped" } : describeFailure(error));
+    Object.assign(reply, signal.aborted ? { state: "stopped" } : await explainFailure(conversation, reply, error));
   }
-  sessionStorage.removeItem(`receiving ${message.id}`);
   if (conversation.running === running) conversation.running = null;
-  conversation.saveMessage(message);
   conversation.changed();
-  byId("announcer").textContent = message.content;
+  byId("announcer").textContent = reply.content;
+  await conversation.saveMessage(reply);
+  if (conversation.running?.message !== reply) held.delete(reply.id);
 }
 
 // A browser may fail a page's requests as a reload begins. The page is gone before that is saved as a failure.
@@ -53,45 +74,52 @@ function outlastReload() {
   return pause(500);
 }
 
-// Returns the reply's final state.
-async function receive(conversation, message, signal) {
-  let state = "done";
-  let savedAt = 0;
-  for await (const chunk of streamChat(await requestFor(conversation, message), signal)) {
+async function leaveOutOlderTurns(conversation, reply) {
+  const path = conversation.pathTo(reply);
+  const cut = await findCut(reply.model, conversation.record.settings, path, conversation.leftOutOf(path));
+  conversation.setLeftOut(path, cut);
+}
+
+// Returns the reply's final `state`, with any `error`.
+async function receive(conversation, reply, signal) {
+  const path = conversation.pathTo(reply);
+  const leftOut = conversation.leftOutOf(path);
+  const sent = messagesToSend(path, leftOut);
+  const refusal = whyModelRefuses(reply.model, path.at(-2).attachments);
+  if (refusal) throw new ServerError({ message: refusal });
+  const images = sent.flatMap(({ attachments = [] }) => attachments).filter(({ image }) => image);
+  const unseenImages = mayReadImages(reply.model) ? 0 : images.length;
+  let usage = null;
+  let reachedLimit = false;
+  const saveSoon = throttled(() => conversation.saveMessage(reply));
+  for await (const chunk of streamChat(await requestFor(reply.model, conversation.record.settings, sent), signal)) {
     const [choice] = chunk.choices;
-    message.content += choice?.delta.content ?? "";
-    message.reasoning += choice?.delta.reasoning_content ?? "";
-    if (choice?.finish_reason === "length") state = "cut";
-    if (chunk.usage) message.figures = describeFigures(chunk);
+    if (choice?.delta.role) Object.assign(reply, { model: chunk.model, notSent: leftOut, cutByServer: false, unseenImages });
+    if (chunk.truncated) Object.assign(reply, { notSent: path.indexOf(sent[chunk.truncated.messages]), cutByServer: true });
+    if (chunk.usage) reply.figures = describeFigures(chunk);
+    reply.content += choice?.delta.content ?? "";
+    reply.reasoning += choice?.delta.reasoning_content ?? "";
+    reachedLimit ||= choice?.finish_reason === "length";
+    usage = chunk.usage ?? usage;
     conversation.changed();
-    if (performance.now() - savedAt > SAVE_INTERVAL) {
-      savedAt = performance.now();
-      conversation.saveMessage(message);
-    }
+    saveSoon();
   }
-  return state;
+  return reachedLimit ? explainLength(conversation, reply, usage) : { state: "done" };
 }
 
-async function requestFor(conversation, reply) {
-  const { system, ...sampling } = conversation.record.settings;
-  const path = conversation.pathTo(reply).slice(conversation.leftOut);
-  const said = path.filter((message) => message.role === "user" || message.content || message.reasoning);
-  const messages = await Promise.all(said.map(toApiMessage));
-  if (system) messages.unshift({ role: "system", content: system });
-  const request = { model: reply.model, messages, ...sampling };
-  if (reply.content) request.continue_final_message = true;
-  return request;
-}
-
-async function toApiMessage({ role, content, reasoning, attachments }) {
-  if (role === "user") return { role, content: await contentWithAttachments(content, attachments) };
-  return { role, content, reasoning_content: reasoning || undefined };
-}
-
-function describeFailure(error) {
-  if (error.code === "context_length_exceeded") return { state: "overflow", error: error.message };
-  if (error instanceof ServerError) return { state: "failed", error: error.message };
-  return { state: "failed", error: error instanceof TypeError ? "The server can't be reached." : String(error) };
+// Gives a function that calls `act` now or within SAVE_INTERVAL. A hidden tab's timers are too slow to do it alone.
+function throttled(act) {
+  let actedAt = 0;
+  let timer = 0;
+  return () => {
+    clearTimeout(timer);
+    if (Date.now() - actedAt < SAVE_INTERVAL) {
+      timer = setTimeout(act, SAVE_INTERVAL);
+    } else {
+      actedAt = Date.now();
+      act();
+    }
+  };
 }
 
 function describeFigures({ usage, timings }) {

@@ -5,9 +5,10 @@ import { byId } from "./dom.js";
 let openQuestion = null;
 
 export class ServerError extends Error {
-  constructor({ message, code }) {
+  constructor({ message, code }, status) {
     super(message);
     this.code = code;
+    this.status = status;
   }
 }
 
@@ -42,21 +43,25 @@ export async function request(path, { mayAsk = false, timeout, ...options } = {}
   }
 }
 
-// Yields each chunk of a streamed chat completion. Throws a ServerError with the server's own words.
+// Posts JSON, and gives the response. Throws a ServerError with the server's own words.
+export async function post(path, fields, signal) {
+  const response = await request(path, { method: "POST", body: JSON.stringify(fields), signal, mayAsk: true });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => ({}));
+  throw new ServerError(reply.error ?? { message: `The server answered ${response.status}.` }, response.status);
+}
+
+// Yields each chunk of a streamed chat completion. Like fetch, it throws a TypeError if the connection is lost.
 export async function* streamChat(fields, signal) {
-  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
-  const response = await request("v1/chat/completions", { method: "POST", body, signal, mayAsk: true });
-  if (!response.ok) {
-    const reply = await response.json().catch(() => ({}));
-    throw new ServerError(reply.error ?? { message: `The server answered ${response.status}.` });
-  }
+  const streamed = { ...fields, stream: true, stream_options: { include_usage: true } };
+  const response = await post("v1/chat/completions", streamed, signal);
   for await (const data of readEvents(response)) {
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
     if (chunk.error) throw new ServerError(chunk.error);
     yield chunk;
   }
-  throw new ServerError({ message: "The connection closed before the reply ended." });
+  throw new TypeError("The connection closed before the reply ended.");
 }
 
 // Yields the data of each server-sent event. Ours are one line each, and a heartbeat may be a comment.

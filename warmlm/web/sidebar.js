@@ -5,23 +5,37 @@ import { byId, element, quietButton } from "./dom.js";
 import { exportAll } from "./export.js";
 
 const search = byId("search");
+const narrowScreen = matchMedia("(max-width: 48rem)"); // as in style.css
 let latestDrawing = 0;
 let currentId = null;
 let actions = null;
 
-// `handlers` has `export` and `delete`, which act on the open conversation.
+// `handlers` has `open`, for when a conversation is chosen, and `export` and `delete`, which act on the open one.
 export function startSidebar(handlers) {
   actions = handlers;
   search.oninput = () => drawSidebar();
-  addEventListener("focus", () => drawSidebar()); // another tab may have changed the list
+  narrowScreen.onchange = () => setDrawerOpen(false);
   byId("export-all").onclick = exportAll;
   byId("menu").onclick = () => setDrawerOpen(true);
   byId("shade").onclick = () => setDrawerOpen(false);
 }
 
+export function isDrawerOpen() {
+  return document.body.classList.contains("drawer-open");
+}
+
+// While the drawer is open, what lies behind it can't be reached.
 export function setDrawerOpen(open) {
+  if (open === isDrawerOpen()) return;
   document.body.classList.toggle("drawer-open", open);
+  for (const part of document.querySelectorAll("header, aside, main")) part.inert = open;
   byId("menu").ariaExpanded = String(open);
+  byId(open ? "new" : "menu").focus();
+}
+
+export function clearSearch() {
+  search.value = "";
+  drawSidebar();
 }
 
 export async function drawSidebar(shownId = currentId) {
@@ -38,7 +52,9 @@ export async function drawSidebar(shownId = currentId) {
   const contents = JSON.stringify([currentId, records.map(({ id, title }) => [id, title])]);
   if (list.dataset.contents === contents) return;
   list.dataset.contents = contents;
+  const focused = list.contains(document.activeElement) && document.activeElement.closest("li").firstChild.hash;
   list.replaceChildren(...records.map(listItem));
+  if (focused) ([...list.querySelectorAll("a")].find(({ hash }) => hash === focused) ?? search).focus();
 }
 
 // Looks in every branch, and in attached text files.
@@ -52,7 +68,11 @@ async function conversationsWith(query) {
 }
 
 function listItem({ id, title }) {
-  const link = element("a", { href: `#${id}`, title, onclick: () => setDrawerOpen(false) }, title);
+  const onclick = () => {
+    setDrawerOpen(false);
+    actions.open();
+  };
+  const link = element("a", { href: `#${id}`, title, dir: "auto", onclick }, title);
   if (id !== currentId) return element("li", {}, link);
   link.ariaCurrent = "page";
   const buttons = [

@@ -1,7 +1,8 @@
 // Draws the shown branch of a conversation, and follows a growing reply unless the reader has moved away from it.
 
-import { byId, element, quietButton, setText } from "./dom.js";
+import { byId, element, focusComposer, quietButton, setText } from "./dom.js";
 import { MessageView } from "./message.js";
+import { isRefused } from "./prompt.js";
 
 const list = byId("messages");
 const scroller = byId("scroller");
@@ -11,12 +12,9 @@ let lastRunning = null;
 let following = true;
 let lastScrollTop = 0;
 
-const divider = element(
-  "li",
-  { className: "divider" },
-  "The model is not sent the messages above. ",
-  quietButton("Send them again", () => conversation.update({ leftOut: 0 })),
-);
+const sendAgain = quietButton("Send them again", () => conversation.setLeftOut(conversation.branch, 0));
+const ownCut = element("li", { className: "divider" }, "The model is not sent the messages above. ", sendAgain);
+const serverCut = element("li", { className: "divider" }, "The server cut the messages above, to fit the context.");
 
 export function openTranscript(next) {
   conversation = next;
@@ -27,25 +25,32 @@ export function openTranscript(next) {
 }
 
 export function drawTranscript() {
-  const { branch, leftOut, running } = conversation;
-  if (running && running !== lastRunning) onReplyStarted();
+  const { branch, running } = conversation;
+  if (running && running !== lastRunning) following = true;
   lastRunning = running;
+  const focused = list.contains(document.activeElement) ? document.activeElement : null;
+  const focusedPlace = [...list.querySelectorAll(".user, .assistant")].findIndex((item) => item.contains(focused));
+  const leftOut = conversation.leftOutOf(branch);
+  const lastAnswered = branch.findLast((message) => "notSent" in message);
+  const cut = Math.max(leftOut, lastAnswered?.cutByServer ? lastAnswered.notSent : 0);
   const items = branch.map((message, index) => {
     if (!views.has(message.id)) views.set(message.id, new MessageView(conversation, message));
     const view = views.get(message.id);
-    view.draw({ isLast: index === branch.length - 1, isLeftOut: index < leftOut });
+    view.draw(message, { isLast: index === branch.length - 1, isLeftOut: index < cut || isRefused(branch, index) });
     return view.item;
   });
-  if (leftOut) items.splice(leftOut, 0, divider);
+  if (cut) items.splice(cut, 0, cut === leftOut ? ownCut : serverCut);
   placeItems(items);
+  if (focused && focused !== document.activeElement) passFocusOn(focused, views.get(branch[focusedPlace]?.id));
   const { system } = conversation.record.settings;
   byId("system-shown").hidden = !system;
-  setText(byId("system-shown"), system ? `System prompt: ${system}` : "");
+  setText(byId("system-shown").lastChild, system ?? "");
 }
 
-function onReplyStarted() {
-  for (const view of views.values()) view.closeEditor(); // what is shown must be what was sent
-  following = true;
+// The control that had the focus has gone. `view` is the message that is now in its place.
+function passFocusOn(control, view) {
+  if (control.name && view) view.focusArrow(control.name);
+  if (!list.contains(document.activeElement)) focusComposer();
 }
 
 // An item that is already in place is not touched, since moving it would drop a selection in it.

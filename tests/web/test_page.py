@@ -1,84 +1,31 @@
 """The web page, in a real Chromium, against a real server with a scripted model."""
 
 import json
-import os
 import re
-import shutil
 import socket
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support.pictures import saved, sign
+from playwright.sync_api import expect
+from support.page import (
+    PICTURE,
+    button,
+    chat_requests,
+    composer,
+    converse,
+    expect_shown,
+    last_sent,
+    save_settings,
+    say,
+    visit,
+)
 from support.servers import in_process, wait_until
 from support.tiny import THINKING
-
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not installed")
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
 
 @pytest.fixture(scope="module")
 def client(tiny):
     with in_process(tiny(template=THINKING), temperature=0, draft="none") as client:
         yield client
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.requests = []
-        faults = []
-        page.on("request", lambda request: page.requests.append(request))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: faults.append(line.text) if "Policy" in line.text else None)
-        yield page
-        assert not faults
-
-
-def visit(page, client):
-    response = page.goto(client.url)
-    expect(page.locator("#model option")).not_to_have_count(0)
-    return response
-
-
-def composer(page):
-    return page.get_by_label("Message", exact=True)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def say(page, text):
-    composer(page).fill(text)
-    composer(page).press("Enter")
-
-
-def converse(page, *questions):
-    for question in questions:
-        before = page.locator(".assistant").count()
-        say(page, question)
-        expect(page.locator(".assistant[aria-busy=false]")).to_have_count(before + 1)
-
-
-def chat_requests(page):
-    return [request.post_data_json for request in page.requests if request.url.endswith("/chat/completions")]
-
-
-def last_sent(page):
-    return [message["content"] for message in chat_requests(page)[-1]["messages"]]
-
-
-def expect_shown(page, *texts):
-    expect(page.locator("#messages .text")).to_have_text(list(texts))
 
 
 def test_a_reply_is_rendered_as_markdown_and_its_markup_stays_text(page, client, script):
@@ -175,7 +122,8 @@ def test_conversations_are_listed_searched_exported_and_deleted(page, client, sc
     expect_shown(page, "Apples", "Noted", "With a Quince", "Noted")
     with page.expect_download() as download:
         button(page, "Export Apples").click()
-    assert download.value.path().read_text().startswith("# Apples\n\n## User\n\nApples\n\n## Assistant\n\nNoted\n")
+    opening = f"# Apples\n\n## User\n\nApples\n\n## Assistant ({client.served.name})\n\nNoted\n"
+    assert download.value.path().read_text().startswith(opening)
     page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Delete Apples").click()
     expect_shown(page)
@@ -198,18 +146,16 @@ def test_the_picked_model_the_settings_and_the_attachments_are_sent(page, client
     visit(page, client)
     expect(page.locator("#model option")).to_have_text(["reads", "sees"])
     expect(page.locator("optgroup[label=Loaded] option")).to_have_text(["reads"])
-    button(page, "Settings").click()
-    for label, value in (("System prompt", "Be brief"), ("Temperature", "0"), ("Top-k", "7")):
-        page.get_by_label(label).fill(value)
-    button(page, "Save").click()
+    save_settings(page, {"System prompt": "Be brief", "Temperature": "0", "Top-k": "7"})
 
-    picture = {"name": "red.png", "mimeType": "image/png", "buffer": saved(sign("red", "A", (32, 32)))}
     notes = {"name": "notes.txt", "mimeType": "text/plain", "buffer": "Zoë\r\n```\r\n".encode("utf-16")}
     binary = {"name": "a.zip", "mimeType": "application/zip", "buffer": b"PK\0\0"}
-    page.locator("#files").set_input_files([picture, notes, binary])
-    expect(page.locator("#notices")).to_contain_text("red.png is an image, and this model reads only text. a.zip is")
+    page.locator("#files").set_input_files([PICTURE, notes, binary])
+    expect(page.locator("#notices")).to_contain_text(
+        re.compile("red.png is an image, and this model reads only text.* a.zip is")
+    )
     page.get_by_label("Model").select_option("org/sees")
-    page.locator("#files").set_input_files(picture)
+    page.locator("#files").set_input_files(PICTURE)
     expect(page.locator("#attached li")).to_have_count(2)
     for event, kind, field in (("drop", "DragEvent", "dataTransfer"), ("paste", "ClipboardEvent", "clipboardData")):
         composer(page).evaluate(f"""input => {{
