@@ -12,7 +12,7 @@ from warmlm.api.monitor.markdown.tree import is_too_large, render
 
 TAGS = {"p", "br", "hr", "a", "em", "strong", "s", "code", "pre", "span", "blockquote", "ul", "ol", "li"}
 TAGS |= {"table", "thead", "tbody", "tr", "th", "td", *(f"h{level}" for level in range(1, 7))}
-ATTRIBUTES = {"href", "title", "target", "rel", "class", "start", "style", "data-language"}
+ATTRIBUTES = {"href", "title", "target", "rel", "class", "start", "value", "style", "data-language"}
 
 
 def outline(nodes):
@@ -99,7 +99,8 @@ def test_a_row_keeps_each_of_its_cells(row, cells):
 
 def test_an_item_keeps_its_number_and_a_fence_its_first_line():
     [numbered, code] = render("1990. a\n007. b\n```c title=x\n```")
-    assert [item["attributes"]["style"].split('"')[1] for item in numbered["children"]] == ["1990. ", "007. "]
+    first, second = (item["attributes"] for item in numbered["children"])
+    assert first["value"] == "1990" and second["style"].endswith('list-style-type: "007. "')
     assert code["attributes"]["data-language"] == "c title=x"
 
 
@@ -194,7 +195,5 @@ def test_no_text_gives_an_element_that_runs_or_fetches_anything(pieces):
     for element in elements(render("".join(pieces))):
         assert element["tag"] in TAGS
         assert element["attributes"].keys() <= ATTRIBUTES
-        assert re.fullmatch(
-            r'|list-style-type: "1. "; margin-inline-start: 3ch', element["attributes"].get("style", "")
-        )
+        assert re.fullmatch(r"|margin-inline-start: 3ch", element["attributes"].get("style", ""))
         assert element["attributes"].get("href", "https://").startswith("https://")

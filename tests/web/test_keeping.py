@@ -137,7 +137,7 @@ def test_no_stray_click_key_or_reload_loses_what_is_being_typed(page, several, s
     page.mouse.up(click_count=2)
     composer(page).dispatch_event("keydown", {"key": "Enter", "keyCode": 229})  # as Safari ends a composition
     composer(page).dispatch_event("keydown", {"key": "Enter", "repeat": True})
-    button(page, "Edit").click()
+    button(page, "Edit").dblclick()
     expect(editor).to_have_value("Go\non")
     expect(composer(page)).to_have_value("Half")
     expect(page.locator(".user")).to_have_count(1)

@@ -15,7 +15,7 @@ TEXT_START = """(each) => {
 
 def test_all_that_the_model_wrote_shows_with_its_formulas_and_in_its_own_direction(page, several, script):
     lines = ["1048576.", "[1]: https://a.b/c", r"C:\Users\me\.ssh costs $5 and $10", "Python هي لغة برمجة"]
-    blocks = ["|a|b|\n|-|-|\n|`x|y`|z|", "123456789. far", r"\( \frac{1}{x^2} \)", "- مرحبا"]
+    blocks = ["|a|b|\n|-|-|\n|`x|y`|z|", "123456789. far", r"\( \frac{1}{x^2} \)", "- مرحبا", "$" + "a+" * 60 + "b$"]
     script.say(several.served, "\n\n".join(lines + blocks))
     visit(page, several)
     converse(page, "مرحبا")
@@ -26,6 +26,7 @@ def test_all_that_the_model_wrote_shows_with_its_formulas_and_in_its_own_directi
     assert above["y"] + above["height"] <= below["y"]
     assert text.locator("ol li").evaluate(TEXT_START) > 0.1  # its number has room
     assert text.locator("> p").nth(3).evaluate(TEXT_START) > 0.5 and text.locator("ul li").evaluate(TEXT_START) > 0.5
+    assert page.locator("#scroller").evaluate("each => each.scrollWidth <= each.clientWidth")
     expect(page.locator("#conversations a")).to_have_css("direction", "rtl")
     composer(page).fill("مرحبا\n\n\n.")
     expect(composer(page)).to_have_css("direction", "rtl")

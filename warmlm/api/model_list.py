@@ -42,11 +42,13 @@ class ModelList:
     async def cards(self) -> list[ModelCard]:
         if not self._catalog.ready.done():
             return [ModelCard(name, self._created) for name in self._names_at_start]
-        return await asyncio.to_thread(self._read_cards) if self._catalog.several else self._read_cards()
+        return await asyncio.to_thread(self._rescanned_cards) if self._catalog.several else self._cards()
 
-    def _read_cards(self) -> list[ModelCard]:
-        if self._catalog.several:
-            self._catalog.rescan()
+    def _rescanned_cards(self) -> list[ModelCard]:
+        self._catalog.rescan()
+        return self._cards()
+
+    def _cards(self) -> list[ModelCard]:
         cards: dict[str, ModelCard] = {}
         for entry in self._catalog.entries:  # One model may be served in two roles, and is then listed in its first.
             cards.setdefault(entry.name, self._card(entry))

@@ -1,7 +1,4 @@
-// A conversation is a tree of messages. An edit or a regenerated reply starts a branch, and one branch is shown.
-//
-// A message has an id, its `conversation` and `parent`, a `created` time, a `role` and `content`. A user's also has
-// `attachments`. reply.js lists what a reply has.
+// A conversation: its messages, the branch of them that is shown, and its settings, as this tab has them.
 //
 // Several tabs may have one conversation open. A tab stores only the fields of the record that it changed, and can't
 // store a message whose stored `revision` is later than its own.
@@ -9,13 +6,14 @@
 import * as database from "./database.js";
 import { Draft } from "./drafts.js";
 import { isHeldElsewhere, newId, tellOthers } from "./tabs.js";
+import { MessageTree } from "./tree.js";
 
 const TITLE_LENGTH = 80;
 
 // It fires "change" for every change, "added" for a new message, and "deleted" if another tab deleted it.
 export class Conversation extends EventTarget {
   running = null; // the reply that this tab is receiving, as { message, controller }
-  #messages = new Map(); // by id, oldest first
+  tree = new MessageTree();
   #changes = {}; // the record's fields that are not stored yet
   #abandoned = new WeakSet(); // unfinished replies that no tab is receiving
   #deleted = false;
@@ -57,10 +55,9 @@ export class Conversation extends EventTarget {
   }
 
   #adopt(stored) {
-    const newer = stored.filter((each) => !this.#messages.has(each.id) || isNewer(each, this.#messages.get(each.id)));
+    const newer = stored.filter((each) => !this.tree.get(each.id) || isNewer(each, this.tree.get(each.id)));
     if (newer.some(({ id }) => id === this.running?.message.id)) this.running.controller.abort();
-    const all = [...this.messages, ...newer].sort((a, b) => a.created - b.created);
-    this.#messages = new Map(all.map((message) => [message.id, message]));
+    this.tree.put(newer);
     // Version 0.2 stored one count, which was made for the shown branch.
     const question = this.record.leftOut && !this.record.cuts && this.branch.at(-2);
     if (question) this.record.cuts = this.#changes.cuts = { [question.id]: this.record.leftOut };
@@ -70,24 +67,10 @@ export class Conversation extends EventTarget {
     return this.record.id;
   }
 
-  get messages() {
-    return [...this.#messages.values()];
-  }
-
   // The shown branch, from its first message on. Its last messages may have been stored before the record was.
   get branch() {
-    return this.pathTo(this.#lastReadUnder(this.#messages.get(this.record.leaf) ?? this.messages.at(-1)));
-  }
-
-  pathTo(last) {
-    const path = [];
-    for (let message = last; message; message = this.#messages.get(message.parent)) path.push(message);
-    return path.reverse();
-  }
-
-  // The message and its alternatives, oldest first.
-  versionsOf(message) {
-    return this.messages.filter((other) => other.parent === message.parent);
+    const leaf = this.tree.get(this.record.leaf) ?? this.tree.all.at(-1);
+    return leaf ? this.tree.pathTo(this.tree.lastReadUnder(leaf, this.record.leftAt)) : [];
   }
 
   // How many of a path's first messages the model is not sent. The last question is always sent.
@@ -108,7 +91,7 @@ export class Conversation extends EventTarget {
     const created = Math.max(Date.now(), updated + 1);
     const message = { id: newId(), conversation: this.id, parent, created, ...fields };
     const title = this.record.title || (message.content.trim() || message.attachments[0].name).slice(0, TITLE_LENGTH);
-    this.#messages.set(message.id, message);
+    this.tree.put([message]);
     database.save("messages", message);
     if (leaf) {
       this.update({ ...(parent === leaf ? {} : this.#leaving()), leaf: message.id, updated: created });
@@ -123,23 +106,11 @@ export class Conversation extends EventTarget {
 
   // Shows the branch through `message` that was read last.
   show(message) {
-    this.update({ ...this.#leaving(), leaf: this.#lastReadUnder(message).id });
+    this.update({ ...this.#leaving(), leaf: this.tree.lastReadUnder(message, this.record.leftAt).id });
   }
 
   #leaving() {
     return { leftAt: { ...this.record.leftAt, [this.record.leaf]: Date.now() } };
-  }
-
-  #lastReadUnder(top) {
-    const family = new Set([top?.id]);
-    const leaves = new Map([[top?.id, top]]);
-    for (const message of this.#messages.values()) {
-      if (!family.has(message.parent)) continue;
-      family.add(message.id);
-      leaves.set(message.id, message).delete(message.parent);
-    }
-    const readAt = ({ id, created }) => this.record.leftAt?.[id] ?? created;
-    return [...leaves.values()].sort((a, b) => readAt(a) - readAt(b)).at(-1);
   }
 
   async update(fields) {
@@ -158,7 +129,11 @@ export class Conversation extends EventTarget {
   // Resolves to false if another tab has changed or deleted the message. That tab's version then takes its place.
   async saveMessage(message) {
     if (this.#deleted) return false;
-    const merge = (stored) => (isNewer(stored, message) ? null : Object.assign(message, { revision: revisionOf(stored) + 1 }));
+    const merge = (stored) => {
+      if (isNewer(stored, message)) return null;
+      message.revision = revisionOf(stored) + 1;
+      return message;
+    };
     if ((await database.update("messages", message, merge)) !== "refused") return true;
     await this.refresh();
     return false;
@@ -170,12 +145,12 @@ export class Conversation extends EventTarget {
   }
 
   get isBusy() {
-    return this.messages.some((message) => this.isGrowing(message));
+    return this.tree.all.some((message) => this.isGrowing(message));
   }
 
   // Finds out which unfinished replies were left by a tab that has closed.
   async checkOtherTabs() {
-    for (const message of this.messages) {
+    for (const message of this.tree.all) {
       if (message.state !== "streaming" || message === this.running?.message) continue;
       if (await isHeldElsewhere(message.id)) this.#abandoned.delete(message);
       else this.#abandoned.add(message);

@@ -27,7 +27,8 @@ async function transact(names, mode, act) {
   const transaction = (await opened).transaction(names, mode);
   const request = act(...names.map((name) => transaction.objectStore(name)));
   return new Promise((resolve, reject) => {
-    transaction.oncomplete = () => resolve(request?.result);
+    // After commit(), WebKit completes a transaction whose request failed, as an image's does in a private window.
+    transaction.oncomplete = () => (request?.error ? reject(request.error) : resolve(request?.result));
     transaction.onabort = () => reject(transaction.error);
   });
 }
@@ -95,8 +96,9 @@ async function write(name, record, act) {
 export function save(name, record) {
   neverStored.add(`${name} ${record.id}`);
   return write(name, record, (store) => {
-    store.put(record);
+    const request = store.put(record);
     store.transaction.commit(); // at once, in case the page is about to close
+    return request;
   });
 }
 

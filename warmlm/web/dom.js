@@ -44,7 +44,7 @@ export function setText(parent, text) {
 // Sets a text area's text, and that of the unseen copy which gives it its height. Safari got field-sizing only in 26.2.
 export function setFieldText(field, text) {
   if (field.value !== text) field.value = text;
-  field.parentElement.dataset.text = text;
+  field.nextElementSibling.textContent = `${text} `; // the space keeps an empty last line
 }
 
 function hasTouchScreen() {

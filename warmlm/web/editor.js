@@ -52,7 +52,7 @@ export function makeEditor(conversation, message, onClose) {
       if (!event.repeat) send();
     }
   };
-  editor.querySelector(".send").onclick = send;
+  editor.querySelector(".send").onclick = (event) => event.detail < 2 && send(); // it lies where Edit was clicked
   editor.querySelector(".cancel").onclick = () => {
     draft.dropEdit(message.id);
     onClose();

@@ -28,7 +28,7 @@ const NOTES = {
 // Gives the `state` and the `error` of a reply whose request failed.
 export async function explainFailure(conversation, reply, error) {
   if (prompt.isOverflow(error)) return explainOverflow(conversation, reply, error).catch(plainFailure);
-  const path = conversation.pathTo(reply);
+  const path = conversation.tree.pathTo(reply);
   const sent = prompt.messagesToSend(path, conversation.leftOutOf(path));
   const bad = prompt.findBadImage(error, conversation.record.settings, sent);
   if (!bad) return plainFailure(error);
@@ -62,12 +62,12 @@ export async function explainLength(conversation, reply, usage) {
 }
 
 function measureLastTurn(conversation, reply) {
-  const path = conversation.pathTo(reply);
+  const path = conversation.tree.pathTo(reply);
   return prompt.measure(reply.model, conversation.record.settings, prompt.messagesToSend(path, path.length - 2));
 }
 
 export function canLeaveOut(conversation, reply) {
-  const path = conversation.pathTo(reply);
+  const path = conversation.tree.pathTo(reply);
   return prompt.possibleCuts(path, conversation.leftOutOf(path)).length > 0;
 }
 

@@ -24,15 +24,18 @@ export async function readFiles(files, attached, model, settings) {
   const problems = [];
   for (const file of files) {
     try {
-      if (attached.length + readable.length >= MAX_FILES) throw new Error(`is past the ${MAX_FILES} files that a message may have`);
+      const isOneTooMany = attached.length + readable.length >= MAX_FILES;
+      if (isOneTooMany) throw new Error(`is past the ${MAX_FILES} files that a message may have`);
       const attachment = await readFile(file);
       if (attachment.image && !mayReadImages(model)) problems.push(whyModelRefuses(model, [attachment]));
       else readable.push(attachment);
     } catch (error) {
-      problems.push(`${file.name} ${error instanceof DOMException ? "can't be read; it may be a folder" : error.message}.`);
+      const cause = error instanceof DOMException ? "can't be read; it may be a folder" : error.message;
+      problems.push(`${file.name} ${cause}.`);
     }
   }
-  if (!readable.length || !(await askServer([...attached, ...readable], model, settings))) return { accepted: readable, problems };
+  const isAnyRefused = readable.length && (await askServer([...attached, ...readable], model, settings));
+  if (!isAnyRefused) return { accepted: readable, problems };
   const accepted = [];
   for (const attachment of readable) {
     let problem = await askServer([attachment], model, settings);
@@ -48,7 +51,7 @@ async function readFile(file) {
   const head = String.fromCharCode(...new Uint8Array(await file.slice(0, HEAD_BYTES).arrayBuffer()));
   const type = Object.keys(IMAGE_SIGNATURES).find((each) => IMAGE_SIGNATURES[each].test(head));
   if (type) return { name: file.name, image: await readImage(file, type) };
-  if (head.startsWith("%PDF-")) throw new Error("is a PDF, which can't be read. Attach its text, or pictures of its pages");
+  if (head.startsWith("%PDF-")) throw new Error("is a PDF, which can't be read. Attach its text instead");
   if (file.type in IMAGE_SIGNATURES) throw new Error(`is not ${IMAGE_KINDS}, in spite of its name`);
   const notText = new Error(`is neither UTF-8 text nor ${IMAGE_KINDS}`);
   if (head.includes("\0") && !BYTE_ORDER_MARK.test(head)) throw notText;

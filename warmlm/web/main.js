@@ -3,6 +3,7 @@
 import { drawComposer, openComposer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import * as database from "./database.js";
+import { defaults, loadDefaults, onDefaultsSavedElsewhere, saveDefaults } from "./defaults.js";
 import { byId, focusComposer, isEscapeKey } from "./dom.js";
 import { Draft } from "./drafts.js";
 import { exportAll, exportMarkdown } from "./export.js";
@@ -15,15 +16,13 @@ import { watchServer } from "./status.js";
 import { onTold } from "./tabs.js";
 import { drawTranscript, openTranscript } from "./transcript.js";
 
-const DEFAULTS = "defaults"; // the id of the draft that holds a new chat's model and settings
 const visited = new Map(); // conversations by id; one that is out of view may still be receiving a reply
-let defaults = {};
 let newDraft = null;
 let current = null;
 let pendingFrame = 0;
 
 function blankConversation() {
-  return Conversation.blank(defaults.model, newDraft.settings ?? defaults.settings ?? {}, newDraft);
+  return Conversation.blank(defaults.model, newDraft.settings ?? defaults.settings, newDraft);
 }
 
 async function openFromAddress() {
@@ -53,7 +52,8 @@ function open(conversation) {
 // A new chat gets its address with its first message, so that a reload finds it.
 function onMessageAdded({ target: conversation }) {
   if (conversation === current) history.replaceState(null, "", `#${current.id}`);
-  if (conversation.messages.length === 1) clearSearch();
+  if (conversation.tree.all.length === 1) clearSearch();
+  clearNotice("deleted");
   drawSidebar();
 }
 
@@ -79,14 +79,9 @@ function newChat() {
   if (current.record.leaf) open(blankConversation());
 }
 
-async function loadDefaults() {
-  defaults = (await database.load("drafts", DEFAULTS)) ?? {};
-  if (current && !current.record.leaf && !newDraft.settings) current.update({ settings: defaults.settings ?? {} });
-}
-
-async function saveDefaults(fields) {
-  Object.assign(defaults, fields);
-  database.save("drafts", { ...(await database.load("drafts", DEFAULTS)), ...fields, id: DEFAULTS });
+async function followDefaults() {
+  await loadDefaults();
+  if (!current.record.leaf && !newDraft.settings) current.update({ settings: defaults.settings });
 }
 
 function pickModel(model) {
@@ -125,7 +120,7 @@ function onDeletedElsewhere({ target: conversation }) {
 
 // A tab that the browser had put to sleep was told nothing meanwhile.
 function catchUp() {
-  loadDefaults();
+  followDefaults();
   drawSidebar();
   for (const conversation of visited.values()) conversation.refresh();
 }
@@ -159,7 +154,7 @@ document.onkeydown = (event) => {
 onTold("messages", (id) => visited.get(id)?.refresh());
 onTold("conversations", (id) => visited.get(id)?.refresh());
 onTold("conversations", () => drawSidebar());
-onTold("drafts", (id) => id === DEFAULTS && loadDefaults());
+onDefaultsSavedElsewhere(followDefaults);
 onTold("stop", (id) => visited.get(id)?.running?.controller.abort());
 setInterval(() => current.checkOtherTabs(), 1000);
 current.checkOtherTabs();

@@ -37,7 +37,7 @@ export class MessageView {
   draw(message, { isLast, isLeftOut }) {
     this.#message = message;
     const isGrowing = this.#conversation.isGrowing(message);
-    const versions = this.#conversation.versionsOf(message);
+    const versions = this.#conversation.tree.versionsOf(message);
     this.item.classList.toggle("left-out", isLeftOut);
     if (message.role === "assistant") this.#drawReply(isGrowing, isLast);
     else this.#drawEditor();
@@ -46,7 +46,8 @@ export class MessageView {
     const situation = [isGrowing, wayOn, Boolean(message.content), versions.length].join();
     if (situation === this.#actionsDrawnFor) return;
     this.#actionsDrawnFor = situation;
-    this.#part(".actions").replaceChildren(...this.#versionSwitch(versions), ...(isGrowing ? [] : this.#actions(wayOn)));
+    const actions = isGrowing ? [] : this.#actions(wayOn);
+    this.#part(".actions").replaceChildren(...this.#versionSwitch(versions), ...actions);
   }
 
   #drawReply(isGrowing, isLast) {
@@ -100,8 +101,10 @@ export class MessageView {
   #versionSwitch(versions) {
     if (versions.length < 2) return [];
     const index = versions.indexOf(this.#message);
-    const arrow = (label, name, target) =>
-      quietButton(label, () => this.#conversation.show(target), { name, ariaLabel: `${name} version`, disabled: !target });
+    const arrow = (label, name, target) => {
+      const properties = { name, ariaLabel: `${name} version`, disabled: !target };
+      return quietButton(label, () => this.#conversation.show(target), properties);
+    };
     return [
       arrow("‹", "Previous", versions[index - 1]),
       element("span", { className: "version" }, `${index + 1} / ${versions.length}`),

@@ -48,7 +48,8 @@ export async function measure(model, settings, sent) {
 
 // Tells whether the system prompt leaves room for any message.
 export async function systemPromptFits(model, settings) {
-  return !settings.system || (await measure(model, settings, [{ role: "user", content: ".", attachments: [] }])).room > 0;
+  const shortest = { role: "user", content: ".", attachments: [] };
+  return !settings.system || (await measure(model, settings, [shortest])).room > 0;
 }
 
 // Completes "… is too long", or "… is too large".

@@ -27,7 +27,8 @@ export function answer(conversation, questionId) {
 }
 
 function addReply(conversation, questionId) {
-  return conversation.add(questionId, { role: "assistant", content: "", reasoning: "", state: "streaming", tab: tabId });
+  const fields = { role: "assistant", content: "", reasoning: "", state: "streaming", tab: tabId };
+  return conversation.add(questionId, fields);
 }
 
 // Finishes a reply that did not end by itself. With the option `makesRoom`, older turns are left out first.
@@ -75,27 +76,28 @@ function outlastReload() {
 }
 
 async function leaveOutOlderTurns(conversation, reply) {
-  const path = conversation.pathTo(reply);
+  const path = conversation.tree.pathTo(reply);
   const cut = await findCut(reply.model, conversation.record.settings, path, conversation.leftOutOf(path));
   conversation.setLeftOut(path, cut);
 }
 
 // Returns the reply's final `state`, with any `error`.
 async function receive(conversation, reply, signal) {
-  const path = conversation.pathTo(reply);
+  const path = conversation.tree.pathTo(reply);
   const leftOut = conversation.leftOutOf(path);
   const sent = messagesToSend(path, leftOut);
-  const refusal = whyModelRefuses(reply.model, path.at(-2).attachments);
+  const refusal = whyModelRefuses(reply.model, path.at(-2)?.attachments ?? []);
   if (refusal) throw new ServerError({ message: refusal });
   const images = sent.flatMap(({ attachments = [] }) => attachments).filter(({ image }) => image);
   const unseenImages = mayReadImages(reply.model) ? 0 : images.length;
   let usage = null;
   let reachedLimit = false;
-  const saveSoon = throttled(() => conversation.saveMessage(reply));
+  const saveSoon = throttled(() => reply.state === "streaming" && conversation.saveMessage(reply));
   for await (const chunk of streamChat(await requestFor(reply.model, conversation.record.settings, sent), signal)) {
     const [choice] = chunk.choices;
-    if (choice?.delta.role) Object.assign(reply, { model: chunk.model, notSent: leftOut, cutByServer: false, unseenImages });
-    if (chunk.truncated) Object.assign(reply, { notSent: path.indexOf(sent[chunk.truncated.messages]), cutByServer: true });
+    const { model, truncated } = chunk;
+    if (choice?.delta.role) Object.assign(reply, { model, notSent: leftOut, cutByServer: false, unseenImages });
+    if (truncated) Object.assign(reply, { notSent: path.indexOf(sent[truncated.messages]), cutByServer: true });
     if (chunk.usage) reply.figures = describeFigures(chunk);
     reply.content += choice?.delta.content ?? "";
     reply.reasoning += choice?.delta.reasoning_content ?? "";

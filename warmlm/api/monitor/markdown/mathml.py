@@ -25,18 +25,16 @@ _REWRITES = (
 
 # Those of MathML, and three of HTML for styled text. Nothing here runs, fetches or links.
 _TAGS = frozenset(
-    {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "mfrac", "msqrt", "mroot", "menclose", "mpadded", "mstyle"}
+    {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "mfrac", "msqrt", "mroot", "mpadded", "mstyle"}
     | {"msub", "msup", "msubsup", "munder", "mover", "munderover", "mmultiscripts", "mprescripts"}
     | {"mtable", "mtr", "mtd", "b", "i", "code"}
 )
 _ATTRIBUTES = frozenset(
-    {"display", "displaystyle", "scriptlevel", "mathvariant", "notation", "linethickness", "accent", "accentunder"}
+    {"display", "displaystyle", "scriptlevel", "mathvariant", "linethickness", "accent", "accentunder"}
     | {"form", "stretchy", "symmetric", "largeop", "movablelimits", "lspace", "rspace", "minsize", "maxsize", "width"}
 )
 # Alignment, rules and thin negative spaces. Colours are dropped, since one could be that of the page.
-_STYLE = re.compile(
-    r"(?:(?:text-align|justify-items|width|(?:padding|border)-\w+):[\w .%]+|margin-left:-0\.[0-2]\d*em)"
-)
+_STYLE = re.compile(r"(?:(?:text-align|justify-items|(?:padding|border)-\w+):[\w .%]+|margin-left:-0\.[0-2]\d*em)")
 _NAMED_CHARACTER = re.compile(r"&([A-Z]\w+;)")  # such as &ApplyFunction;, which XML does not know
 
 _CONVERTER = LatexToMathML(fancy_error=False, allow_unreliable_rendering=True)
@@ -69,13 +67,16 @@ def _for_converter(latex: str) -> str:
 
 
 def _sanitized(source: ElementTree.Element, depth: int) -> Element:
-    if source.tag not in _TAGS or depth > _MAX_DEPTH:
-        raise ValueError(f"<{source.tag}> is not allowed here")
+    tag = source.tag
     attributes = {name: value for name, value in source.items() if name in _ATTRIBUTES}
+    if tag == "menclose":  # Chromium can't draw it, so the style sheet draws its box or its stroke in all browsers
+        tag, attributes = "mrow", {"class": source.get("notation", "")}
+    if tag not in _TAGS or depth > _MAX_DEPTH:
+        raise ValueError(f"<{tag}> is not allowed here")
     styles = [style for style in source.get("style", "").split(";") if _STYLE.fullmatch(style.strip())]
     if styles:
         attributes["style"] = ";".join(styles)
     children: list[Node | None] = [source.text]
     for child in source:
         children += [_sanitized(child, depth + 1), child.tail]
-    return element(source.tag, [child for child in children if child], attributes)
+    return element(tag, [child for child in children if child], attributes)

@@ -102,10 +102,16 @@ def _attributes(token: Token) -> dict[str, str]:
         caption = {"data-caption": str(token.attrs["title"])} if "title" in token.attrs else {}
         return _link(str(token.attrs["href"])) | caption
     if token.tag == "li" and token.info:
-        # The item has its number as it was written, with room for it. A browser would count on from the first.
-        marker = token.info + token.markup
-        return {"style": f'list-style-type: "{marker} "; margin-inline-start: {max(len(marker), 3)}ch'}
+        return _numbering(token.info, token.markup)
     return {name: str(value) for name, value in token.attrs.items()}  # a list's start, or a cell's alignment
+
+
+def _numbering(number: str, mark: str) -> dict[str, str]:
+    """Give an item the number that was written, and room for it. A browser would count on from the list's first."""
+    style = f"margin-inline-start: {max(len(number) + 1, 3)}ch"
+    if number + mark != f"{int(number)}.":
+        style += f'; list-style-type: "{number}{mark} "'
+    return {"value": number, "style": style}
 
 
 def _finish(tag: str, children: list[Node], siblings: list[Node]) -> None:

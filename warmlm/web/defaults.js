@@ -1,0 +1,22 @@
+// The model and the settings that a new chat starts with.
+
+import * as database from "./database.js";
+import { onTold } from "./tabs.js";
+
+const ID = "defaults"; // of the record in the store of drafts
+
+export const defaults = { model: undefined, settings: {} };
+
+export async function loadDefaults() {
+  Object.assign(defaults, await database.load("drafts", ID));
+}
+
+// The other field is read again, since another tab may have changed it.
+export async function saveDefaults(fields) {
+  Object.assign(defaults, fields);
+  database.save("drafts", { ...(await database.load("drafts", ID)), ...fields, id: ID });
+}
+
+export function onDefaultsSavedElsewhere(listener) {
+  onTold("drafts", (id) => id === ID && listener());
+}
