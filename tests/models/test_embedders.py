@@ -85,6 +85,11 @@ def test_a_setting_that_would_change_the_vectors_is_refused(tmp_path, write, cha
         loaded(tmp_path)
 
 
+def test_a_download_has_the_weights_of_its_dense_modules(hub, tmp_path):
+    hub.repos["owner/vectors"] = add_dense_modules(write_mpnet(tmp_path / "repo"), [32, 20], TANH, bias=True)
+    assert np.allclose(vectors_of("owner/vectors")[:, :2], EXPECTED["mpnet with tanh"], atol=3e-5)
+
+
 def test_a_dense_module_that_cannot_be_applied_is_refused(tmp_path):
     def refusal(name, sizes, activation=TANH, missing=False):
         folder = add_dense_modules(write_mpnet(tmp_path / name), sizes, activation, bias=False)

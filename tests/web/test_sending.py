@@ -166,3 +166,15 @@ def test_a_template_that_wants_roles_to_alternate_takes_a_question_after_an_earl
     converse(page, "Two")
     expect_shown(page, "One", "", "Two", "Yes")
     assert last_sent(page) == ["One", "Two"]
+
+
+def test_the_servers_cut_shows_for_a_reply_that_is_stopped(page, several, script):
+    script.say(several.served, "Yes")
+    visit(page, several, "cutter")
+    converse(page, "a" * 300)
+    script.say(several.served, "y" * 150)
+    script.delay = 0.2
+    say(page, "b" * 300)
+    expect(last_reply(page).locator(".text")).to_contain_text("yy")
+    composer(page).press("Escape")
+    expect(last_reply(page)).to_contain_text("Stopped · The first 2 messages were cut by the server")

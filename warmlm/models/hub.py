@@ -27,6 +27,7 @@ from warmlm.models.gguf import names as gguf_names
 from warmlm.models.transfer import Cancelled, Progress, SilentBar, fetch_large_files
 
 _WEIGHT_FILES = "model*.safetensors"
+_DENSE_FILES = "*_Dense/model.safetensors"  # the layers that some embedding models apply after pooling
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def downloaded_ggufs(repo: str, revision: str | None = None) -> list[Path]:
         present = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
         whole = [name for name in gguf_names.models_among(present) if present.issuperset(gguf_names.parts_of(name))]
         found |= {name: snapshot / name for name in whole}
-    return list(found.values())
+    return [file for file in found.values() if not gguf_names.is_helper(file)]
 
 
 def split_name(name: str) -> tuple[str, str | None]:
@@ -149,7 +150,7 @@ def _served_commit(repo: str, revision: str | None, path: str) -> str:
 
 
 def _patterns(weights: bool) -> list[str]:
-    return [*SMALL_FILES, _WEIGHT_FILES] if weights else list(SMALL_FILES)
+    return [*SMALL_FILES, _WEIGHT_FILES, _DENSE_FILES] if weights else list(SMALL_FILES)
 
 
 def _refuse_if_too_large(

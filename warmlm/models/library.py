@@ -40,7 +40,7 @@ def list_models(cache_root: Path) -> list[Entry]:
         if folder and _is_language_model(repo, folder):
             _adopt_copies(repo, folder, cache_root)
             entries[repo] = _entry(repo, str(folder), _without_ggufs(folder), "download")
-        for file in _gguf_models(repo):
+        for file in hub.downloaded_ggufs(repo):
             entry = _gguf_download(repo, file)
             entries[entry.name] = entry
     for folder in copies.list_copies(cache_root):
@@ -94,7 +94,7 @@ def remove(name: str, cache_root: Path) -> int:
         repo, tag = hub.split_name(name)
         if not tag and repo in hub.downloaded_repos():
             return _remove_download(repo, cache_root)
-        files = gguf_names.with_tag(map(str, _gguf_models(repo)), tag) if tag else []
+        files = gguf_names.with_tag(map(str, hub.downloaded_ggufs(repo)), tag) if tag else []
         if files:
             return _remove_gguf(repo, Path(files[0]), cache_root)
     except OSError as error:
@@ -142,10 +142,6 @@ def _adopt_copies(repo: str, snapshot: Path, cache_root: Path) -> None:
             bits = copies.bits_of(folder)
             if folder in {copies.copy_folder(cache_root, original, kind, bits) for kind in Kind}:
                 copies.complete(folder, original, do_nothing)
-
-
-def _gguf_models(repo: str) -> list[Path]:
-    return [file for file in hub.downloaded_ggufs(repo) if not gguf_names.is_helper(file)]
 
 
 def _gguf_download(repo: str, file: Path) -> Entry:

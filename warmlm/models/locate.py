@@ -106,7 +106,7 @@ def _open_path(name: str, path: Path, overrides: Mapping[str, object] | None, we
         raise StartupError(f"there is no {missing} {name}; give a model's path, or a Hub id such as owner/name.")
     if is_whole(path):
         return (copies.QuantizedCopy if copies.is_copy(path) else FolderCheckpoint)(name, path, overrides)
-    files = gguf_names.models_among(os.listdir(path))
+    files = [file for file in gguf_names.models_among(os.listdir(path)) if not gguf_names.is_helper(path / file)]
     if len(files) > 1:
         raise StartupError(f"{name} has several GGUF models; give the path of one, such as {path / files[0]}.")
     if files:

@@ -129,6 +129,7 @@ def test_a_draft_head_under_any_name_is_not_listed_and_is_refused_as_one(tmp_pat
     llama(tmp_path / "model.gguf")
     head = llama(tmp_path / "small.gguf", architecture="eagle3")
     assert [entry.name for entry in library.list_folder(tmp_path)] == ["model.gguf"]
+    assert open_checkpoint(str(tmp_path)).path.name == "model.gguf"
     only_last_layer = llama(tmp_path / "next.gguf", tensors=dict.fromkeys(name for name in TENSORS if "blk.0" in name))
     for file in (head, only_last_layer):
         with pytest.raises(StartupError, match="it is a draft head for another model"):

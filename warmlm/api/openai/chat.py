@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from warmlm.api.exchange import in_deltas
+from warmlm.api.exchange import in_deltas, truncation_notice
 from warmlm.api.openai.chat_input import read_conversation
 from warmlm.api.openai.exchange import OpenAIExchange, token_logprobs
 from warmlm.api.parse.conversation import chat_request
@@ -36,7 +36,7 @@ class ChatExchange(OpenAIExchange):
 
     def opening(self) -> Iterator[bytes]:
         for choice in range(self.request.choices):
-            yield self.chunk([self._delta_of(choice, role="assistant", content="")])
+            yield self.chunk([self._delta_of(choice, role="assistant", content="")], **truncation_notice(self.request))
 
     def empty_delta(self, choice: int) -> dict[str, Json]:
         return self._delta_of(choice)

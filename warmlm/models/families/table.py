@@ -14,6 +14,7 @@ from warmlm.models.families.bert_types import BERT_TYPES
 from warmlm.models.families.corrections import correct
 from warmlm.models.families.decoder import DECODER_TYPES, DecoderEmbedder, DecoderReranker
 from warmlm.models.families.dflash import DFlash, DFlashConfig
+from warmlm.models.families.embedding_gemma import EmbeddingGemma
 from warmlm.models.families.layers import Config
 from warmlm.models.families.layouts import Tensors, to_known_layout
 from warmlm.models.families.llada import LLaDA
@@ -34,6 +35,7 @@ _OWN_FAMILIES: dict[tuple[str, Kind], type] = {
     **{(name, Kind.RERANKER): BertCrossEncoder for name in BERT_TYPES},
     **{(name, Kind.EMBEDDER): DecoderEmbedder for name in DECODER_TYPES},
     **{(name, Kind.RERANKER): DecoderReranker for name in DECODER_TYPES},
+    ("gemma3_text", Kind.EMBEDDER): EmbeddingGemma,
     ("llada", Kind.DIFFUSION): LLaDA,
 }
 
