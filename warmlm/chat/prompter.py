@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 
 from warmlm.chat.escaping import Escaper
 from warmlm.chat.formats.calls import GENERIC
@@ -45,6 +46,7 @@ class Prompter:
         self.template = template
         self.frame = frame  # the tokens that must open and close every prompt; the reply goes before the closing ones
         self.system = system  # for a conversation that has no system prompt
+        self.examples: tuple[Message, ...] = ()  # turns that come before every conversation
         self.maximum = context - 1  # leaves room for one token of reply
         self._why_short = ""
         self._reasoning = reasoning_formats(template.traits.sample, vocabulary.added)
@@ -148,7 +150,8 @@ class Prompter:
             conversation = replace(conversation, continues=False)
         if self.system and not any(message.role in SYSTEM_ROLES for message in messages[:1]):
             messages = (Message("system", self.system), *messages)
-        return replace(conversation, messages=messages)
+        start = sum(1 for _ in takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+        return replace(conversation, messages=(*messages[:start], *self.examples, *messages[start:]))
 
     def _fitting(self, conversation: Conversation) -> Prompt:
         """Makes the prompt for the whole chat, or for as much of its end as fits, if it may be truncated."""

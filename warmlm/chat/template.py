@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -62,26 +62,44 @@ class Template:
         self.source = source
         self.traits = probe(render, source)
         self.call_format = self.traits.call_format
-        self._special_tokens = special_tokens or {}
+        self.special_tokens = special_tokens or {}
 
     @classmethod
     def from_jinja(cls, source: str | Mapping[str, str] | None, special_tokens: JsonObject) -> "Template":
         """Takes a tokenizer's `chat_template` and `special_tokens_map`. Raises ValueError if the template is bad."""
         sources = source if isinstance(source, Mapping) else {"default": FALLBACK if source is None else source}
         text = "".join(sources.values())
-        if not text.strip():
+        return cls._compiled(text, lambda: JinjaRenderer(sources, special_tokens), special_tokens)
+
+    @classmethod
+    def from_go(cls, source: str, start_token: str, special_tokens: JsonObject) -> "Template":
+        """Takes one of Ollama's templates, which leave the start token out. Raises ValueError if it is bad."""
+        from warmlm.chat.templates.go import GoRenderer
+
+        def compile_source() -> Render:
+            render = GoRenderer(source)
+            return lambda messages, **variables: start_token + render(messages, **variables).removeprefix(start_token)
+
+        template = cls._compiled(source, compile_source, special_tokens)
+        if not template.traits.shows_user:
+            raise ValueError("it fails, or leaves the user's message out")
+        return template
+
+    @classmethod
+    def _compiled(cls, source: str, compile_source: Callable[[], Render], tokens: JsonObject) -> "Template":
+        if not source.strip():
             raise ValueError("it is empty")
-        if len(text) > MAX_SOURCE_LENGTH:
-            raise ValueError(f"it has {len(text)} characters, and the limit is {MAX_SOURCE_LENGTH}")
+        if len(source) > MAX_SOURCE_LENGTH:
+            raise ValueError(f"it has {len(source)} characters, and the limit is {MAX_SOURCE_LENGTH}")
         try:
-            return cls(JinjaRenderer(sources, special_tokens), text, special_tokens)
-        except Exception as error:  # Jinja's own errors, a limit, or nesting that is too deep for Python
+            return cls(compile_source(), source, tokens)
+        except Exception as error:  # The language's own errors, a limit, or nesting that is too deep for Python
             raise ValueError(one_line(error)) from None
 
     def with_source(self, source: str) -> "Template":
         """Returns a template that a request brought, with this model's special tokens."""
         try:
-            return Template.from_jinja(source, self._special_tokens)
+            return Template.from_jinja(source, self.special_tokens)
         except ValueError as error:
             raise RequestError(f"chat_template does not work: {error}", "chat_template") from None
 

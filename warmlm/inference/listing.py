@@ -86,7 +86,7 @@ def _one_of_several(settings: Settings, choice: ModelChoice) -> Entry:
         shared = replace(shared, quantize=None)
     if shared.max_seq_len:
         shared = replace(shared, max_seq_len=min(shared.max_seq_len, config.context_length()))
-    entry.settings = _with_choice(shared, choice)
+    entry.settings = _with_modelfile(_with_choice(shared, choice), entry.checkpoint)
     return entry
 
 
@@ -114,7 +114,15 @@ def _entry(settings: Settings, kind: Kind | None) -> Entry:
     # A drafter is of no use alone.
     kind = kind or (Kind.CHAT if checkpoint.kind is Kind.DRAFTER else checkpoint.kind)
     require_kind(checkpoint, kind)
-    return Entry(settings.model_name, settings, checkpoint, kind)
+    return Entry(settings.model_name, _with_modelfile(settings, checkpoint), checkpoint, kind)
+
+
+def _with_modelfile(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Give an Ollama model the context of its Modelfile, unless the user chose one."""
+    wanted = checkpoint.modelfile.context_length
+    if settings.max_seq_len or not wanted:
+        return settings
+    return replace(settings, max_seq_len=min(wanted, checkpoint.config.context_length()))
 
 
 def _refuse_clashes(entries: list[Entry], *, several: bool) -> None:

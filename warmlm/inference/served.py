@@ -10,6 +10,7 @@ from warmlm.errors import RequestError
 from warmlm.inference.events import Sink
 from warmlm.inference.problem import Problem
 from warmlm.inference.request import GenerateRequest, Request, Sampling
+from warmlm.models.modelfile import REPEAT_LAST_N
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class ServedModel:
     defaults: Sampling  # for the values that a request leaves out
     default_stops: tuple[str, ...] = ()
     default_max_tokens: int | None = None
-    repeat_last_n: int | None = None  # the window of the penalties on Ollama's routes, if a Modelfile states it
+    repeat_last_n: int = REPEAT_LAST_N  # the window of the penalties on Ollama's routes
 
     # Labels for /health.
     kernels: str | None = None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from warmlm.models.config import ModelConfig
 from warmlm.models.kinds import Kind
+from warmlm.models.modelfile import Modelfile
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -44,6 +45,7 @@ class Checkpoint(Fingerprinted, Protocol):
     format: str  # "safetensors" or "gguf"
     reads_lazily: bool  # if not, `read_model` brings the weights into memory, and so checks their size itself
     config: ModelConfig
+    modelfile: Modelfile  # It states nothing, except for a model in Ollama's store.
 
     @property
     def kind(self) -> Kind:

@@ -18,6 +18,7 @@ from warmlm.models.files import Json, fingerprint, read_json, read_json_list, sa
 from warmlm.models.formats.scheme import unreadable
 from warmlm.models.generation import settings_among
 from warmlm.models.kinds import Kind, kind_of
+from warmlm.models.modelfile import Modelfile
 from warmlm.models.normalize import with_output_layer
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ _ANY_AFFINE = {"group_size": 64, "bits": 4}  # with this, mlx-lm takes each laye
 class FolderCheckpoint:
     format = "safetensors"
     reads_lazily = True
+    modelfile = Modelfile()
 
     def __init__(self, name: str, path: Path, overrides: Mapping[str, object] | None = None) -> None:
         self.name = name

@@ -13,11 +13,11 @@ from warmlm import machine
 from warmlm.errors import StartupError
 from warmlm.models import copies, hub
 from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.files import Json
 from warmlm.models.folder import FolderCheckpoint, is_whole
 from warmlm.models.gguf import names as gguf_names
 from warmlm.models.gguf import ollama
 from warmlm.models.kinds import Kind
+from warmlm.models.modelfile import Modelfile
 from warmlm.settings import Settings
 
 _COPY_NAME = re.compile(r"(.+):(\d)bit")
@@ -64,7 +64,7 @@ def open_checkpoint(
             return copies.QuantizedCopy(name, copy, overrides, as_original=True)
         in_store = ollama.find_model(name)
         if in_store:
-            return _open_gguf(name, in_store.layers["model"], overrides, in_store.sampling())
+            return _open_gguf(name, in_store.weights, overrides, in_store.modelfile)
     if ":" in name and "/" not in name:
         raise StartupError(f"{name} is not among Ollama's models on this machine; pull it there, or give a Hub id.")
     return _open_path(name, hub.download(name, revision, limits, weights=weights), overrides, weights)
@@ -117,11 +117,11 @@ def _open_path(name: str, path: Path, overrides: Mapping[str, object] | None, we
 
 
 def _open_gguf(
-    name: str, path: Path, overrides: Mapping[str, object] | None, sampling: Json | None = None
+    name: str, path: Path, overrides: Mapping[str, object] | None, modelfile: Modelfile | None = None
 ) -> Checkpoint:
     from warmlm.models.gguf.checkpoint import GGUFCheckpoint  # the gguf package is slow to import
 
-    return GGUFCheckpoint(name, path, overrides, sampling)
+    return GGUFCheckpoint(name, path, overrides, modelfile)
 
 
 def _open_copy(name: str, cache_root: Path, overrides: Mapping[str, object] | None) -> Checkpoint:

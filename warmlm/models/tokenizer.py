@@ -17,6 +17,7 @@ from warmlm.models.checkpoint import Checkpoint
 from warmlm.models.files import read_json
 from warmlm.models.kinds import Kind
 from warmlm.models.locate import open_checkpoint
+from warmlm.models.ollama_template import ollama_template
 from warmlm.models.turn_ends import end_tokens
 from warmlm.settings import Settings
 
@@ -36,6 +37,8 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
     source = open_checkpoint(settings.tokenizer, weights=False) if settings.tokenizer else checkpoint
     wrapper = _read_tokenizer(source, settings.trust_remote_code, settings.tokenizer_config)
     template = _load_template(wrapper, settings.chat_template, source.path)
+    if checkpoint.kind is Kind.CHAT and not (settings.chat_template or settings.tokenizer):
+        template = ollama_template(checkpoint, template, _start_token(wrapper))
     if template.source == FALLBACK and checkpoint.kind is Kind.CHAT:
         log.warning(
             "%s has no chat template, so chats are written as plain text; if it is a chat model, pass --chat-template",
@@ -72,6 +75,11 @@ def _read_tokenizer(source: Checkpoint, trust_remote_code: bool, options: Mappin
     if len(wrapper) <= len(wrapper.added_tokens_decoder) + 1:  # transformers makes an empty one from no files
         raise StartupError(f"there is no tokenizer in {source.path}; name one with --tokenizer.")
     return wrapper
+
+
+def _start_token(wrapper: TokenizerWrapper) -> str:
+    """Return the text of the token that the tokenizer puts before a text, if it puts one."""
+    return str(wrapper.bos_token) if wrapper.encode("a")[:1] == [wrapper.bos_token_id] else ""
 
 
 def _load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Path) -> Template:

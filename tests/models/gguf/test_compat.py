@@ -12,6 +12,7 @@ from warmlm.errors import StartupError
 from warmlm.models.gguf.checkpoint import GGUFCheckpoint
 from warmlm.models.gguf.compat import standard_source
 from warmlm.models.gguf.header import TensorInfo
+from warmlm.models.modelfile import Modelfile
 from warmlm.models.tokenizer import load_tokenizer
 from warmlm.settings import Settings
 
@@ -170,7 +171,7 @@ def test_gemma_3_without_its_manifest_has_its_turns_and_no_token_past_its_embedd
         "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
     )
     assert len(tokenizer.vocabulary) == 96
-    with GGUFCheckpoint("gemma3:1b", path, sampling={}).tokenizer_folder() as folder:
+    with GGUFCheckpoint("gemma3:1b", path, modelfile=Modelfile(template="{{ .Prompt }}!")).tokenizer_folder() as folder:
         assert '"chat_template": null' in (folder / "tokenizer_config.json").read_text()
 
 

@@ -81,7 +81,11 @@ def test_a_model_in_ollamas_store_is_read_in_place(whole, tmp_path, monkeypatch)
     manifest.write_text(json.dumps({"layers": layers}))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     assert last_logits(loaded("tiny3.2")) == last_logits(loaded(whole))
-    assert open_checkpoint("tiny3.2:latest").config.sampling == {"temperature": 0.6, "repetition_penalty": 1.1}
+    assert open_checkpoint("tiny3.2:latest").config.sampling == {
+        "temperature": 0.6,
+        "repetition_penalty": 1.1,
+        "repetition_context_size": 64,
+    }
     with pytest.raises(StartupError, match="not among Ollama's models"):
         open_checkpoint("tiny3.2:8b")
 

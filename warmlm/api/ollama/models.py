@@ -56,7 +56,7 @@ class Descriptions:
         }
         return {
             "modelfile": f"FROM {entry.name}\n",
-            "system": entry.settings.system or "",
+            "system": entry.settings.system or entry.checkpoint.modelfile.system or "",
             "details": listed["details"],
             "model_info": model_info,
             "modified_at": listed["modified_at"],

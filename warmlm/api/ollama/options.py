@@ -15,7 +15,6 @@ _LACKING = merged(
     refused("options.typical_p options.tfs_z", "would change the answer, and warmlm lacks it; leave it out", 1),
     refused("options.mirostat", "would change the answer, and warmlm lacks it; leave it out", 0),
 )
-_REPEAT_LAST_N = 64  # Ollama's default
 _EFFORTS = ("low", "medium", "high", "max")
 
 # Go's durations, such as 1h30m.
@@ -29,10 +28,7 @@ def read_options(fields: Fields, served: ServedModel) -> Fields:
     """Returns `options`, whose sampling fields have the names that the other dialects take too."""
     options = fields.object("options")
     enforce(_LACKING, fields.values)
-    implied = {
-        "repeat_last_n": _REPEAT_LAST_N if served.repeat_last_n is None else served.repeat_last_n,
-        "cache_salt": fields.get("cache_salt"),
-    }
+    implied = {"repeat_last_n": served.repeat_last_n, "cache_salt": fields.get("cache_salt")}
     stated = {name: value for name, value in options.values.items() if value is not None}
     return Fields(implied | stated, "options")
 

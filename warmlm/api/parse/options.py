@@ -84,7 +84,7 @@ def _read_sampling(fields: Fields, served: ServedModel, defaults: Sampling) -> S
         "seed": fields.integer("seed"),
         "presence_penalty": fields.number("presence_penalty", -2, 2),
         "frequency_penalty": fields.number("frequency_penalty", -2, 2),
-        "logit_bias": _read_bias(fields, served.token_count),
+        "logit_bias": {**defaults.logit_bias, **_read_bias(fields, served.token_count)},
         **_read_repetition(fields),
     }
     sampling = replace(defaults, **{name: value for name, value in stated.items() if value is not None})

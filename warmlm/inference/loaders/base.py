@@ -55,7 +55,8 @@ class Loader(ABC, Generic[RequestT]):
         tokenizer = load_tokenizer(self.checkpoint, self.settings)
         context_length = self.checkpoint.config.context_length(self.settings.max_seq_len)
         prompter = Prompter(tokenizer.vocabulary, tokenizer.template, context_length)
-        prompter.system = self.settings.system
+        prompter.system = self.settings.system or self.checkpoint.modelfile.system
+        prompter.examples = self.checkpoint.modelfile.messages
         return prompter
 
     def _served(
@@ -64,7 +65,9 @@ class Loader(ABC, Generic[RequestT]):
         """Describe what every kind of model has. `width` is that of its logits."""
         vocabulary = self.prompter.vocabulary
         width = width or len(vocabulary)
-        sampling = {**self._fallback_sampling(), **self.checkpoint.config.sampling, **self.settings.sampling}
+        config = self.checkpoint.config
+        modelfile = self.checkpoint.modelfile
+        sampling = {**self._fallback_sampling(), **config.sampling, "seed": modelfile.seed, **self.settings.sampling}
         return ServedModel(
             name=self.settings.model_name,
             instance=instance,
@@ -72,6 +75,9 @@ class Loader(ABC, Generic[RequestT]):
             prompter=self.prompter,
             grammars=Grammars(vocabulary, width),
             defaults=Sampling().updated(sampling),
+            default_stops=config.stops,
+            default_max_tokens=modelfile.max_tokens,
+            repeat_last_n=modelfile.repeat_last_n,
             token_count=min(len(vocabulary), width),
             kernels=self.backend.name,
             truncate=self.settings.truncate,

@@ -18,6 +18,7 @@ from warmlm.models.gguf.architectures import ARCHITECTURES, Architecture
 from warmlm.models.gguf.header import TensorInfo, read_header
 from warmlm.models.gguf.names import HELPER_ARCHITECTURES, bits_of, parts_of
 from warmlm.models.kinds import Kind, is_encoder, kind_of
+from warmlm.models.modelfile import Modelfile
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -32,20 +33,22 @@ class GGUFCheckpoint:
     reads_lazily = False
 
     def __init__(
-        self, name: str, path: Path, overrides: Mapping[str, object] | None = None, sampling: Json | None = None
+        self, name: str, path: Path, overrides: Mapping[str, object] | None = None, modelfile: Modelfile | None = None
     ) -> None:
-        """A model in Ollama's store is given `sampling`, its parameters. Such a model's template is in its manifest."""
+        """A model in Ollama's store has a `modelfile`."""
         self.name = name
+        self.modelfile = modelfile or Modelfile()
         self._parts = [path.with_name(part) for part in parts_of(path.name)]
         self.path = self._parts[0]
         with self._explained():
             self._source = compat.standard_source(*self._read_headers())
             self._metadata = self._source.metadata
-            if sampling is None and compat.SPARE_TEMPLATE in self._metadata:
+            if not self.modelfile.template and compat.SPARE_TEMPLATE in self._metadata:
                 self._metadata.setdefault("tokenizer.chat_template", self._metadata[compat.SPARE_TEMPLATE])
             self._architecture = _architecture_of(self._source)
-            generation = metadata.generation_config(self._metadata) | (sampling or {})
-            self.config = ModelConfig(self._stated_config(), generation, overrides or {})
+            generation = metadata.generation_config(self._metadata) | self.modelfile.generation
+            stated_in = f"the Modelfile of {name}" if modelfile else name
+            self.config = ModelConfig(self._stated_config(), generation, overrides or {}, stated_in)
 
     @property
     def kind(self) -> Kind:

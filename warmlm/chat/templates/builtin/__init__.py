@@ -24,7 +24,7 @@ FORMATS: dict[str, PromptFormat] = {
 
 
 def builtin_template(name: str, special_tokens: JsonObject | None = None) -> Template | None:
-    """Returns the template for a renderer's name, if there is one. `special_tokens` are for `Template.with_source`."""
+    """Returns the template for a renderer's name, if there is one."""
     form = FORMATS.get(name)
     if form is None:
         return None
