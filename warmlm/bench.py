@@ -22,13 +22,14 @@ from warmlm.inference.catalog import Catalog
 from warmlm.inference.events import Event, Failure, Text, Usage
 from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.inference.served import ServedModel
+from warmlm.kernels.backend import GPUS
 from warmlm.models.locate import open_model
 from warmlm.settings import Settings
 from warmlm.version import VERSION
 
 _SECONDS_EACH = 10  # a slow machine gets fewer tokens, so that the whole takes under a minute
 _BANDWIDTH_BYTES = 2**30  # far more than any cache holds
-_GPUS = ("metal", "cuda")
+
 _STREAMS = 4
 _TIE = 0.25  # of log-probability; rounding alone can swap two tokens that are this close
 _QUESTIONS = (
@@ -54,7 +55,7 @@ def bench(settings: Settings) -> Iterator[str]:
         yield f"decode            {decode:8.1f} tokens/s over {count} tokens"
         warm = _usage(served, prompt + _random_tokens(served, 8), 1).first_token_ms
         yield f"warm first token  {warm:8.1f} ms with 8 new tokens; cold {cold.first_token_ms:.1f} ms"
-        bandwidth = _gpu_bandwidth() if served.kernels in _GPUS else cpu_bandwidth(threads)
+        bandwidth = _gpu_bandwidth() if served.kernels in GPUS else cpu_bandwidth(threads)
         share = 100 * served.weight_bytes * decode / bandwidth
         yield f"memory bandwidth  {share:8.0f} % of {bandwidth / 1e9:.1f} GB/s, if each token reads all the weights"
 
@@ -79,7 +80,7 @@ def compare(settings: Settings) -> Iterator[str]:
         folder = open_model(settings).path
         if not folder.is_dir():
             raise StartupError(f"mlx-lm can't read {folder.name}; give --compare a model in safetensors.")
-        on_gpu = served.kernels in _GPUS
+        on_gpu = served.kernels in GPUS
         work = _workload(served, on_gpu)
         yield f"{served.name}, {served.weight_bytes / 1e6:.0f} MB, on {served.kernels}: {_describe_machine(on_gpu)}"
         speeds = _speeds(lambda prompts, count: _generate(served, prompts, count), work)

@@ -17,7 +17,7 @@ _BAR_WIDTH = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="MODEL", help="a Hub id, such as owner/name")
-    add_flags(parser, "--revision --quantize --memory-limit", _HELP)
+    add_flags(parser, "--revision --quantize --memory-limit --device", _HELP)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,6 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
             revision=settings.revision,
             memory_limit=settings.memory_limit,
             quantize=settings.quantize,
+            device=settings.device,
             progress=progress.show,
         )
     finally:

@@ -117,7 +117,7 @@ class MemoryAccount:
     def refuse_if_hopeless(self) -> None:
         """After a reservation has failed, raise unless memory will free up."""
         if not self._worth_waiting:
-            message = "the other models leave too little memory for this request; raise --memory-limit"
+            message = "the other models leave too little memory for this request; serve fewer, or give the server more"
             raise RequestError(message, status=503)
 
     def mark_used(self) -> None:

@@ -12,15 +12,11 @@ _BUFFER_CACHE_SHARE = 1 / 32  # of the limit, which is half of the margin that t
 
 def limit_memory(backend: Backend, limit: int) -> int:
     """Return the memory limit within what the device can hold, and bound MLX's cache of freed buffers by it."""
-    if backend.device != mx.gpu:
+    if not backend.on_gpu:
         return limit
-    info = mx.device_info()
+    limit = backend.memory_within(limit)
     if backend.name == "metal":
-        # Past its recommended working set, Metal pages. Wiring keeps the weights resident, as mlx-lm does.
-        limit = min(limit, int(info["max_recommended_working_set_size"]))
-        mx.set_wired_limit(limit)
-    else:
-        limit = min(limit, int(info["total_memory"]))
+        mx.set_wired_limit(limit)  # keeps the weights resident, as mlx-lm does
     mx.set_cache_limit(int(limit * _BUFFER_CACHE_SHARE))
     return limit
 

@@ -17,6 +17,7 @@ import mlx.core as mx
 from warmlm.errors import StartupError, one_line
 
 _MODULE = "warmlm.kernels._native"
+GPUS = ("metal", "cuda")  # as a back end is named
 _REBUILD = "install a C++ compiler and Python's headers, then reinstall warmlm with pip's --no-cache-dir"
 
 
@@ -35,6 +36,20 @@ class Backend:
     tier: Any = None  # our kernels for one instruction set
     advice: str | None = None  # why this is the slow path, and how to get the fast one
     weights_key: WeightsKey | None = None  # for one model; without it, packed weights are private memory
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.name in GPUS
+
+    def memory_within(self, limit: int) -> int:
+        """Return a memory limit, cut to what the device can hold. Past its recommended working set, Metal pages."""
+        if not self.on_gpu:
+            return limit
+        return min(limit, metal_working_set() or int(mx.device_info()["total_memory"]))
+
+
+def metal_working_set() -> int | None:
+    return int(mx.device_info()["max_recommended_working_set_size"]) if mx.metal.is_available() else None
 
 
 class KernelsUnavailable(Exception):

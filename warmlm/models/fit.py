@@ -5,6 +5,7 @@ from warmlm.errors import StartupError
 from warmlm.models.checkpoint import Checkpoint
 
 _UNMEASURED_BYTES = 512 * 2**20  # for Python and the tokenizer, where the system does not say
+_ROOM_FOR_KV = 2**30  # in a limit that is suggested
 _SCALE_BITS = 0.5  # for each weight: a 16-bit scale and bias for each group of 64
 
 
@@ -42,15 +43,28 @@ def too_large(name: str, weight_bytes: int, limit: int, room: int, bits: int | N
     smaller = "use --quantize 4" if bits is None else "pick a smaller model" if bits <= 4 else "use 4-bit weights"
     return StartupError(
         f"{name} has {readable_size(weight_bytes)} of weights, and a memory limit of {readable_size(limit)} has room "
-        f"for {readable_size(max(0, room))}; {smaller}, share it with --workers, or raise --memory-limit."
+        f"for {readable_size(max(0, room))}; {smaller}, share it with --workers, or "
+        f"{more_memory(limit, weight_bytes - room)}."
     )
+
+
+def more_memory(limit: int, lacking: int = 0) -> str:
+    """Say how to get more memory than `limit`. Where Metal's working set is the limit, --memory-limit does nothing."""
+    from warmlm.kernels.backend import metal_working_set
+
+    if limit != metal_working_set():
+        return "raise --memory-limit"
+    wanted = limit + lacking + lacking // 15 + _ROOM_FOR_KV  # the margin takes a sixteenth of what is added
+    if wanted > machine.usable_bytes():
+        return "use a Mac with more memory"
+    return f"let the GPU have more memory with `sudo sysctl iogpu.wired_limit_mb={wanted // 2**20}`"
 
 
 def loaded_bytes(checkpoint: Checkpoint, quantize: int | None) -> int:
     """Estimate the memory that a checkpoint's weights take once loaded, with --quantize if it applies."""
-    if not quantize or checkpoint.config.quantized_bits is not None:
-        return checkpoint.weight_bytes
-    return quantized_bytes(checkpoint.parameter_count, quantize)
+    if quantize and checkpoint.config.quantized_bits is None:
+        return quantized_bytes(checkpoint.parameter_count, quantize)
+    return 2 * checkpoint.parameter_count if checkpoint.config.is_decoded else checkpoint.weight_bytes
 
 
 def quantized_bytes(parameters: int, bits: int) -> int:

@@ -2,9 +2,10 @@
 
 import glob
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import (
     HfApi,
@@ -26,6 +27,9 @@ from warmlm.models.folder import SMALL_FILES, is_whole
 from warmlm.models.gguf import names as gguf_names
 from warmlm.models.transfer import Cancelled, Progress, SilentBar, fetch_large_files
 
+if TYPE_CHECKING:
+    from warmlm.kernels.backend import Backend
+
 _WEIGHT_FILES = "model*.safetensors"
 _DENSE_FILES = "*_Dense/model.safetensors"  # the layers that some embedding models apply after pooling
 
@@ -36,6 +40,7 @@ class Limits:
 
     memory_limit: int | None = None
     quantize: int | None = None
+    device: str = "auto"
 
 
 def find_download(repo: str, revision: str | None, *, weights: bool = True) -> Path | None:
@@ -98,16 +103,14 @@ def download(
             entry = gguf_names.choose(repo, files, tag)
             large = [files[part] for part in gguf_names.parts_of(entry) if part in files]
             patterns = [glob.escape(file.path) for file in large]
-            _refuse_if_too_large(
-                name, large, None, gguf_names.bits_of(gguf_names.tag_of(entry)), replace(limits, quantize=None)
-            )
+            _check_gguf_size(name, revision, large, limits)
         elif weights:
             if not large or "config.json" not in files:
                 raise StartupError(f"{repo} lacks config.json or its model*.safetensors files, so MLX can't load it.")
             commit = _served_commit(repo, revision, "config.json")
             config = ModelConfig(read_json(Path(api.hf_hub_download(repo, "config.json", revision=commit))))
-            parameters = info.safetensors.total if info.safetensors else None
-            _refuse_if_too_large(name, large, parameters, config.quantized_bits, limits)
+            config.check_format(name)
+            _check_folder_size(name, large, info.safetensors.total if info.safetensors else None, config, limits)
         wanted = list(filter_repo_objects(files, allow_patterns=patterns))
         if not wanted:
             raise StartupError(f"{repo} has no configuration or tokenizer.")
@@ -153,15 +156,42 @@ def _patterns(weights: bool) -> list[str]:
     return [*SMALL_FILES, _WEIGHT_FILES, _DENSE_FILES] if weights else list(SMALL_FILES)
 
 
-def _refuse_if_too_large(
-    name: str, files: list[RepoFile], parameters: int | None, bits: int | None, limits: Limits
+def _check_folder_size(
+    name: str, files: list[RepoFile], parameters: int | None, config: ModelConfig, limits: Limits
 ) -> None:
     nbytes = sum(file.size for file in files)
+    bits = config.quantized_bits
+    parameters = parameters or (nbytes if config.is_decoded else nbytes // 2)
     if limits.quantize and bits is None:
         bits = limits.quantize
-        nbytes = fit.quantized_bytes(parameters or nbytes // 2, bits)
+        nbytes = fit.quantized_bytes(parameters, bits)
+    elif config.is_decoded:
+        nbytes = 2 * parameters
     if limits.memory_limit:
-        fit.refuse_download_if_too_large(name, nbytes, limits.memory_limit, bits)
+        fit.refuse_download_if_too_large(name, nbytes, _backend(limits).memory_within(limits.memory_limit), bits)
+
+
+def _check_gguf_size(name: str, revision: str | None, parts: list[RepoFile], limits: Limits) -> None:
+    if not limits.memory_limit:
+        return
+    backend = _backend(limits)
+    limit = backend.memory_within(limits.memory_limit)
+    bits = gguf_names.bits_of(gguf_names.tag_of(parts[0].path))
+    nbytes = sum(part.size for part in parts)
+    fit.refuse_download_if_too_large(name, nbytes, limit, bits)
+    # Our kernels read the blocks as they are. MLX's formats take up to twice the room.
+    if backend.tier is None and 2 * nbytes >= limit - fit.memory_margin(limit):
+        from warmlm.models.gguf.remote import converted_bytes
+
+        repo = split_name(name)[0]
+        commit = _served_commit(repo, revision, parts[0].path)
+        fit.refuse_download_if_too_large(name, sum(converted_bytes(repo, commit, part) for part in parts), limit, bits)
+
+
+def _backend(limits: Limits) -> "Backend":
+    from warmlm.kernels.backend import choose_backend  # MLX is slow to import
+
+    return choose_backend(limits.device)
 
 
 def _explain(repo: str, revision: str | None, error: BaseException) -> str:

@@ -75,12 +75,13 @@ def pull(
     revision: str | None = None,
     memory_limit: int | None = None,
     quantize: int | None = None,
+    device: str = "auto",
     progress: Progress | None = None,
 ) -> Entry:
     """Download a model, or bring a download up to date. An exception that `progress` raises cancels it."""
     if is_path(name):
         raise StartupError(f"{name} is a path; give a Hub id such as owner/name.")
-    path = hub.download(name, revision, hub.Limits(memory_limit, quantize), progress=progress)
+    path = hub.download(name, revision, hub.Limits(memory_limit, quantize, device), progress=progress)
     repo = hub.split_name(name)[0]
     return _gguf_download(repo, path) if path.is_file() else _entry(repo, str(path), _without_ggufs(path), "download")
 

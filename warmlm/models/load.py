@@ -42,9 +42,14 @@ def load_model(
     """
     kind = kind or checkpoint.kind
     require_kind(checkpoint, kind)
-    own_kernels = choose_backend(settings.device).tier is not None
+    backend = choose_backend(settings.device)
     options = ReadOptions(
-        kind, settings.trust_remote_code, own_kernels, check_size or do_nothing, between_steps or do_nothing
+        kind,
+        settings.trust_remote_code,
+        own_kernels=backend.tier is not None,
+        check_size=check_size or do_nothing,
+        between_steps=between_steps or do_nothing,
+        on_gpu=backend.on_gpu,
     )
     reader = _Reader(checkpoint, options, settings)
     copies.remove_abandoned(settings.cache_root)

@@ -31,7 +31,7 @@ def open_model(settings: Settings) -> Checkpoint:
         overrides=settings.model_config,
         weights=not settings.sock,
         cache_root=settings.cache_root,
-        limits=hub.Limits(None if settings.workers else settings.memory_limit, settings.quantize),
+        limits=hub.Limits(None if settings.workers else settings.memory_limit, settings.quantize, settings.device),
     )
 
 

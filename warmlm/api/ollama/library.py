@@ -58,7 +58,11 @@ class _Pull:
         error: RequestError | None = RequestError("the pull failed; see the server's log", status=500)
         try:
             entry = pull(
-                self._name, memory_limit=settings.memory_limit, quantize=settings.quantize, progress=self._note
+                self._name,
+                memory_limit=settings.memory_limit,
+                quantize=settings.quantize,
+                device=settings.device,
+                progress=self._note,
             )
             self._service.catalog.offer(entry.name)
             error = None

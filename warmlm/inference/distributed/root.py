@@ -17,6 +17,7 @@ from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.problem import Problem
 from warmlm.inference.request import GenerateRequest
 from warmlm.jsonl import Message
+from warmlm.kernels.backend import GPUS
 from warmlm.models.checkpoint import Checkpoint
 
 log = logging.getLogger("warmlm")
@@ -118,6 +119,6 @@ class TensorParallelEngine(Engine):
         runner = RemoteRunner(self._group, shards)
         store = RemoteStore(self._group, runner, min(shard["cache_tokens"] for shard in shards), pools[tightest])
         drafter = lookup_drafter(self._context.settings, runner.layout)
-        on_gpu = all(shard["kernels"] in ("metal", "cuda") for shard in shards)
+        on_gpu = all(shard["kernels"] in GPUS for shard in shards)
         parts = DecodeParts(runner, store, drafter, footprints[tightest], shards[0]["seconds"], on_gpu)
         return self._build_engine(parts, replace(self._context, memory=MemoryBudget().open_account(pools[tightest])))

@@ -47,7 +47,7 @@ class EncoderEngine(Engine, Generic[RequestT]):
         self._model = model
         self._queue = context.queue
         self._slicer = Slicer(model, backend, lambda: self._forward([sample]))
-        self._max_rows = _GPU_ROWS if backend.device == mx.gpu else _CPU_ROWS
+        self._max_rows = _GPU_ROWS if backend.on_gpu else _CPU_ROWS
         self._batch: list[_Input[RequestT]] = []
         self._slices: Sliced[None] = self._encode([])
         context.settle_weights(self._slicer.weight_bytes)

@@ -18,6 +18,7 @@ from warmlm.inference.sampling.grammar import Grammars
 from warmlm.inference.served import ServedModel
 from warmlm.kernels.backend import Backend
 from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.fit import more_memory
 from warmlm.models.tokenizer import load_tokenizer
 from warmlm.settings import Settings
 
@@ -94,7 +95,7 @@ class Loader(ABC, Generic[RequestT]):
         wanted = self.prompter.maximum + 1
         fitting = footprint.tokens_within(memory.plan_context(), wanted)
         if fitting < min(wanted, _LEAST_CONTEXT):
-            advice = "use --quantize 4, or raise --memory-limit"
+            advice = f"use --quantize 4, or {more_memory(self.settings.memory_limit)}"
             raise StartupError(f"{self.settings.model} leaves no memory for a conversation; {advice}.")
         if fitting < wanted:
             log.warning("the context is cut from %d tokens to the %d that --memory-limit holds", wanted, fitting)

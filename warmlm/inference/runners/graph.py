@@ -59,7 +59,7 @@ class GraphRunner(LocalRunner):
         self.backend = backend
         self.lazy = backend.tier is None
         self.xp = mx if self.lazy else np
-        self.max_rows = 2048 if backend.device == mx.gpu else 256
+        self.max_rows = 2048 if backend.on_gpu else 256
         self.arithmetic = " ".join(sorted({module.arithmetic for module in modules_with(model, "arithmetic")}))
         self._sharded = sharded
         self._overrides = with_stand_ins(_lazy_overrides(kv_bits) if self.lazy else overrides_for(backend.tier))

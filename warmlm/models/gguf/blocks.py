@@ -55,6 +55,12 @@ def to_mlx_format(type_name: str, data: mx.array, dtype: mx.Dtype) -> dict[str, 
     return {name: mx.contiguous(part.reshape(*data.shape[:-1], -1)) for name, part in parts.items()}
 
 
+def mlx_bytes(type_name: str, values: int) -> int:
+    """Return the size of what `to_mlx_format` makes of this many values, with scales and biases of 16 bits."""
+    group_bytes = 1 if type_name == "MXFP4" else 4
+    return values * BLOCK_TYPES[type_name].bits // 8 + values // GROUP_SIZE * group_bytes
+
+
 def bytes_of_row(type_name: str, columns: int) -> int:
     block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
     return columns // block_values * block_bytes

@@ -10,6 +10,7 @@ import struct
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Protocol
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
@@ -36,6 +37,14 @@ _SCALAR_CODES = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
+
+
+class Bytes(Protocol):
+    """A whole file, which need not be in memory."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
 
 
 class BadHeader(Exception):
@@ -72,7 +81,7 @@ def read_header(path: Path) -> Header:
         raise StartupError(f"{path} {error}.") from None
 
 
-def parse_header(data: bytes | mmap.mmap, path: Path) -> Header:
+def parse_header(data: Bytes, path: Path) -> Header:
     """Parse the header of the file that has these bytes, or raise `BadHeader`."""
     cursor = _Cursor(data)
     cursor.take(len(MAGIC))
@@ -125,7 +134,7 @@ def _damaged(reason: str) -> BadHeader:
 class _Cursor:
     """Reads a header's fields in order."""
 
-    def __init__(self, data: bytes | mmap.mmap) -> None:
+    def __init__(self, data: Bytes) -> None:
         self._data = data
         self._end = min(len(data), MAX_HEADER_BYTES)
         self._values_left = MAX_VALUES

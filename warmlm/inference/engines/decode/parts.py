@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-import mlx.core as mx
 from mlx import nn
 
 from warmlm.cache.folder import DRAFTS
@@ -108,8 +107,7 @@ class PartsLoader:
         elif isinstance(target, TargetWithDFlash):
             drafter = DFlashDrafter(target, runner, settings.block_size)
         self._settle_memory(drafter)
-        on_gpu = self._backend.device == mx.gpu
-        return DecodeParts(runner, store, drafter, footprint, step_seconds, on_gpu, images, adapters)
+        return DecodeParts(runner, store, drafter, footprint, step_seconds, self._backend.on_gpu, images, adapters)
 
     def _with_taps(self, model: nn.Module) -> nn.Module:
         """Wrap the model for a drafter that reads its hidden states."""
