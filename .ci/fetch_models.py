@@ -4,6 +4,8 @@ from warmlm.models.locate import open_checkpoint
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "sentence-transformers/all-MiniLM-L6-v2",
 )

@@ -6,6 +6,7 @@ import shutil
 import mlx.core as mx
 import pytest
 from mlx import nn
+from support.formats import fp8, requantized
 from support.loaded import change_json, last_logits, loaded
 from support.tiny import CHATML
 
@@ -62,6 +63,15 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(hub, 
         open_model(Settings(model=NAME, memory_limit=limit))
     assert [name for name, _ in hub.fetched] == ["config.json"]
     assert open_model(Settings(model=NAME, memory_limit=limit, quantize=4, cache_dir=root)).weight_bytes
+
+
+def test_an_fp8_download_is_judged_by_its_decoded_size(hub, folder, root):
+    requantized(folder, fp8(), {"quant_method": "fp8"})
+    stored = (folder / "model.safetensors").stat().st_size
+    with pytest.raises(StartupError, match="use --quantize 4"):
+        open_model(Settings(model=NAME, memory_limit=int((128 * 2**20 + 1.2 * stored) * 16 / 15)))
+    assert [name for name, _ in hub.fetched] == ["config.json"]
+    assert open_model(Settings(model=NAME, memory_limit=int((128 * 2**20 + 2.2 * stored) * 16 / 15))).config.is_decoded
 
 
 def test_a_download_gets_the_template_that_another_program_left_out(hub, folder, root, tmp_path):

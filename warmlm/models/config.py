@@ -60,6 +60,11 @@ class ModelConfig:
         quantization = self.stated.get("quantization")
         return quantization.get("bits", 0) if isinstance(quantization, dict) else None
 
+    @property
+    def is_decoded(self) -> bool:
+        """Whether the weights are stored in 8-bit floats, which are decoded to 16 bits as they load."""
+        return self.scheme is not None and self.scheme.bits is None
+
     def check_format(self, name: str) -> None:
         """Raise `StartupError` if the model of this name is stored in a format that warmlm does not read."""
         if self.scheme and self.scheme.layout == "unsupported":

@@ -29,7 +29,7 @@ class GenerateExchange(OllamaExchange):
 
     def _read(self, fields: Fields, options: Fields, served: ServedModel) -> GenerateRequest:
         if fields.get("template"):
-            fields.refuse("template", "is in Go's template language; send raw text, or start with --chat-template")
+            fields.refuse("template", "can't be set for one request; send raw text, or put it in the model's Modelfile")
         if fields.flag("raw") or fields.string("suffix"):
             return _text_request(fields, options, served)
         messages = _read_context(fields, served)
