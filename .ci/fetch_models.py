@@ -1,6 +1,6 @@
 """Downloads the trained models that the tests use, so that CI can do it while the kernels compile."""
 
-from warmlm.models.locate import open_checkpoint
+from warmlm.models.store.resolver import open_checkpoint
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

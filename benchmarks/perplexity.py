@@ -16,10 +16,10 @@ from warmlm import machine
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.choose import choose_runner
 from warmlm.kernels.backend import choose_backend, worker_threads
+from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.load import load_model
-from warmlm.models.locate import open_model
-from warmlm.models.principal import directions_of
-from warmlm.models.tokenizer import load_tokenizer
+from warmlm.models.quantize.principal import directions_of
+from warmlm.models.store.resolver import open_model
 from warmlm.models.weights import bytes_of
 from warmlm.settings import Settings
 

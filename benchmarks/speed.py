@@ -90,7 +90,7 @@ def memory(server: Server, _: int) -> dict[str, float]:
 
 def bandwidth(server: Server, threads: int) -> dict[str, float]:
     """Taken in turn with decoding, since neighbours on a shared host move both."""
-    from warmlm.bench import cpu_bandwidth
+    from warmlm.cli.benchmark import cpu_bandwidth
 
     return {**decode(server, 0), "memory bandwidth, GB/s": cpu_bandwidth(threads) / 1e9}
 

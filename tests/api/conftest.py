@@ -2,7 +2,7 @@ import pytest
 from support.servers import in_process
 from support.tiny import THINKING
 
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 # It writes tools and calls itself, and keeps the reasoning of the current turn only, as most templates do.
 AGENT = (
@@ -47,12 +47,12 @@ class Submitted(list):
 @pytest.fixture
 def submitted(monkeypatch):
     requests = Submitted()
-    submit = ServedModel.submit
+    submit = LoadedModel.submit
 
     def recording_submit(served, request, sink):
         requests.append(request)
         requests.text = served.prompter.vocabulary.decode(request.prompts[0].tokens)
         return submit(served, request, sink)
 
-    monkeypatch.setattr(ServedModel, "submit", recording_submit)
+    monkeypatch.setattr(LoadedModel, "submit", recording_submit)
     return requests

@@ -6,7 +6,7 @@ import pytest
 from support.servers import CHAT, user, wait_until
 
 from warmlm.api.recall import LruStore
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 MESSAGES = "/v1/messages"
 RESPONSES = "/v1/responses"
@@ -136,8 +136,8 @@ def test_reasoning_comes_back_in_its_encrypted_content(agent, script, submitted)
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 def test_the_history_without_its_reasoning_is_prefilled_before_the_next_turn(agent, script, monkeypatch, path, stream):
     prefilled = []
-    prefill = ServedModel.prefill_when_idle
-    monkeypatch.setattr(ServedModel, "prefill_when_idle", lambda *args: (prefill(*args), prefilled.append(args)))
+    prefill = LoadedModel.prefill_when_idle
+    monkeypatch.setattr(LoadedModel, "prefill_when_idle", lambda *args: (prefill(*args), prefilled.append(args)))
     question = user(f"{path} {stream}")
     answer = "A long answer. " * 8 + "End"
     script.say(agent.served, "<think>\nHm</think>", answer)

@@ -11,7 +11,7 @@ from support.servers import in_process, wait_until
 from tokenizers import Tokenizer
 
 from warmlm.errors import StartupError
-from warmlm.models.locate import open_checkpoint
+from warmlm.models.store.resolver import open_checkpoint
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat sleeps on the sofa.", "", "The kitten naps on a couch.", "Größe 東京 🙂", "Interest rates rose again."]

@@ -12,7 +12,7 @@ from support.engines import TIERS, needs_kernels
 from support.servers import as_process, warmlm
 
 from warmlm.cli import _parser
-from warmlm.flags import read_settings
+from warmlm.cli.flags import read_settings
 
 
 def complaint(*arguments, **environment):
@@ -141,7 +141,7 @@ def test_the_port_can_open_before_any_other_library_is_imported():
     program = """
 import sys
 before = set(sys.modules)
-import warmlm.commands.serve, warmlm.server
+import warmlm.cli.commands.serve, warmlm.server
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["warmlm"]

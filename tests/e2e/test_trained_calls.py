@@ -7,7 +7,7 @@ import pytest
 from support.engines import needs_kernels
 from support.servers import in_process, user
 
-from warmlm.models.hub import find_download
+from warmlm.models.store.hub import find_download
 from warmlm.settings import DEFAULT_MODEL
 
 pytestmark = needs_kernels

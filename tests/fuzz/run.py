@@ -28,7 +28,7 @@ _WATCHED = (
     "warmlm.inference.distributed",
     "warmlm.inference.sampling.grammar",
     "warmlm.jsonl",
-    "warmlm.models.gguf.header",
+    "warmlm.models.checkpoint.gguf.header",
 )
 _SOURCE = "".join(path.read_text() for part in ("api", "chat") for path in Path(warmlm.__path__[0], part).rglob("*.py"))
 WORDS = sorted({*re.findall(r'"([\w$<|>/.-]{1,30})"', _SOURCE), "$defs", "items", "pattern", "minimum", "maxLength"})

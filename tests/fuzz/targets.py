@@ -51,7 +51,7 @@ from warmlm.inference.distributed import handshake
 from warmlm.inference.distributed.link import Link, LinkError
 from warmlm.inference.events import Failure, Usage
 from warmlm.inference.request import EmbedRequest, GenerateRequest, ScoreRequest
-from warmlm.models.gguf.header import BadHeader, parse_header
+from warmlm.models.checkpoint.gguf.header import BadHeader, parse_header
 from warmlm.settings import Settings
 
 _SECONDS = 20
@@ -221,8 +221,8 @@ class BridgeReader(Target):
             "warmlm.api.bridge.calls.log.exception": lambda _: self.logged.append(sys.exception()),
             "warmlm.api.bridge.session.Session.unload": lambda _: None,
             "warmlm.api.bridge.stdio.MAX_LINE_BYTES": 2000,
-            "warmlm.models.locate.open_model": mock.Mock(side_effect=StartupError("no model")),
-            "warmlm.inference.served.ServedModel.configure_disk": lambda *_: 0,
+            "warmlm.models.store.resolver.open_model": mock.Mock(side_effect=StartupError("no model")),
+            "warmlm.inference.loaded.LoadedModel.configure_disk": lambda *_: 0,
             "pathlib.Path.is_file": lambda _: False,
         }
         for name, stand_in in stand_ins.items():

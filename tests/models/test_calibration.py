@@ -8,9 +8,9 @@ from support.loaded import last_logits, loaded
 from threadpoolctl import threadpool_info
 
 from warmlm.errors import StartupError
-from warmlm.models import copies, effort
-from warmlm.models.calibration import gptq
-from warmlm.models.principal import INNER_LAYER, Budget, directions_of, principal_directions
+from warmlm.models.quantize import effort, gptq
+from warmlm.models.quantize.principal import INNER_LAYER, Budget, directions_of, principal_directions
+from warmlm.models.store import copies
 
 
 def output_error(weight, values, inputs):

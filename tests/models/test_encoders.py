@@ -13,13 +13,13 @@ from support.tiny import CHATML
 
 from warmlm.errors import ContextOverflow, StartupError
 from warmlm.kernels import hooks
-from warmlm.models.embedding import EmbeddingRecipe
+from warmlm.models.checkpoint.kinds import Kind, require_kind
+from warmlm.models.checkpoint.tokenizer import load_tokenizer
+from warmlm.models.encoders.embedding import EmbeddingRecipe
+from warmlm.models.encoders.rerank import RerankRecipe
 from warmlm.models.families.layers import attend_to_all
-from warmlm.models.kinds import Kind, require_kind
 from warmlm.models.load import load_model
-from warmlm.models.locate import open_checkpoint
-from warmlm.models.rerank import RerankRecipe
-from warmlm.models.tokenizer import load_tokenizer
+from warmlm.models.store.resolver import open_checkpoint
 from warmlm.settings import Settings
 
 PAIRS = [("the cat", "a cab on the road"), ("who?", "nobody"), ("long query " * 4, "longer text " * 9)]

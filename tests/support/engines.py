@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from warmlm.chat.messages import Conversation, Message
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.events import Failure, Text, Usage
 from warmlm.inference.listing import named_entries
 from warmlm.inference.loaders.choose import choose_loader

@@ -7,7 +7,7 @@ import mlx.core as mx
 from support.seeded import TOKENS
 from warmlm.kernels import hooks
 from warmlm.models.load import load_model
-from warmlm.models.locate import open_model
+from warmlm.models.store.resolver import open_model
 from warmlm.settings import Settings
 
 

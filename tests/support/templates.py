@@ -4,8 +4,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from warmlm.chat.messages import Conversation, Message
-from warmlm.chat.prompter import Prompter
-from warmlm.chat.template import Template
+from warmlm.chat.prompts.prompter import Prompter
+from warmlm.chat.templates.template import Template
 from warmlm.chat.vocabulary import Vocabulary
 
 CHATML = (

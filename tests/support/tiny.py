@@ -172,9 +172,9 @@ def write_tokenizer(folder, template=CHATML, special=()):
 
 
 def prompter_for(folder, context=100_000):
-    from warmlm.chat.prompter import Prompter
-    from warmlm.models.locate import open_checkpoint
-    from warmlm.models.tokenizer import load_tokenizer
+    from warmlm.chat.prompts.prompter import Prompter
+    from warmlm.models.checkpoint.tokenizer import load_tokenizer
+    from warmlm.models.store.resolver import open_checkpoint
     from warmlm.settings import Settings
 
     tokenizer = load_tokenizer(open_checkpoint(str(folder), weights=False), Settings())

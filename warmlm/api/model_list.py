@@ -9,7 +9,7 @@ from warmlm.api.service import Service
 from warmlm.errors import RequestError
 from warmlm.httpcore.messages import Request
 from warmlm.inference.entry import Entry
-from warmlm.models.kinds import Kind
+from warmlm.models.checkpoint.kinds import Kind
 from warmlm.settings import Settings, public_name
 
 # What a model's kind tells of it before it has been loaded.

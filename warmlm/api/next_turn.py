@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from warmlm.chat.messages import Conversation, Message
 from warmlm.errors import RequestError
 from warmlm.inference.events import Event, Finish, Reasoning, Text
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 log = logging.getLogger("warmlm")
 
@@ -38,7 +38,7 @@ class IdleWorker:
 class NextTurn:
     """Follows the first choice of a reply, to learn how the conversation will be sent back."""
 
-    def __init__(self, conversation: Conversation, served: ServedModel, cache_salt: str) -> None:
+    def __init__(self, conversation: Conversation, served: LoadedModel, cache_salt: str) -> None:
         self._conversation = conversation
         self._served = served
         self._cache_salt = cache_salt

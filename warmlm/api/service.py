@@ -20,8 +20,8 @@ from warmlm.httpcore.limits import Limits
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.entry import Entry
 from warmlm.inference.events import Event, Failure, Usage
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Request
-from warmlm.inference.served import ServedModel
 from warmlm.settings import Settings
 
 HEARTBEAT_SECONDS = 5.0
@@ -32,7 +32,7 @@ _JSON_HEADERS = {"Content-Type": "application/json"}
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 _Result = TypeVar("_Result")
-Reader = Callable[[Fields, ServedModel], _Result]
+Reader = Callable[[Fields, LoadedModel], _Result]
 
 
 class Service:
@@ -96,7 +96,7 @@ class Service:
         except StartupError:
             raise RequestError("the model failed to load", status=503) from None
 
-    async def open(self, entry: Entry) -> ServedModel:
+    async def open(self, entry: Entry) -> LoadedModel:
         """Return a model, waiting for it if this is its first use."""
         try:
             return entry.served or await asyncio.wrap_future(self.catalog.open(entry))
@@ -112,7 +112,7 @@ class Service:
     async def in_worker(self, work: Callable[[], _Result]) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)
 
-    async def collect(self, request: Request, served: ServedModel) -> list[Event]:
+    async def collect(self, request: Request, served: LoadedModel) -> list[Event]:
         """Run a request to its end, and return all of its events."""
         inbox = Inbox(self._limits.all_bodies_bytes, streams=False)
         with self._submit(request, served, inbox):
@@ -122,7 +122,7 @@ class Service:
             raise events[-1].error
         return events
 
-    async def reply(self, exchange: Exchange, served: ServedModel) -> http.Response:
+    async def reply(self, exchange: Exchange, served: LoadedModel) -> http.Response:
         """Run an exchange's request, and answer with a stream or in one piece."""
         next_turn = None
         if exchange.conversation and not served.outside:
@@ -152,10 +152,10 @@ class Service:
 
     async def _read(
         self, request: http.Request, read: Reader[_Result], asks: type[Request] | None
-    ) -> tuple[_Result, ServedModel]:
+    ) -> tuple[_Result, LoadedModel]:
         """Find the model that a request names, and validate the request for it. It waits if the model is loading."""
 
-        def read_if_open(fields: Fields) -> Entry | tuple[_Result, ServedModel]:
+        def read_if_open(fields: Fields) -> Entry | tuple[_Result, LoadedModel]:
             entry = self.catalog.find(self._model_name(fields), asks)
             return (read(fields, entry.served), entry.served) if entry.served else entry
 
@@ -175,7 +175,7 @@ class Service:
                 raise
             return None  # With one model any `model` will do, even one that is not a string.
 
-    async def _open_stream(self, exchange: Exchange, served: ServedModel, next_turn: NextTurn | None) -> http.Response:
+    async def _open_stream(self, exchange: Exchange, served: LoadedModel, next_turn: NextTurn | None) -> http.Response:
         inbox = Inbox(self._limits.all_bodies_bytes, streams=True)
         headers = {"Content-Type": exchange.stream_type, **_STREAM_HEADERS}
         if exchange.refusal:
@@ -221,7 +221,7 @@ class Service:
             return await self.in_worker(frames)
         return frames()
 
-    def _submit(self, request: Request, served: ServedModel, inbox: Inbox) -> ExitStack:
+    def _submit(self, request: Request, served: LoadedModel, inbox: Inbox) -> ExitStack:
         """Start a request. Closing the result cancels whatever is left of it."""
         running = ExitStack()
         job = served.submit(request, inbox.put)

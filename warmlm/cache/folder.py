@@ -1,7 +1,6 @@
 """The cache folder as a whole: one subfolder for each model. It touches only files that have our names."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,14 +8,11 @@ from pathlib import Path
 
 from warmlm.cache import files
 from warmlm.cache.tree import SNAPSHOT
+from warmlm.origin import Origin
 
 DRAFTS = "drafts"  # a draft model's KV, laid out like the folder above it
 UPGRADED = "upgraded"  # an empty file in a model's folder, which has taken over an outdated folder's conversations
 
-_QUANTIZED = "quantized"
-_QUANTIZED_FOLDER = re.compile(r"[0-9a-f]{32}-q[0-9](\.\w+)?")  # with a suffix while it is being written
-_PACKED = "packed"  # weights in the CPU kernels' own layout, which are mapped into memory
-_PACKED_FILE = re.compile(r"[0-9a-f]{32}\.packed")
 _MODEL_FOLDER = re.compile(r"kv[0-9]+-[0-9a-f]{16}")
 _FILE = re.compile(rf"[0-9]{{7,}}-[0-9a-f]{{32}}\{files.SUFFIX}|tmp\w+\{files.UNFINISHED_SUFFIX}")
 
@@ -35,14 +31,11 @@ class Summary:
     tokens: int
     nbytes: int
     used: float
+    origin: Origin | None = None  # unknown for what an earlier release stored
 
 
 def model_folder(root: Path, identity: str) -> Path:
     return root / f"kv{files.FORMAT_VERSION}-{identity[:16]}"
-
-
-def quantized_folder(root: Path, digest: str, bits: int) -> Path:
-    return root / _QUANTIZED / f"{digest[:32]}-q{bits}"
 
 
 def model_folders(root: Path) -> list[Path]:
@@ -83,22 +76,12 @@ def summarise(root: Path) -> list[Summary]:
         tokens = sum(len(header.tokens) for header in headers if header.tokens != [SNAPSHOT])
         nbytes = sum(file.nbytes for file in listed)
         summaries.append(Summary(model, folder, tokens, nbytes, max(file.used for file in listed)))
-    return summaries + _quantized(root) + _packed(root)
+    return summaries
 
 
-def clear(root: Path, *, weights: bool = True) -> int:
-    """Delete all cached KV and, with `weights`, the quantised and packed weights. Return the bytes freed.
-
-    A running server only sees misses.
-    """
-    freed = 0
-    for copy in _quantized(root) if weights else ():
-        shutil.rmtree(copy.folder)
-        freed += copy.nbytes
-    for packed in _packed(root) if weights else ():
-        packed.folder.unlink(missing_ok=True)  # a server that has mapped it goes on reading it
-        freed += packed.nbytes
-    return freed + sum(map(delete_files, model_folders(root) + model_folders(root / DRAFTS)))
+def clear(root: Path) -> int:
+    """Delete all stored KV, and return the bytes freed. A running server only sees misses."""
+    return sum(map(delete_files, model_folders(root) + model_folders(root / DRAFTS)))
 
 
 def delete_files(folder: Path) -> int:
@@ -110,26 +93,6 @@ def delete_files(folder: Path) -> int:
         (folder / UPGRADED).unlink(missing_ok=True)
         folder.rmdir()
     return sum(file.nbytes for file in listed)
-
-
-def _quantized(root: Path) -> list[Summary]:
-    summaries = []
-    for folder in _entries(root / _QUANTIZED):
-        with suppress(OSError):
-            if _QUANTIZED_FOLDER.fullmatch(folder.name):
-                nbytes = sum(path.stat().st_size for path in _entries(folder))
-                summaries.append(Summary("quantised weights", folder, 0, nbytes, folder.stat().st_mtime))
-    return summaries
-
-
-def _packed(root: Path) -> list[Summary]:
-    summaries = []
-    for path in _entries(root / _PACKED):
-        with suppress(OSError):
-            if _PACKED_FILE.fullmatch(path.name):
-                status = path.stat()
-                summaries.append(Summary("packed weights", path, 0, status.st_size, status.st_mtime))
-    return summaries
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from warmlm.chat.key_order import in_usual_order
+from warmlm.chat.prompts.key_order import in_usual_order
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Json = Any  # what `json.loads` returns

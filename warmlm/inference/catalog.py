@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from warmlm.errors import RequestError, StartupError, one_line
 from warmlm.inference.entry import Entry
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import EmbedRequest, GenerateRequest, Request, ScoreRequest
-from warmlm.inference.served import ServedModel
-from warmlm.models.kinds import Kind
-from warmlm.models.mlx_import import import_mlx_lm
+from warmlm.models.checkpoint.kinds import Kind
+from warmlm.models.upstream import import_mlx_lm
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Catalog:
         self.several = settings.serves_several
         self.metrics = Metrics()
         self.ready: Future[None] = _pending()  # with a `StartupError`, if the start failed
-        self.loaded: Future[ServedModel] = _pending()  # the same, with the first model; never done if none was named
+        self.loaded: Future[LoadedModel] = _pending()  # the same, with the first model; never done if none was named
         self.ended: Future[None] = _pending()  # with an exception, if the start failed or an engine broke down
         self._lock = threading.RLock()
         self._entries: list[Entry] = []
@@ -80,13 +80,13 @@ class Catalog:
         return list(self._entries) if self.ready.done() else []
 
     @property
-    def main(self) -> ServedModel | None:
+    def main(self) -> LoadedModel | None:
         """The model that was named first, once the start is over."""
         entries = self.entries
         return entries[0].served if entries and entries[0].named and not self.ready.exception() else None
 
     @property
-    def embedder(self) -> ServedModel | None:
+    def embedder(self) -> LoadedModel | None:
         return next((entry.served for entry in self.entries if entry.kind is Kind.EMBEDDER), None)
 
     def stats(self) -> dict[str, int]:
@@ -117,13 +117,13 @@ class Catalog:
             return matches[0]
         raise _not_found(name, entries, able)
 
-    def open(self, entry: Entry) -> Future[ServedModel]:
+    def open(self, entry: Entry) -> Future[LoadedModel]:
         """Return a model, which is loaded first if it has never been. The future may fail with `StartupError`."""
         if entry.base:
             return _then(self.open(entry.base), entry.adapted)
         with self._lock:
             if entry.opening is None or (entry.opening.done() and entry.opening.exception()):
-                opening: Future[ServedModel] = _pending()
+                opening: Future[LoadedModel] = _pending()
                 entry.opening = opening
                 self._in_thread(lambda: self._open_on_demand(entry, opening))
             return entry.opening
@@ -207,7 +207,7 @@ class Catalog:
             self._manager = self._resources.enter_context(shared_manager())
         self._manager.loop.ended.add_done_callback(self._end_if_failed)
 
-    def _open_on_demand(self, entry: Entry, opening: Future[ServedModel]) -> None:
+    def _open_on_demand(self, entry: Entry, opening: Future[LoadedModel]) -> None:
         try:
             opening.set_result(self._open(entry))
         except Exception as error:
@@ -215,7 +215,7 @@ class Catalog:
             log.error("can't load %s: %s", entry.name, failure)
             opening.set_exception(failure)
 
-    def _open(self, entry: Entry) -> ServedModel:
+    def _open(self, entry: Entry) -> LoadedModel:
         """Read the model's tokenizer on this thread, and have the inference thread load its weights."""
         from warmlm.inference.loaders.choose import choose_loader
 
@@ -292,8 +292,8 @@ def _pending() -> Future[_T]:
     return future
 
 
-def _then(first: Future[ServedModel], change: Callable[[ServedModel], ServedModel]) -> Future[ServedModel]:
-    second: Future[ServedModel] = _pending()
+def _then(first: Future[LoadedModel], change: Callable[[LoadedModel], LoadedModel]) -> Future[LoadedModel]:
+    second: Future[LoadedModel] = _pending()
 
     def follow(_: object) -> None:
         if first.exception():

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from warmlm.errors import StartupError
-from warmlm.inference.served import ServedModel
-from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.kinds import Kind
+from warmlm.inference.loaded import LoadedModel
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.kinds import Kind
 from warmlm.settings import Settings
 
 
@@ -22,10 +22,10 @@ class Entry:
     named: bool = True  # by the user, and not just found in a folder or the library
     base: "Entry | None" = None  # for a LoRA adapter, the model whose weights it shares
     adapter: int = 0
-    opening: Future[ServedModel] | None = field(default=None, repr=False)  # from its first use on
+    opening: Future[LoadedModel] | None = field(default=None, repr=False)  # from its first use on
 
     @property
-    def served(self) -> ServedModel | None:
+    def served(self) -> LoadedModel | None:
         """The model, once it has been loaded for the first time."""
         if self.base:
             served = self.base.served
@@ -41,7 +41,7 @@ class Entry:
     @cached_property
     def will_read_images(self) -> bool:
         """Whether the model will read images once it is loaded. It reads the checkpoint's files, so it may block."""
-        from warmlm.models.locate import open_checkpoint
+        from warmlm.models.store.resolver import open_checkpoint
         from warmlm.models.vision.support import why_no_images
 
         draft = self.settings.draft_model
@@ -52,6 +52,6 @@ class Entry:
         except StartupError:  # the files have gone since they were listed
             return False
 
-    def adapted(self, base: ServedModel) -> ServedModel:
+    def adapted(self, base: LoadedModel) -> LoadedModel:
         """Return this adapter as a model of its own."""
         return replace(base, name=self.name, adapter=self.adapter)

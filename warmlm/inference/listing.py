@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from warmlm.errors import StartupError
 from warmlm.inference.entry import Entry
-from warmlm.models import library
-from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.kinds import Kind, require_kind
-from warmlm.models.locate import open_checkpoint, open_model
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.kinds import Kind, require_kind
+from warmlm.models.store import inventory as library
+from warmlm.models.store.resolver import open_checkpoint, open_model
 from warmlm.settings import ModelChoice, Settings, public_name
 
 log = logging.getLogger("warmlm")

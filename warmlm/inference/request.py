@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.errors import RequestError
 
 if TYPE_CHECKING:

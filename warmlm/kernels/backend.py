@@ -3,7 +3,7 @@
 import importlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +15,7 @@ from typing import Any
 import mlx.core as mx
 
 from warmlm.errors import StartupError, one_line
+from warmlm.origin import Origin
 
 _MODULE = "warmlm.kernels._native"
 GPUS = ("metal", "cuda")  # as a back end is named
@@ -27,6 +28,8 @@ class WeightsKey:
 
     folder: Path
     digest: str  # changes whenever the model's weights do
+    origin: Origin | None = None
+    verify: Callable[[], None] = lambda: None  # raises if the model's files have changed since it was opened
 
 
 @dataclass(frozen=True)

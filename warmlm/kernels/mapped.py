@@ -70,6 +70,7 @@ def mapped_weights(
 class _File:
     def __init__(self, packers: Sequence[Packer], key: WeightsKey, between_steps: Callable[[], None]) -> None:
         self._packers = packers
+        self._verify = key.verify
         self._between_steps = between_steps
         sizes = (-(-packer.nbytes // _CACHE_LINE) * _CACHE_LINE for packer in packers)
         *self._offsets, self._checksums_offset = accumulate(sizes, initial=0)
@@ -110,6 +111,7 @@ class _File:
             # A write to a mapping can't report a full disk, so the space is claimed first.
             os.posix_fallocate(file.fileno(), 0, self.size)
             weights = self._fill(native().Mapping(file.fileno(), self.size, writable=True))
+            self._verify()
             with suppress(OSError):  # another process may have been quicker, and the mapping works without a name
                 _name_file(file.fileno(), self._path)
         return weights

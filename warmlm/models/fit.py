@@ -2,7 +2,7 @@
 
 from warmlm import machine
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
 
 _UNMEASURED_BYTES = 512 * 2**20  # for Python and the tokenizer, where the system does not say
 _ROOM_FOR_KV = 2**30  # in a limit that is suggested

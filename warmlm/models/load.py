@@ -13,12 +13,13 @@ from mlx import nn
 
 from warmlm.errors import StartupError, one_line
 from warmlm.kernels.backend import choose_backend
-from warmlm.models import copies, effort
-from warmlm.models import quantize as quantizer
-from warmlm.models.checkpoint import BetweenSteps, Checkpoint, CheckSize, ReadOptions, do_nothing
+from warmlm.models.checkpoint.base import BetweenSteps, Checkpoint, CheckSize, ReadOptions, do_nothing
+from warmlm.models.checkpoint.kinds import Kind, require_kind
 from warmlm.models.families.corrections import fit_to_context
-from warmlm.models.kinds import Kind, require_kind
-from warmlm.models.principal import save_directions
+from warmlm.models.quantize import effort
+from warmlm.models.quantize import rounding as quantizer
+from warmlm.models.quantize.principal import directions_of, save_directions
+from warmlm.models.store import copies
 from warmlm.models.weights import bytes_of, read_weights, weights_of
 from warmlm.settings import Settings
 
@@ -61,6 +62,11 @@ def load_model(
     # This comes last, so that a quantised copy is the same for any context.
     fit_to_context(model, checkpoint.config.values, settings.max_seq_len or checkpoint.config.context_length())
     return model
+
+
+def is_calibrated(model: nn.Module) -> bool:
+    """Return whether --quantize calibrated the weights of a model that `load_model` returned."""
+    return bool(directions_of(model))
 
 
 def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> nn.Module:
@@ -156,6 +162,7 @@ class _Reader:
             save_directions(model, unfinished / copies.DIRECTIONS)
             (unfinished / "config.json").write_text(json.dumps(values | {"quantization": quantization}))
             copies.complete(unfinished, self.original, self.options.between_steps)
+            self.original.stamp.verify()
 
         try:
             copies.write_copy(folder, bytes_of(model), fill)

@@ -11,8 +11,8 @@ from mlx.utils import tree_unflatten
 from mlx_lm.utils import load_adapters
 
 from warmlm.errors import StartupError, one_line
-from warmlm.models.files import Json, read_json
-from warmlm.models.folder import folder_fingerprint, read_tensors
+from warmlm.models.checkpoint.files import Json, read_json
+from warmlm.models.checkpoint.safetensors import folder_fingerprint, read_tensors
 
 _MLX_FILE = "adapters.safetensors"
 _PEFT_FILE = "adapter_model.safetensors"

@@ -14,13 +14,13 @@ from mlx import nn
 from mlx_lm.models.cache import KVCache
 
 from warmlm.errors import StartupError, one_line
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.files import Json
+from warmlm.models.checkpoint.formats.layers import settle
+from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.layouts import Tensors, renamed
 from warmlm.models.families.table import classes_for
-from warmlm.models.files import Json
-from warmlm.models.formats.layers import settle
-from warmlm.models.kinds import Kind
-from warmlm.models.quantize import quantize
+from warmlm.models.quantize.rounding import quantize
 from warmlm.models.weights import weights_of
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from mlx import nn
 
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.load import load_model
 from warmlm.settings import Settings
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from warmlm.models.checkpoint import BetweenSteps
+from warmlm.models.checkpoint.base import BetweenSteps
 
 
 def weights_of(model: nn.Module) -> dict[str, mx.array]:

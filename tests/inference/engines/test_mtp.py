@@ -13,8 +13,8 @@ from warmlm.inference.engines.decode.speculative.mtp import MTPDrafter
 from warmlm.inference.request import Sampling
 from warmlm.kernels import hooks
 from warmlm.models.load import load_model
-from warmlm.models.locate import open_checkpoint
 from warmlm.models.mtp import load_mtp_head, text_model
+from warmlm.models.store.resolver import open_checkpoint
 from warmlm.settings import Settings
 
 TOKENS = [(7 * index * index + 3) % 256 for index in range(12)]

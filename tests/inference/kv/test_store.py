@@ -13,7 +13,7 @@ from support.engines import BACKENDS, Driven, assert_same
 from support.tiny import THINKING
 
 from warmlm.cache.rows import MemorySegment
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.kv.attention import KVLayer
 from warmlm.inference.request import Sampling
 

@@ -3,7 +3,7 @@
 import pytest
 from support.counts import MODELS, count_mlx_lm, count_warmlm
 
-from warmlm import bench
+from warmlm.cli import benchmark as bench
 from warmlm.settings import Settings
 
 

@@ -8,8 +8,8 @@ from support.engines import BACKENDS
 from support.pictures import REFERENCES, image, mosaic, read_reference, saved, text, write_vision_model
 from support.servers import in_process, user
 
-from warmlm.chat.images import Placed
 from warmlm.chat.messages import Image
+from warmlm.chat.prompts.images import Placed
 from warmlm.models.vision.layout import rope_positions, whole_blocks_end
 
 FAMILIES = sorted(path.stem for path in REFERENCES.glob("*.json"))

@@ -21,13 +21,13 @@ from warmlm.api.parse.options import MAX_MESSAGES, MAX_PARTS
 from warmlm.api.parse.tools import with_tools
 from warmlm.api.recall import arguments_text, unseal
 from warmlm.chat.messages import Conversation, Message, Role, Tool, ToolCall, join_parts
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 _SILENT_BLOCKS = ("redacted_thinking", "fallback", "mcp_tool_listing")
 _THINKING_OFF = ("disabled", "between_tools")
 
 
-def read_conversation(fields: Fields, served: ServedModel) -> Conversation:
+def read_conversation(fields: Fields, served: LoadedModel) -> Conversation:
     """Read all of a request that goes into the prompt."""
     tools = read_tools(fields)
     reader = _MessageReader(ImageReader(served))

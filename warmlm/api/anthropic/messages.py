@@ -19,7 +19,7 @@ from warmlm.chat.messages import Json, JsonObject
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ENDING_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
@@ -27,7 +27,7 @@ _ENDING_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
 _DISPLAYS = ("summarized", "omitted", "updates", "titles")
 
 
-def count_message_tokens(fields: Fields, served: ServedModel, calls: CallMemory) -> JsonObject:
+def count_message_tokens(fields: Fields, served: LoadedModel, calls: CallMemory) -> JsonObject:
     edited = _read_edited(fields, served, calls)
     tokens = count_tokens(served, edited.conversation)
     if "context_management" not in fields:
@@ -37,7 +37,7 @@ def count_message_tokens(fields: Fields, served: ServedModel, calls: CallMemory)
 
 
 class MessageExchange(Exchange):
-    def __init__(self, fields: Fields, served: ServedModel, calls: CallMemory, threads: Threads) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel, calls: CallMemory, threads: Threads) -> None:
         fields = threads.resume(fields)
         self.stream = fields.flag("stream")
         cap = fields.integer("max_tokens", 0)  # 0 only warms the cache.
@@ -112,7 +112,7 @@ class MessageExchange(Exchange):
         yield {"type": "message_stop"}
 
 
-def _read_edited(fields: Fields, served: ServedModel, calls: CallMemory) -> Edited:
+def _read_edited(fields: Fields, served: LoadedModel, calls: CallMemory) -> Edited:
     refuse_unsupported("messages", fields)
     conversation = calls.recall(read_conversation(fields, served))
     return apply_edits(fields, conversation, partial(count_tokens, served))

@@ -14,8 +14,8 @@ from warmlm.api.parse.images import MAX_IMAGES, ImageReader
 from warmlm.api.parse.options import read_request, read_truncate
 from warmlm.chat.messages import Image, JsonObject
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Sampling
-from warmlm.inference.served import ServedModel
 from warmlm.jsonl import Message
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class Generation:
         self._send({"id": self._call_id, "event": "result", "data": data})
 
 
-def _read_request(params: Fields, served: ServedModel, *, ignores_kv_size: bool) -> GenerateRequest:
+def _read_request(params: Fields, served: LoadedModel, *, ignores_kv_size: bool) -> GenerateRequest:
     refuse_unsupported("bridge", params)
     request = single(params, read_request(params, served, defaults=_DEFAULT_SAMPLING))
     cap = _read_cap(params)
@@ -117,7 +117,7 @@ def _read_cap(params: Fields) -> int | None:
     return None if cap == -1 else cap
 
 
-def _read_images(params: Fields, served: ServedModel) -> list[Image]:
+def _read_images(params: Fields, served: LoadedModel) -> list[Image]:
     value = params.get("image") or []
     sources = value if isinstance(value, list) else [value]
     if len(sources) > MAX_IMAGES or not all(isinstance(source, str) for source in sources):

@@ -14,7 +14,7 @@ from warmlm.api.parse.fields import Fields
 from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.catalog import Catalog
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 from warmlm.settings import Settings
 
 _MAX_PATH_BYTES = 4096
@@ -46,7 +46,7 @@ class Session:
             "get_info": self._get_info,
         }
 
-    def served(self) -> ServedModel:
+    def served(self) -> LoadedModel:
         """Return the loaded model, or raise `RequestError`."""
         served = self._served_or_none()
         if not served:
@@ -60,11 +60,11 @@ class Session:
             self._before_unload()
             catalog.stop()
 
-    def _served_or_none(self) -> ServedModel | None:
+    def _served_or_none(self) -> LoadedModel | None:
         return self.catalog.main if self.catalog else None
 
     def _load(self, params: Fields) -> JsonObject:
-        from warmlm.models.locate import open_model
+        from warmlm.models.store.resolver import open_model
         from warmlm.models.vision.support import why_no_images
 
         vlm = str(params.get("vlm")).lower() if "vlm" in params else "auto"

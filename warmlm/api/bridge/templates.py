@@ -4,7 +4,7 @@ from warmlm.api.openai.chat_input import read_conversation
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
 from warmlm.chat.messages import Image, JsonObject
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 # Every other parameter is a variable for the template.
 _ARGUMENTS = ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize")
@@ -13,7 +13,7 @@ _TOKEN_ARGUMENTS = ("truncation", "max_length", "return_dict", "return_tensors")
 _UNSUPPORTED_TOKEN_ARGUMENTS = ("padding", "return_assistant_tokens_mask", "tokenizer_kwargs")
 
 
-def apply_chat_template(params: Fields, served: ServedModel) -> JsonObject:
+def apply_chat_template(params: Fields, served: LoadedModel) -> JsonObject:
     continues = params.flag("continue_final_message")
     opens_reply = params.flag("add_generation_prompt", not continues)
     if continues and opens_reply:
@@ -36,7 +36,7 @@ def apply_chat_template(params: Fields, served: ServedModel) -> JsonObject:
     return {"text": text, "tokens": _tokenize(params, served, text)}
 
 
-def _tokenize(params: Fields, served: ServedModel, text: str) -> list[int]:
+def _tokenize(params: Fields, served: LoadedModel, text: str) -> list[int]:
     for name in _UNSUPPORTED_TOKEN_ARGUMENTS:
         if params.get(name):
             params.refuse(name, "is not supported; leave it out")

@@ -9,7 +9,7 @@ from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.entry import Entry
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 from warmlm.settings import Settings
 
 
@@ -38,7 +38,7 @@ def _describe_entry(entry: Entry) -> JsonObject:
     return _describe(entry.served) if entry.served else {"model": entry.name, "model_loaded": False}
 
 
-def _describe(served: ServedModel) -> JsonObject:
+def _describe(served: LoadedModel) -> JsonObject:
     return {
         "model": served.name,
         "model_loaded": served.loaded,

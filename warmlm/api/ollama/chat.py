@@ -13,8 +13,8 @@ from warmlm.api.parse.tools import MAX_TOOLS, ToolChoice, read_tool, with_tools
 from warmlm.api.recall import CallMemory
 from warmlm.chat.messages import Conversation, Json, JsonObject, Message, Role, ToolCall
 from warmlm.inference.events import Call
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.served import ServedModel
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -30,7 +30,7 @@ class ChatExchange(OllamaExchange):
         self._calls = calls
         super().__init__(fields, arrival)
 
-    def _read(self, fields: Fields, options: Fields, served: ServedModel) -> GenerateRequest:
+    def _read(self, fields: Fields, options: Fields, served: LoadedModel) -> GenerateRequest:
         messages = _read_messages(fields, ImageReader(served))
         last = messages[-1]
         conversation = Conversation(

@@ -15,8 +15,8 @@ from warmlm.api.parse.fields import Fields
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.events import Call, Event, Failure, Finish, Logprob, Reasoning, Text, Usage
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.served import ServedModel
 
 NDJSON = "application/x-ndjson"
 
@@ -26,7 +26,7 @@ class Arrival:
     """A request whose model is ready. The times are those of `time.monotonic_ns`."""
 
     model: str  # as the request spelt it, which is how Ollama's replies name it
-    served: ServedModel
+    served: LoadedModel
     received_at: int
     loaded_at: int
 
@@ -70,7 +70,7 @@ class OllamaExchange(Exchange):
         self.request = replace(request, max_tokens=cap, top_logprobs=top_logprobs)
 
     @abstractmethod
-    def _read(self, fields: Fields, options: Fields, served: ServedModel) -> GenerateRequest:
+    def _read(self, fields: Fields, options: Fields, served: LoadedModel) -> GenerateRequest:
         """Reads the prompt and the sampling options."""
 
     @abstractmethod

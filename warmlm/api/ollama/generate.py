@@ -15,8 +15,8 @@ from warmlm.api.parse.infill import infill_prompt
 from warmlm.api.parse.options import MAX_MESSAGES, read_request
 from warmlm.chat.messages import IMAGE, Conversation, Image, Json, JsonObject, Message
 from warmlm.chat.vocabulary import well_formed
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.served import ServedModel
 
 
 class GenerateExchange(OllamaExchange):
@@ -27,7 +27,7 @@ class GenerateExchange(OllamaExchange):
 
     _context: list[int] | None = None
 
-    def _read(self, fields: Fields, options: Fields, served: ServedModel) -> GenerateRequest:
+    def _read(self, fields: Fields, options: Fields, served: LoadedModel) -> GenerateRequest:
         if fields.get("template"):
             fields.refuse("template", "can't be set for one request; send raw text, or put it in the model's Modelfile")
         if fields.flag("raw") or fields.string("suffix"):
@@ -65,7 +65,7 @@ class GenerateExchange(OllamaExchange):
         return self._arrival.served.prompter.vocabulary.encode(well_formed(text))
 
 
-def _read_context(fields: Fields, served: ServedModel) -> list[Message]:
+def _read_context(fields: Fields, served: LoadedModel) -> list[Message]:
     tokens = fields.token_ids("context", fields.get("context") or [], served.token_count)
     lines = b"".join(map(served.prompter.vocabulary.bytes_of, tokens)).splitlines()
     if len(lines) > MAX_MESSAGES:
@@ -84,7 +84,7 @@ def _read_context(fields: Fields, served: ServedModel) -> list[Message]:
     return messages
 
 
-def _text_request(fields: Fields, options: Fields, served: ServedModel) -> GenerateRequest:
+def _text_request(fields: Fields, options: Fields, served: LoadedModel) -> GenerateRequest:
     """Reads a request that does not go through the chat template."""
     request = read_request(options, served)
     text = fields.string("prompt") or ""

@@ -52,7 +52,7 @@ class _Pull:
         yield json_line(error_body(error) if error else _SUCCESS)
 
     def _run(self) -> None:
-        from warmlm.models.library import pull
+        from warmlm.models.store.inventory import pull
 
         settings = self._service.settings
         error: RequestError | None = RequestError("the pull failed; see the server's log", status=500)
@@ -113,7 +113,7 @@ class Library:
         return await self._service.prepare(request, lambda fields: fields)
 
     def _remove(self, name: str) -> None:
-        from warmlm.models.library import list_models, remove
+        from warmlm.models.store.inventory import list_models, remove
 
         root = self._service.settings.cache_root
         locations = [stored.location for stored in list_models(root) if stored.name == name]

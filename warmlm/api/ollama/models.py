@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 from warmlm.api.ollama.exchange import timestamp
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.inference.entry import Entry
-from warmlm.models.checkpoint import files_digest
-from warmlm.models.kinds import Kind
+from warmlm.models.checkpoint.base import files_digest
+from warmlm.models.checkpoint.kinds import Kind
 
 _FOREVER_SECONDS = 200 * 365 * 86400  # Ollama too gives a far date for "never"
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -112,8 +112,8 @@ def _context(entry: Entry) -> int:
 def _abilities(entry: Entry) -> JsonObject:
     if entry.kind in (Kind.EMBEDDER, Kind.RERANKER):
         return {"template": "", "capabilities": ["embedding" if entry.kind is Kind.EMBEDDER else "rerank"]}
-    from warmlm.chat.prompter import Prompter
-    from warmlm.models.tokenizer import load_tokenizer
+    from warmlm.chat.prompts.prompter import Prompter
+    from warmlm.models.checkpoint.tokenizer import load_tokenizer
     from warmlm.models.vision.support import why_no_images
 
     served = entry.served

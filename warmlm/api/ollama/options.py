@@ -8,7 +8,7 @@ from warmlm.api.parse.field_rules import enforce, merged, refused
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import MAX_TOP_LOGPROBS
 from warmlm.chat.messages import JsonObject
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 # The samplers that we lack, each with the value that turns it off.
 _LACKING = merged(
@@ -24,7 +24,7 @@ _LONGEST_DURATION_TEXT = 100
 _FOREVER_SECONDS = 10**9
 
 
-def read_options(fields: Fields, served: ServedModel) -> Fields:
+def read_options(fields: Fields, served: LoadedModel) -> Fields:
     """Returns `options`, whose sampling fields have the names that the other dialects take too."""
     options = fields.object("options")
     enforce(_LACKING, fields.values)
@@ -55,7 +55,7 @@ def read_format(fields: Fields) -> JsonObject | None:
     return value
 
 
-def read_think(fields: Fields, served: ServedModel) -> JsonObject:
+def read_think(fields: Fields, served: LoadedModel) -> JsonObject:
     """Returns the chat template's variables."""
     think = fields.get("think")
     if not (think is None or isinstance(think, bool) or think in _EFFORTS):

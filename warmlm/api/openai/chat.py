@@ -14,7 +14,7 @@ from warmlm.api.parse.options import MAX_TOP_LOGPROBS, read_token_cap, read_trun
 from warmlm.api.recall import CallMemory, arguments_text
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.inference.events import Call, Event, Finish, Logprob, Reasoning, Text
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 
 class ChatExchange(OpenAIExchange):
@@ -22,7 +22,7 @@ class ChatExchange(OpenAIExchange):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, fields: Fields, served: ServedModel, calls: CallMemory | None = None) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel, calls: CallMemory | None = None) -> None:
         super().__init__(fields, served)
         refuse_unsupported("chat", fields)
         self._calls = calls or CallMemory()

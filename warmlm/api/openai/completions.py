@@ -16,9 +16,9 @@ from warmlm.api.parse.options import (
     suggesting_truncation,
 )
 from warmlm.chat.messages import Json, JsonObject
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.events import Event, Finish, Logprob, PromptScores, Text
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 MAX_CHOICES = 2048  # prompts times n
 
@@ -31,7 +31,7 @@ class CompletionExchange(OpenAIExchange):
     chunk_object = "text_completion"
     default_cap: int | None = None
 
-    def __init__(self, fields: Fields, served: ServedModel) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel) -> None:
         super().__init__(fields, served)
         refuse_unsupported("completions", fields)
         request = read_request(fields, served)
@@ -59,7 +59,7 @@ class CompletionExchange(OpenAIExchange):
         starts = [self._start_offset(*pair) for pair in zip(prompts, self._echoes, strict=True)]
         self._offsets = [start for start in starts for _ in range(request.n)]
 
-    def prompt_for(self, given: GivenPrompt, served: ServedModel, truncate: bool) -> Prompt:
+    def prompt_for(self, given: GivenPrompt, served: LoadedModel, truncate: bool) -> Prompt:
         """Turn one of the request's prompts into tokens."""
         if not self._suffix:
             return served.prompter.text(given, truncate=truncate)

@@ -13,11 +13,11 @@ from warmlm.api.parse.options import read_truncate
 from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.events import Embedding, Event
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import EmbedRequest
-from warmlm.inference.served import ServedModel
 
 if TYPE_CHECKING:
-    from warmlm.models.embedding import EmbeddingRecipe
+    from warmlm.models.encoders.embedding import EmbeddingRecipe
 
 MAX_INPUTS = 2048
 # Ids don't say which tokenizer gave them, and OpenAI's would give the vector of another text.
@@ -30,7 +30,7 @@ _NO_TOKEN_IDS = (
 class EmbeddingExchange:
     """One request for embeddings, and its reply."""
 
-    def __init__(self, fields: Fields, served: ServedModel) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel) -> None:
         recipe = served.embedding
         if not recipe:
             raise RequestError(f"{served.name} does not make embeddings; start warmlm with --embedding-model", "model")

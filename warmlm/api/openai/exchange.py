@@ -14,7 +14,7 @@ from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.httpcore import sse
 from warmlm.inference.events import Event, Failure, Finish, Logprob, Usage
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 _DONE = sse.event(b"[DONE]")
 
@@ -26,7 +26,7 @@ class OpenAIExchange(Exchange):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, fields: Fields, served: ServedModel) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel) -> None:
         self.stream = fields.flag("stream")
         self._include_usage = fields.object("stream_options").flag("include_usage")
         self._vocabulary = served.prompter.vocabulary

@@ -15,14 +15,14 @@ from warmlm.chat.messages import JsonObject
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 MAX_FILES = 1024
 _MAX_INDENT = 4096
 
 
 class InfillExchange(Exchange):
-    def __init__(self, fields: Fields, served: ServedModel) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel) -> None:
         refuse_unsupported("infill", fields)
         self.stream = fields.flag("stream")
         request = single(fields, read_request(fields, served))

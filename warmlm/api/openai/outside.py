@@ -6,9 +6,9 @@ from warmlm.api.exchange import final_usage
 from warmlm.api.openai.completions import CompletionExchange, GivenPrompt
 from warmlm.api.parse.fields import Fields
 from warmlm.chat.messages import Conversation, Json, Message
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.events import Event
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 
 class OutsideCompletionExchange(CompletionExchange):
@@ -16,13 +16,13 @@ class OutsideCompletionExchange(CompletionExchange):
 
     default_cap = 50
 
-    def __init__(self, fields: Fields, served: ServedModel) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel) -> None:
         self._started = time.perf_counter()
         system = fields.string("system")
         self._system = (Message("system", system),) if system else ()
         super().__init__(fields, served)
 
-    def prompt_for(self, given: GivenPrompt, served: ServedModel, truncate: bool) -> Prompt:
+    def prompt_for(self, given: GivenPrompt, served: LoadedModel, truncate: bool) -> Prompt:
         if self._suffix or not isinstance(given, str):
             return super().prompt_for(given, served, truncate)
         return served.prompter.chat(Conversation((*self._system, Message("user", given)), truncate=truncate))

@@ -11,11 +11,11 @@ from warmlm.api.parse.options import read_truncate
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.events import Event, Score
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import ScoreRequest
-from warmlm.inference.served import ServedModel
 
 if TYPE_CHECKING:
-    from warmlm.models.rerank import RerankRecipe
+    from warmlm.models.encoders.rerank import RerankRecipe
 
 MAX_DOCUMENTS = 2048
 _MOST_CHARACTERS_A_TOKEN = 64
@@ -24,7 +24,7 @@ _MOST_CHARACTERS_A_TOKEN = 64
 class RerankExchange:
     """One request to score documents against a query, and its reply."""
 
-    def __init__(self, fields: Fields, served: ServedModel) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel) -> None:
         recipe = served.reranking
         if not recipe:
             raise RequestError(f"{served.name} is not a reranker; start warmlm with --rerank-model", "model")

@@ -6,13 +6,13 @@ from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
 from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.vocabulary import Vocabulary
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 MAX_CHARACTERS = 4_000_000
 MAX_TOKENS = 2_000_000
 
 
-def tokenize(fields: Fields, served: ServedModel) -> JsonObject:
+def tokenize(fields: Fields, served: LoadedModel) -> JsonObject:
     vocabulary = served.prompter.vocabulary
     with_pieces = fields.flag("with_pieces")
     with_labels = fields.flag("return_token_strs")
@@ -25,7 +25,7 @@ def tokenize(fields: Fields, served: ServedModel) -> JsonObject:
     return reply
 
 
-def read_tokens(fields: Fields, served: ServedModel) -> list[int]:
+def read_tokens(fields: Fields, served: LoadedModel) -> list[int]:
     """Tokenise a request's text, or the prompt that its messages make."""
     if "messages" in fields:
         return served.prompter.chat(read_conversation(fields, ImageReader(served))).tokens
@@ -39,7 +39,7 @@ def read_tokens(fields: Fields, served: ServedModel) -> list[int]:
     return served.prompter.vocabulary.encode(text, add_special=add_special)
 
 
-def detokenize(fields: Fields, served: ServedModel) -> JsonObject:
+def detokenize(fields: Fields, served: LoadedModel) -> JsonObject:
     tokens = fields.token_ids("tokens", fields.get("tokens"), served.token_count)
     if len(tokens) > MAX_TOKENS:
         fields.refuse("tokens", f"may have {MAX_TOKENS} members at most, got {len(tokens)}")

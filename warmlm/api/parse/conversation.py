@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_request, suggesting_truncation
-from warmlm.chat.history import SYSTEM_ROLES
 from warmlm.chat.messages import Conversation, Json, JsonObject, Message, join_parts
+from warmlm.chat.prompts.history import SYSTEM_ROLES
 from warmlm.errors import ContextOverflow, RequestError
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.served import ServedModel
 
 # Local models have no control for verbosity, so they are asked in words.
 _VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give thorough, detailed answers."}
@@ -53,7 +53,7 @@ def with_verbosity(messages: Sequence[Message], holder: Fields) -> tuple[Message
 
 
 def chat_request(
-    fields: Fields, served: ServedModel, conversation: Conversation, schema_param: str, stop_name: str = "stop"
+    fields: Fields, served: LoadedModel, conversation: Conversation, schema_param: str, stop_name: str = "stop"
 ) -> GenerateRequest:
     """Render a conversation and compile its grammar. `schema_param` names the output format in errors."""
     from warmlm.chat.schema import blaming
@@ -88,7 +88,7 @@ def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:
     return request
 
 
-def count_tokens(served: ServedModel, conversation: Conversation) -> int:
+def count_tokens(served: LoadedModel, conversation: Conversation) -> int:
     """Count a conversation's tokens, even if they don't fit: agents ask in order to find that out."""
     try:
         return len(served.prompter.chat(conversation).tokens)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from warmlm.api.parse.options import TRUNCATION_HINT
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.errors import ContextOverflow, RequestError
 
 

@@ -7,7 +7,7 @@ from warmlm.api.parse.fields import Fields
 from warmlm.chat.messages import Image
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.limits import Limits
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 from warmlm.machine import user_path
 
 MAX_IMAGES = 256
@@ -22,7 +22,7 @@ _TO_STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n=")
 class ImageReader:
     """Reads the images of one request, and keeps their number and their tokens within the limits."""
 
-    def __init__(self, served: ServedModel) -> None:
+    def __init__(self, served: LoadedModel) -> None:
         self.has_vision = served.images is not None
         self._served = served
         self._count = 0

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.errors import ContextOverflow
 
 if TYPE_CHECKING:
-    from warmlm.chat.prompter import Prompter
+    from warmlm.chat.prompts.prompter import Prompter
 
 _CHARACTERS_A_TOKEN = 4  # about what code has
 _REPLY_SHARE = 8  # A prompt that is cut leaves this fraction of the context for the reply.

@@ -7,8 +7,8 @@ from dataclasses import replace
 from warmlm.api.parse.fields import Fields, shown
 from warmlm.chat.messages import Json
 from warmlm.errors import ContextOverflow, RequestError
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Sampling, Unmasking
-from warmlm.inference.served import ServedModel
 
 MAX_N = 128
 MAX_STOPS = 64
@@ -25,7 +25,7 @@ _RANDOM_SEED = -1  # as llama.cpp has it
 
 
 def read_request(
-    fields: Fields, served: ServedModel, stop_name: str = "stop", *, defaults: Sampling | None = None
+    fields: Fields, served: LoadedModel, stop_name: str = "stop", *, defaults: Sampling | None = None
 ) -> GenerateRequest:
     """Read the options into a request that has no prompt yet. `defaults` replace the model's own."""
     if not served.generates:
@@ -52,7 +52,7 @@ def read_token_cap(fields: Fields, default: int | None = None) -> int | None:
     return None if cap < 0 else cap
 
 
-def read_truncate(fields: Fields, served: ServedModel) -> bool:
+def read_truncate(fields: Fields, served: LoadedModel) -> bool:
     """Tell whether a prompt that is too long may be cut. The request decides, and otherwise `--truncate` does."""
     if "truncate" in fields:
         return fields.flag("truncate")
@@ -74,7 +74,7 @@ def suggesting_truncation(truncate: bool) -> Iterator[None]:
         raise
 
 
-def _read_sampling(fields: Fields, served: ServedModel, defaults: Sampling) -> Sampling:
+def _read_sampling(fields: Fields, served: LoadedModel, defaults: Sampling) -> Sampling:
     top_k = fields.integer("top_k", -1)
     stated: dict[str, Json] = {
         "temperature": fields.number("temperature", 0, 100),
@@ -116,7 +116,7 @@ def _read_salt(fields: Fields) -> str:
     return salt or ""
 
 
-def _read_unmasking(fields: Fields, served: ServedModel) -> Unmasking:
+def _read_unmasking(fields: Fields, served: LoadedModel) -> Unmasking:
     if "diffusion" not in served.capabilities:
         for name in ("steps", "block_length"):
             if name in fields:

@@ -16,8 +16,8 @@ from warmlm.chat.formats.description import (
 from warmlm.chat.formats.plain_schema import NotPlain, PlainSchemas, listed_properties
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import type_label
-from warmlm.chat.key_order import in_usual_order
 from warmlm.chat.messages import Json, JsonObject, Tool
+from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.chat.schema import SchemaError, arguments_schema, blaming, fits, json_rule, property_schema, text_terminal
 
 ANY_TEXT = "/(?s:.*)/"

@@ -18,8 +18,8 @@ from warmlm.inference.distributed.process import RankProcess
 from warmlm.inference.distributed.rank import ROOTS_SETTINGS
 from warmlm.inference.problem import Problem
 from warmlm.jsonl import Message
-from warmlm.models import hub
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.store import hub
 from warmlm.settings import Settings
 
 PING_SECONDS = 2.0

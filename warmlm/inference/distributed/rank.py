@@ -17,9 +17,9 @@ from warmlm import machine
 from warmlm.errors import StartupError, one_line
 from warmlm.inference.distributed.link import Link, LinkError
 from warmlm.jsonl import Message
-from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.locate import open_checkpoint
-from warmlm.models.mlx_import import import_mlx_lm
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.store.resolver import open_checkpoint
+from warmlm.models.upstream import import_mlx_lm
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Rank:
                 shard.obey(self._orders.get())
 
     def _settings_for(self, order: Message) -> Settings:
-        from warmlm.models.quantize import BITS
+        from warmlm.models.quantize.rounding import BITS
 
         if order["quantize"] not in (None, *BITS):  # it becomes part of a path
             raise ValueError("the root asked for bits that --quantize does not have")

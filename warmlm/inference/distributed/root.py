@@ -18,7 +18,7 @@ from warmlm.inference.problem import Problem
 from warmlm.inference.request import GenerateRequest
 from warmlm.jsonl import Message
 from warmlm.kernels.backend import GPUS
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
 
 log = logging.getLogger("warmlm")
 

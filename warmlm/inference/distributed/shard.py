@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from warmlm.cache.prefix_cache import Hit
 from warmlm.inference.device import release_memory
 from warmlm.inference.distributed.link import Link
-from warmlm.inference.engines.decode.parts import cache_budget, new_cache, warm_up
+from warmlm.inference.engines.decode.parts import warm_up
+from warmlm.inference.kv.open_store import cache_budget, new_cache
 from warmlm.inference.kv.state import Mark, SequenceCache
 from warmlm.inference.kv.store import KVStore
 from warmlm.inference.runners.base import Span
@@ -19,7 +20,7 @@ from warmlm.inference.runners.graph import SHARED_TOKENS, GraphRunner
 from warmlm.inference.runners.plan import PlanRunner
 from warmlm.jsonl import Message
 from warmlm.kernels.backend import Backend
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.fit import refuse_if_too_large, room_beside
 from warmlm.models.load import load_model
 from warmlm.models.shard import ProcessGroup, is_pipelined, shard_model

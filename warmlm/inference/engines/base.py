@@ -11,8 +11,8 @@ from warmlm.inference.device import release_freed_memory
 from warmlm.inference.job import RequestT
 from warmlm.inference.job_queue import JobQueue
 from warmlm.inference.problem import Problem
-from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.kinds import Kind
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.load import load_model
 from warmlm.settings import Settings
 

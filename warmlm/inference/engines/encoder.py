@@ -16,11 +16,11 @@ from warmlm.inference.job import Job, RequestT
 from warmlm.inference.request import EmbedRequest, ScoreRequest
 from warmlm.inference.runners.encoder import Sliced, Slicer
 from warmlm.kernels.backend import Backend
-from warmlm.models.dense import Floats
-from warmlm.models.embedding import EmbeddingRecipe
+from warmlm.models.encoders.dense import Floats
+from warmlm.models.encoders.embedding import EmbeddingRecipe
+from warmlm.models.encoders.rerank import RerankRecipe
 from warmlm.models.families.inputs import within_inputs
 from warmlm.models.families.layers import Attend, Ints, attend_to_all
-from warmlm.models.rerank import RerankRecipe
 
 log = logging.getLogger("warmlm")
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from warmlm.chat.prompt import Prompt
-from warmlm.chat.prompter import Prompter
+from warmlm.chat.prompts.prompt import Prompt
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import RequestError
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.job import Job

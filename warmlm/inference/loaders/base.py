@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Generic
 
-from warmlm.chat.prompter import Prompter
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import StartupError
 from warmlm.inference.budget import MemoryAccount
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.instance import ModelInstance
 from warmlm.inference.job import RequestT
 from warmlm.inference.kv.footprint import Footprint
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import Sampling
 from warmlm.inference.sampling.grammar import Grammars
-from warmlm.inference.served import ServedModel
 from warmlm.kernels.backend import Backend
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.fit import more_memory
-from warmlm.models.tokenizer import load_tokenizer
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
@@ -48,7 +48,7 @@ class Loader(ABC, Generic[RequestT]):
     def build_engine(self, context: EngineContext[RequestT]) -> Engine: ...
 
     @abstractmethod
-    def describe(self, instance: ModelInstance[RequestT]) -> ServedModel:
+    def describe(self, instance: ModelInstance[RequestT]) -> LoadedModel:
         """Return the model as the dialects see it. It has been loaded once, and a reload changes none of this."""
 
     @cached_property
@@ -62,14 +62,14 @@ class Loader(ABC, Generic[RequestT]):
 
     def _served(
         self, instance: ModelInstance[RequestT], capabilities: tuple[str, ...], width: int | None = None
-    ) -> ServedModel:
+    ) -> LoadedModel:
         """Describe what every kind of model has. `width` is that of its logits."""
         vocabulary = self.prompter.vocabulary
         width = width or len(vocabulary)
         config = self.checkpoint.config
         modelfile = self.checkpoint.modelfile
         sampling = {**self._fallback_sampling(), **config.sampling, "seed": modelfile.seed, **self.settings.sampling}
-        return ServedModel(
+        return LoadedModel(
             name=self.settings.model_name,
             instance=instance,
             capabilities=capabilities,

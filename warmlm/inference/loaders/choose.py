@@ -11,8 +11,8 @@ from warmlm.inference.loaders.diffusion import DiffusionLoader
 from warmlm.inference.loaders.encoder import EmbeddingLoader, RerankLoader
 from warmlm.inference.loaders.outside import OutsideLoader
 from warmlm.kernels.backend import choose_backend
-from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.kinds import Kind
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.load import refuse_unservable
 from warmlm.settings import Settings
 

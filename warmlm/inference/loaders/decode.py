@@ -12,14 +12,14 @@ from warmlm.inference.engines.decode.engine import DecodeEngine
 from warmlm.inference.engines.decode.parts import DecodeParts, PartsLoader
 from warmlm.inference.instance import ModelInstance
 from warmlm.inference.listing import open_draft
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.loaders.base import CHAT_CAPABILITIES, Loader
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.served import ServedModel
 from warmlm.kernels.backend import Backend
-from warmlm.models.checkpoint import Checkpoint
-from warmlm.models.kinds import Kind
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.kinds import Kind
+from warmlm.models.checkpoint.tokenizer import check_draft_tokenizer
 from warmlm.models.shard import check_rank_count
-from warmlm.models.tokenizer import check_draft_tokenizer
 from warmlm.models.vision.support import why_no_images
 from warmlm.settings import DEFAULT_MODEL, Settings
 
@@ -80,7 +80,7 @@ class DecodeLoader(Loader[GenerateRequest]):
             parts.close()
             raise
 
-    def describe(self, instance: ModelInstance[GenerateRequest]) -> ServedModel:
+    def describe(self, instance: ModelInstance[GenerateRequest]) -> LoadedModel:
         assert self._facts
         self.prompter.log_formats(self.settings.model_name)
         capabilities = (*CHAT_CAPABILITIES, "structured_output", *(["vision"] if self._processor else []))

@@ -8,9 +8,9 @@ from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.diffusion.engine import DiffusionEngine, refuse_what_needs_order
 from warmlm.inference.engines.diffusion.model import MaskedModel
 from warmlm.inference.instance import ModelInstance
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.loaders.base import CHAT_CAPABILITIES, Loader
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.served import ServedModel
 from warmlm.models.families.bert_types import BERT_TYPES
 
 
@@ -37,7 +37,7 @@ class DiffusionLoader(Loader[GenerateRequest]):
         self._width = model.width
         return DiffusionEngine(model, self.prompter, self._mask, context)
 
-    def describe(self, instance: ModelInstance[GenerateRequest]) -> ServedModel:
+    def describe(self, instance: ModelInstance[GenerateRequest]) -> LoadedModel:
         self.prompter.log_formats(self.settings.model_name)
         served = self._served(instance, (*CHAT_CAPABILITIES, "diffusion"), self._width)
         return replace(served, mode="diffusion", refuse=refuse_what_needs_order)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.encoder import EmbeddingEngine, RerankEngine
 from warmlm.inference.instance import ModelInstance
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.loaders.base import Loader
 from warmlm.inference.request import EmbedRequest, ScoreRequest
-from warmlm.inference.served import ServedModel
-from warmlm.models.embedding import EmbeddingRecipe
-from warmlm.models.kinds import Kind
-from warmlm.models.rerank import RerankRecipe
+from warmlm.models.checkpoint.kinds import Kind
+from warmlm.models.encoders.embedding import EmbeddingRecipe
+from warmlm.models.encoders.rerank import RerankRecipe
 
 _FOR_GENERATION = ("adapter", "adapters", "draft_model", "uses_mtp", "kv_bits", "workers", "chat_template", "system")
 _FOR_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
@@ -29,7 +29,7 @@ class EmbeddingLoader(Loader[EmbedRequest]):
         model = context.load_model(self.checkpoint, kind=Kind.EMBEDDER)
         return EmbeddingEngine(model, self.backend, context, self._recipe)
 
-    def describe(self, instance: ModelInstance[EmbedRequest]) -> ServedModel:
+    def describe(self, instance: ModelInstance[EmbedRequest]) -> LoadedModel:
         return replace(self._served(instance, ("embeddings",)), serves=EmbedRequest, embedding=self._recipe)
 
 
@@ -45,5 +45,5 @@ class RerankLoader(Loader[ScoreRequest]):
         model = context.load_model(self.checkpoint, kind=Kind.RERANKER)
         return RerankEngine(model, self.backend, context, self._recipe)
 
-    def describe(self, instance: ModelInstance[ScoreRequest]) -> ServedModel:
+    def describe(self, instance: ModelInstance[ScoreRequest]) -> LoadedModel:
         return replace(self._served(instance, ("rerank",)), serves=ScoreRequest, reranking=self._recipe)

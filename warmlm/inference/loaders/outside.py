@@ -5,9 +5,9 @@ from dataclasses import replace
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.outside import OutsideEngine, refuse_beyond_greedy
 from warmlm.inference.instance import ModelInstance
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.loaders.base import CHAT_CAPABILITIES, Loader
 from warmlm.inference.request import GenerateRequest, Sampling
-from warmlm.inference.served import ServedModel
 
 
 class OutsideLoader(Loader[GenerateRequest]):
@@ -22,7 +22,7 @@ class OutsideLoader(Loader[GenerateRequest]):
         assert self.settings.sock
         return OutsideEngine(self.settings.sock, self.prompter, context)
 
-    def describe(self, instance: ModelInstance[GenerateRequest]) -> ServedModel:
+    def describe(self, instance: ModelInstance[GenerateRequest]) -> LoadedModel:
         self.prompter.log_formats(self.settings.model_name)
         return replace(
             self._served(instance, CHAT_CAPABILITIES),

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from warmlm.chat.messages import Conversation
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.chat.schema import SchemaError, arguments_schema, json_rule
 from warmlm.chat.schema.native import PARSER_LIMITS, reason_of
 from warmlm.chat.schema.unique import Allows, UniqueItems, add_probes

@@ -1,6 +1,6 @@
 """The model types that are BERT encoders, and their config keys. Importing this module is cheap."""
 
-from warmlm.models.files import Json
+from warmlm.models.checkpoint.files import Json
 
 PLAIN_BERT_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")  # these also fill masks and rerank
 BERT_TYPES = (*PLAIN_BERT_TYPES, "mpnet", "nomic_bert")

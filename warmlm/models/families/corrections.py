@@ -5,10 +5,10 @@ from collections.abc import Callable
 import mlx.core as mx
 from mlx import nn
 
+from warmlm.models.checkpoint.files import Json
 from warmlm.models.families import blocks, rope, windows
 from warmlm.models.families.fixed import require_fixed_settings
 from warmlm.models.families.patching import mix_in, modules_with
-from warmlm.models.files import Json
 
 
 def correct(model: nn.Module, config: Json) -> None:

@@ -1,6 +1,6 @@
 """transformers' defaults, where mlx-lm has other ones or none. Importing this module is cheap."""
 
-from warmlm.models.files import Json
+from warmlm.models.checkpoint.files import Json
 
 _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN_VL_WINDOW = _QWEN_WINDOW | {"max_window_layers": 80}

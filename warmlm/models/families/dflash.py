@@ -12,7 +12,7 @@ from mlx import nn
 from mlx_lm.models import qwen3
 from mlx_lm.models.rope_utils import initialize_rope
 
-from warmlm.models.files import Json
+from warmlm.models.checkpoint.files import Json
 
 KeysAndValues = tuple[mx.array, mx.array]
 

@@ -8,8 +8,8 @@ from mlx import nn
 from mlx_lm.models import activations, switch_layers
 
 from warmlm.errors import StartupError
+from warmlm.models.checkpoint.files import Json
 from warmlm.models.families.patching import modules_with
-from warmlm.models.files import Json
 
 _SILU = ("silu", "swish", "swiglu")
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")

@@ -3,7 +3,7 @@
 import mlx.core as mx
 from mlx_lm.models import llama
 
-from warmlm.models.files import Json
+from warmlm.models.checkpoint.files import Json
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 # Each name as transformers or mlx-vlm has it, and as a Llama does. The first match wins.

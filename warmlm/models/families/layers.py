@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from warmlm.models.files import Json
+from warmlm.models.checkpoint.files import Json
 
 Ints = NDArray[np.int32]
 

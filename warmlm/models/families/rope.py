@@ -7,7 +7,7 @@ import numpy as np
 from mlx import nn
 from mlx_lm.models.rope_utils import SuScaledRoPE, YarnRoPE, initialize_rope
 
-from warmlm.models.files import Json
+from warmlm.models.checkpoint.files import Json
 
 _SCALED_TYPES = ("linear", "llama3", "longrope", "yarn")
 _NO_LONG_ROPE = "it has no LongRoPE for this family, and the config's rope_scaling asks for that"

@@ -8,6 +8,8 @@ from mlx import nn
 from mlx_lm.utils import _get_classes as mlx_lm_classes
 
 from warmlm.errors import StartupError
+from warmlm.models.checkpoint.files import Json
+from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families import idefics3
 from warmlm.models.families.bert import Bert, BertCrossEncoder, MaskedBert
 from warmlm.models.families.bert_types import BERT_TYPES
@@ -18,8 +20,6 @@ from warmlm.models.families.embedding_gemma import EmbeddingGemma
 from warmlm.models.families.layers import Config
 from warmlm.models.families.layouts import Tensors, to_known_layout
 from warmlm.models.families.llada import LLaDA
-from warmlm.models.files import Json
-from warmlm.models.kinds import Kind
 
 
 class ArgsClass(Protocol):

@@ -8,9 +8,9 @@ from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from warmlm.errors import StartupError
-from warmlm.models.config import stated_context
+from warmlm.models.checkpoint.config import stated_context
+from warmlm.models.checkpoint.files import Json
 from warmlm.models.families.patching import mix_in, modules_with
-from warmlm.models.files import Json
 
 Pattern = Callable[[Json, int], bool]  # says from the configuration whether the layer at an index slides
 

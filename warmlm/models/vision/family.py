@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from transformers import CONFIG_MAPPING, BaseImageProcessor
 
-from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.language import ImageInputs
 from warmlm.models.vision.weights import load_weights
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from warmlm.chat.images import Placed
+from warmlm.chat.prompts.images import Placed
 
 
 def rope_positions(images: Sequence[Placed], start: int, end: int) -> NDArray[np.int32] | None:

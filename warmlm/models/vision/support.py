@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmlm.errors import one_line
-from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:

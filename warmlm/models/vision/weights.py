@@ -3,7 +3,7 @@
 import mlx.core as mx
 from mlx import nn
 
-from warmlm.models.checkpoint import Checkpoint
+from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.weights import weights_of
 
 _CHANNELS = 3

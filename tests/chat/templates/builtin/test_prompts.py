@@ -7,7 +7,7 @@ from support.replies import split
 from support.templates import conversation, prompter_with
 
 from warmlm.chat.messages import IMAGE, Message, Tool, ToolCall
-from warmlm.chat.prompter import Prompter
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.chat.reply import Thought
 from warmlm.chat.templates.builtin import FORMATS, builtin_template
 from warmlm.errors import RequestError

@@ -12,10 +12,10 @@ from random import Random
 import pytest
 
 from warmlm.chat.formats.reasoning import reasoning_formats
-from warmlm.chat.history import stable
 from warmlm.chat.messages import Conversation, Message, Tool, ToolCall
-from warmlm.chat.template import Template
+from warmlm.chat.prompts.history import stable
 from warmlm.chat.templates.builtin import builtin_template
+from warmlm.chat.templates.template import Template
 
 FOLDER = os.environ.get("WARMLM_TEST_TEMPLATES")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="WARMLM_TEST_TEMPLATES names no folder of templates")

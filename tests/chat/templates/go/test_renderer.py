@@ -6,12 +6,12 @@ from support.replies import TOOL
 from support.templates import conversation, prompter_with
 
 from warmlm.chat.messages import Message, Tool, ToolCall
-from warmlm.chat.prompter import Prompter
-from warmlm.chat.template import Rendered, Template
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.chat.templates import limits
 from warmlm.chat.templates.go import GoRenderer
+from warmlm.chat.templates.template import Rendered, Template
 from warmlm.errors import RequestError
-from warmlm.models.turn_ends import unstated_end
+from warmlm.models.checkpoint.tokenizer.turn_ends import unstated_end
 
 CHAT = (("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "c"))
 CALL = ToolCall("x", "f", {"s": "Oslo", "n": 10**20 + 1})

@@ -21,21 +21,21 @@ from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import ContextOverflow
 from warmlm.httpcore import sse
 from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
+from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.inference.served import ServedModel
 
 _ECHOED = ("instructions", "previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
 _FUNCTION_DEFAULTS = {"description": None, "parameters": None, "strict": False}
 
 
-def count_input_tokens(fields: Fields, served: ServedModel, store: ResponseStore, calls: CallMemory) -> JsonObject:
+def count_input_tokens(fields: Fields, served: LoadedModel, store: ResponseStore, calls: CallMemory) -> JsonObject:
     refuse_unsupported("responses", fields)
     conversation = read_conversation(fields, served, read_history(fields, store), Toolbox(fields))
     return {"object": "response.input_tokens", "input_tokens": count_tokens(served, calls.recall(conversation))}
 
 
 class ResponseExchange(Exchange):
-    def __init__(self, fields: Fields, served: ServedModel, store: ResponseStore, calls: CallMemory) -> None:
+    def __init__(self, fields: Fields, served: LoadedModel, store: ResponseStore, calls: CallMemory) -> None:
         refuse_unsupported("responses", fields)
         self.stream = fields.flag("stream")
         self._store = store
@@ -134,7 +134,7 @@ def _read_top_logprobs(fields: Fields) -> int | None:
     return 0 if "message.output_text.logprobs" in fields.strings("include") else None
 
 
-def _new_response(fields: Fields, served: ServedModel, request: GenerateRequest) -> dict[str, Json]:
+def _new_response(fields: Fields, served: LoadedModel, request: GenerateRequest) -> dict[str, Json]:
     """Build a response with every field, since clients check even the first event against the whole schema."""
     tools = [_FUNCTION_DEFAULTS | tool if tool["type"] == "function" else tool for tool in fields.get("tools") or []]
     reasoning = fields.object("reasoning")

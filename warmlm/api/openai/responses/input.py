@@ -13,7 +13,7 @@ from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.options import MAX_MESSAGES, read_truncate
 from warmlm.api.parse.tools import with_tools
 from warmlm.chat.messages import Conversation, Message
-from warmlm.inference.served import ServedModel
+from warmlm.inference.loaded import LoadedModel
 
 
 def read_history(fields: Fields, store: ResponseStore) -> list[Fields]:
@@ -37,7 +37,7 @@ def read_history(fields: Fields, store: ResponseStore) -> list[Fields]:
     return items
 
 
-def read_conversation(fields: Fields, served: ServedModel, history: list[Fields], toolbox: Toolbox) -> Conversation:
+def read_conversation(fields: Fields, served: LoadedModel, history: list[Fields], toolbox: Toolbox) -> Conversation:
     """Read all of a request that goes into the prompt."""
     reader = ItemReader(toolbox, ImageReader(served))
     messages = reader.read(history)

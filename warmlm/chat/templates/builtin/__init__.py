@@ -5,9 +5,9 @@ around a list of tools.
 """
 
 from warmlm.chat.messages import JsonObject
-from warmlm.chat.template import Template
 from warmlm.chat.templates.builtin import gemma, glm, lfm, qwen
 from warmlm.chat.templates.builtin.chat import PromptFormat
+from warmlm.chat.templates.template import Template
 
 FORMATS: dict[str, PromptFormat] = {
     "gemma4-small": gemma.SMALL,

@@ -4,7 +4,7 @@ import time
 
 import mlx.core as mx
 
-from warmlm.chat.prompter import Prompter
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import RequestError
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.decode.admission import SequenceFactory

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 
 from mlx import nn
 
-from warmlm.cache.folder import DRAFTS
-from warmlm.cache.prefix_cache import PrefixCache
 from warmlm.errors import StartupError
 from warmlm.inference.engines.base import EngineContext
 from warmlm.inference.engines.decode.speculative.base import Drafter
@@ -19,7 +17,7 @@ from warmlm.inference.engines.decode.speculative.draft_model import ModelDrafter
 from warmlm.inference.engines.decode.speculative.lookup import LookupDrafter
 from warmlm.inference.engines.decode.speculative.mtp import MTPDrafter, TargetWithHiddenStates
 from warmlm.inference.kv.footprint import Footprint
-from warmlm.inference.kv.identity import identity_of
+from warmlm.inference.kv.open_store import open_store
 from warmlm.inference.kv.state import Layout, SequenceCache
 from warmlm.inference.kv.store import KVStore
 from warmlm.inference.request import GenerateRequest
@@ -27,12 +25,13 @@ from warmlm.inference.runners.base import LocalRunner, Runner, Span
 from warmlm.inference.runners.choose import choose_runner
 from warmlm.kernels.backend import Backend, WeightsKey
 from warmlm.models.adapters import add_adapters
-from warmlm.models.checkpoint import Checkpoint, Fingerprinted, files_digest
-from warmlm.models.kinds import Kind
+from warmlm.models.checkpoint.base import Checkpoint, Fingerprinted, files_digest
+from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.lora import apply_adapter, read_adapter
 from warmlm.models.mtp import load_mtp_head
 from warmlm.models.vision.language import accept_images
 from warmlm.models.weights import bytes_of
+from warmlm.origin import Origin
 from warmlm.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,8 +41,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("warmlm")
 
 _DRAFT_SHARE = 1 / 8  # of the cache's budgets, for a draft model's KV
-_CACHE_SHARE = 1 / 4  # of the memory that the weights leave
-_QUEUE_SHARE = 1 / 32  # of the memory limit, for KV on its way to the disk
 _IMAGE_BYTES = 384 * 2**20  # for decoding and encoding one image, and for the cached embeddings
 
 
@@ -98,8 +95,7 @@ class PartsLoader:
 
         probe, step_seconds = warm_up(runner)
         footprint = runner.footprint(probe)
-        stored_as = f"{files} at {settings.kv_bits} bits" if settings.kv_bits else files
-        store = self._open_store(runner, probe, stored_as, 1 - _DRAFT_SHARE if draft else 1)
+        store = self._open_store(runner, probe, files, 1 - _DRAFT_SHARE if draft else 1)
         drafter = lookup_drafter(settings, runner.layout)
         if draft:
             drafter, draft_footprint = self._model_drafter(*draft, runner.width)
@@ -185,35 +181,26 @@ class PartsLoader:
         self, runner: LocalRunner, probe: SequenceCache, files: str, share: float, *, for_drafts: bool = False
     ) -> KVStore:
         """Open a prefix cache with a share of the budgets in memory and on disk."""
-        settings = self._settings
-        cache = new_cache(runner, int(cache_budget(settings, self._weight_bytes) * share))
-        identity = None
-        if runner.layout.known:
-            identity = identity_of(files, settings.quantize, self._backend.name, probe, runner.arithmetic)
-        queue_bytes = int(settings.memory_limit * _QUEUE_SHARE * share)
-        name = settings.draft if for_drafts else settings.model_name
-        spare_in_budget = for_drafts or settings.cache_memory is not None
-        store = KVStore(runner, cache, identity, name, queue_bytes, spare_in_budget=spare_in_budget)
-        root = settings.cache_root / DRAFTS if for_drafts else settings.cache_root
-        store.use_disk(root, int(settings.cache_disk * share), settings.cache_entries)
-        return store
+        source = self._draft if for_drafts and self._draft else self._checkpoint
+        name = self._settings.draft if for_drafts else self._settings.model_name
+        origin = Origin(name, files_digest([source]), files, self._settings.quantize)
+        return open_store(
+            runner,
+            probe,
+            self._settings,
+            origin=origin,
+            backend=self._backend.name,
+            arithmetic=runner.arithmetic,
+            weight_bytes=self._weight_bytes,
+            share=share,
+            for_drafts=for_drafts,
+        )
 
     def _settle_memory(self, drafter: Drafter) -> None:
         memory = self._context.memory
         memory.scratch = _IMAGE_BYTES if self._processor else 0
         self._context.settle_weights(self._weight_bytes)
         memory.scratch += drafter.fit_cache(max(0, int(memory.pool * _DRAFT_SHARE)))
-
-
-def cache_budget(settings: Settings, weight_bytes: int) -> int:
-    """Return the most that the prefix cache may take in memory."""
-    if settings.cache_memory is not None:
-        return settings.cache_memory
-    return max(0, int(_CACHE_SHARE * (settings.memory_limit - weight_bytes)))
-
-
-def new_cache(runner: Runner, budget: int) -> PrefixCache:
-    return PrefixCache(budget, None, runner.layout.row_bytes, needs_snapshots=runner.layout.needs_snapshots)
 
 
 def lookup_drafter(settings: Settings, layout: Layout) -> Drafter:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmlm.cache.prefix_cache import Hit
-from warmlm.chat.images import Placed
-from warmlm.chat.prompt import Prompt
+from warmlm.chat.prompts.images import Placed
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.events import Logprob
 from warmlm.inference.job import Job
 from warmlm.inference.kv.arrays import Array

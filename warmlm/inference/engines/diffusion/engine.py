@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
-from warmlm.chat.prompter import Prompter
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import RequestError
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.diffusion.model import MaskedModel

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from warmlm.chat.prompter import Prompter
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.inference.engines.diffusion.model import BlockCache, MaskedModel
 from warmlm.inference.engines.diffusion.schedule import Block, cut_blocks, places_to_fill
 from warmlm.inference.events import Logprob

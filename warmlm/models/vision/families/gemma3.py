@@ -7,7 +7,7 @@ from mlx import nn
 from PIL import Image
 from transformers import Gemma3ImageProcessorPil, PreTrainedConfig
 
-from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.families.siglip import Siglip, cut_patches
 from warmlm.models.vision.family import Family, Prepared, Tile
 from warmlm.models.vision.layers import average_pool

@@ -8,7 +8,7 @@ from mlx import nn
 from PIL import Image
 from transformers import Gemma4ImageProcessorPil, PreTrainedConfig
 
-from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.family import Family, Prepared, Tile
 from warmlm.models.vision.layers import activation, attend, average_pool, rope_periods, rotate
 

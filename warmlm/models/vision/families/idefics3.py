@@ -6,7 +6,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from transformers import Idefics3ImageProcessorPil, PreTrainedConfig, SmolVLMImageProcessorPil
 
-from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.families.siglip import Siglip, cut_patches
 from warmlm.models.vision.family import Family, Prepared, Tile
 

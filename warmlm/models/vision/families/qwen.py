@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from transformers import PreTrainedConfig, Qwen2VLImageProcessorPil
 
-from warmlm.models.folder import FolderCheckpoint
+from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.family import Family, Prepared, Tile
 from warmlm.models.vision.layers import attend, rope_periods, rotate
 

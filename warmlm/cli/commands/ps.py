@@ -1,0 +1,25 @@
+"""`warmlm ps` shows the models that the running server has loaded."""
+
+import argparse
+from datetime import UTC, datetime, timedelta
+
+from warmlm.cli.connection import Connection, add_address_flags
+from warmlm.cli.flags import read_settings
+from warmlm.cli.terminal import local_time, print_table
+from warmlm.models.fit import readable_size
+
+_FOREVER = timedelta(days=3650)  # Ollama's API has no word for it, and gives a far date
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_address_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = [("NAME", "WEIGHTS", "CONTEXT", "UNTIL")]
+    for model in Connection.to(read_settings(arguments)).get("/api/ps")["models"]:
+        expiry = datetime.fromisoformat(model["expires_at"])
+        until = "forever" if expiry - datetime.now(UTC) > _FOREVER else local_time(expiry.timestamp())
+        rows.append((model["name"], readable_size(model["size"]), str(model["context_length"]), until))
+    print_table(rows)
+    return 0

@@ -1,0 +1,164 @@
+"""Finds the running server for a command, or starts one for as long as the command runs."""
+
+import argparse
+import http.client
+import json
+import logging
+import secrets
+import socket
+import sys
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from warmlm.cli.flags import add_flags
+from warmlm.cli.terminal import printable
+from warmlm.errors import StartupError, one_line
+from warmlm.settings import Settings, public_name
+
+Json = Mapping[str, Any]
+
+_ADDRESS_HELP = {
+    "host": "the running server's address (127.0.0.1)",
+    "port": "the running server's port (8080)",
+    "unix_socket": "the running server's socket, if it has no port",
+    "api_key": "the running server's key",
+}
+# A running server has made these choices already, so a command that is given one starts its own.
+_LOADING_FLAGS = (
+    "--quantize --quantize-effort --kv-bits --max-seq-len --chat-template --revision --trust-remote-code --threads "
+    "--memory-limit"
+)
+_ANSWER_SECONDS = 10
+_GENERATION_SECONDS = 3600  # a server may be loading, or working through its queue
+
+
+class ServerError(StartupError):
+    """The server refused a request, or went away."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(f"{printable(message).rstrip('.')}.")
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str  # without /v1
+    api_key: str | None = field(repr=False)
+    unix_socket: Path | None = None
+
+    @classmethod
+    def to(cls, settings: Settings) -> "Connection":
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+        return cls("http://localhost" if settings.unix_socket else url, settings.api_key, settings.unix_socket)
+
+    @property
+    def address(self) -> str:
+        return str(self.unix_socket or self.url)
+
+    def get(self, path: str) -> Json:
+        with self._request("GET", path, None, _ANSWER_SECONDS) as response:
+            answer: Json = json.load(response)
+            return answer
+
+    def post(self, path: str, body: Json) -> Generator[Json, None, None]:
+        """Yields each line of the answer as it arrives."""
+        with self._request("POST", path, json.dumps(body), _GENERATION_SECONDS) as response:
+            yield from map(json.loads, response)
+
+    @contextmanager
+    def _request(self, method: str, path: str, body: str | None, seconds: float) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Authorization": f"Bearer {self.api_key}".encode()} if self.api_key else {}
+        try:
+            with closing(http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=seconds)) as link:
+                if self.unix_socket:
+                    link.sock = socket.socket(socket.AF_UNIX)
+                    link.sock.settimeout(seconds)
+                    link.sock.connect(str(self.unix_socket))
+                link.request(method, path, body, headers)
+                response = link.getresponse()
+                if response.status == 401:
+                    raise ServerError(f"the server at {self.address} wants its key; set WARMLM_API_KEY", 401)
+                if response.status != 200:
+                    raise ServerError(_message(json.load(response)), response.status)
+                yield response
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise ServerError(f"no answer from a warmlm server at {self.address}: {one_line(error)}") from None
+
+    def models(self) -> list[Json]:
+        """Returns the models that a warmlm server here offers, or none if there is no such server."""
+        try:
+            listing = self.get("/v1/models")
+        except ServerError as error:
+            if error.status == 401:
+                raise
+            return []
+        entries = listing.get("data") if isinstance(listing, dict) else None
+        return [entry for entry in entries or [] if entry.get("owned_by") == "warmlm"]
+
+    def loaded(self, name: str) -> Json:
+        """Has the server load a model, which settles its context, and returns the model's description."""
+        list(self.post("/api/generate", {"model": name}))
+        (description,) = self.post("/api/show", {"model": name})
+        return description
+
+
+def _message(answer: object) -> str:
+    """Reads an error in OpenAI's shape or in Ollama's."""
+    for name in ("error", "message"):
+        if isinstance(answer, dict):
+            answer = answer.get(name, answer)
+    return str(answer)
+
+
+def add_address_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = True, more: str = "") -> None:
+    add_flags(parser, f"--host --port --api-key {'--unix-socket' if unix_socket else ''} {more}", _ADDRESS_HELP)
+
+
+def add_server_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = True, more: str = "") -> None:
+    """Adds the flags that find a running server, and those for one that the command starts."""
+    add_address_flags(parser, unix_socket=unix_socket, more=f"{_LOADING_FLAGS} --cache-dir {more}")
+
+
+def running_server(arguments: argparse.Namespace, settings: Settings) -> tuple[Connection, str] | None:
+    """Returns the running server and its name for the model, if it offers what the arguments ask for."""
+    if any(getattr(arguments, flag[2:].replace("-", "_")) is not None for flag in _LOADING_FLAGS.split()):
+        return None
+    connection = Connection.to(settings)
+    for entry in connection.models():
+        generates = not {"embeddings", "rerank"} & set(entry.get("capabilities", ()))
+        if entry["id"] == public_name(arguments.name) if arguments.name else generates:
+            return connection, entry["id"]
+    return None
+
+
+@contextmanager
+def server_for(arguments: argparse.Namespace, settings: Settings) -> Iterator[tuple[Connection, str]]:
+    """Gives a server for the model `arguments.name`, and its name for that model."""
+    running = running_server(arguments, settings)
+    if running:
+        yield running
+        return
+
+    from warmlm.inference.catalog import Catalog
+    from warmlm.server import in_background, listening
+
+    model = arguments.name or settings.model
+    key = secrets.token_urlsafe()  # nobody else was told of this server
+    settings = replace(settings, model=model, host="127.0.0.1", port=0, unix_socket=None, api_key=key)
+    print(f"loading {settings.model_name}", file=sys.stderr)
+    catalog = Catalog(settings)
+    log = logging.getLogger("warmlm")
+    log.setLevel(logging.WARNING if log.level == logging.INFO else log.level)
+    try:
+        catalog.start()
+        name = catalog.loaded.result().name
+        log.setLevel(logging.CRITICAL if log.level == logging.WARNING else log.level)  # the screen is the client's
+        with in_background(listening(settings, catalog)) as url:
+            yield Connection(url, key), name
+    finally:
+        catalog.stop()

@@ -1,0 +1,1 @@
+"""The Python API: `Model`, and the replies and streams that it returns."""

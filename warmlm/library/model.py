@@ -1,0 +1,244 @@
+"""The Python API. It imports the rest only when a model is opened, so that `import warmlm` is instant."""
+
+import atexit
+import os
+import queue
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from warmlm import machine, values
+from warmlm.errors import RequestError, StartupError
+from warmlm.inference.events import Embedding, Event, Failure, Score, Usage
+from warmlm.library.replies import AsyncStream, Json, Prepare, Reply, Stream
+from warmlm.settings import DEFAULT_MODEL, Settings
+
+if TYPE_CHECKING:
+    from warmlm.api.openai.exchange import OpenAIExchange
+    from warmlm.api.parse.fields import Fields
+    from warmlm.inference.loaded import LoadedModel
+    from warmlm.inference.request import Request
+
+_PathLike = str | os.PathLike[str]
+_Size = int | str  # bytes, or text such as "2G"
+_Messages = str | Sequence[Mapping[str, object]]
+_Prompt = str | Sequence[int]
+_CALLER = 4  # the stack level of the user's code, from where an option is warned of
+
+
+class Model:
+    """A loaded model, for any thread to use. The arguments are the flags of `warmlm serve`.
+
+    No conversation is written to disk unless `cache_dir` is given. Raises `StartupError`.
+    """
+
+    def __init__(
+        self,
+        model: _PathLike = DEFAULT_MODEL,
+        *,
+        revision: str | None = None,
+        adapter: _PathLike | None = None,
+        adapters: Mapping[str, _PathLike] | None = None,
+        embedding_model: _PathLike | None = None,
+        rerank_model: _PathLike | None = None,
+        quantize: Literal[3, 4, 5, 6, 8] | None = None,
+        quantize_effort: Literal["none", "high"] | None = None,
+        kv_bits: Literal[8, 4] | None = None,
+        max_seq_len: int | None = None,
+        truncate: bool = False,
+        system: str | None = None,
+        threads: int | None = None,
+        memory_limit: _Size | None = None,
+        draft: str = "lookup",
+        cache_memory: _Size | None = None,
+        cache_dir: _PathLike | None = None,
+        cache_disk: _Size = Settings.cache_disk,
+        idle_unload: float | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        from warmlm.inference.catalog import Catalog
+
+        self._settings = Settings(
+            model=os.fspath(model),
+            revision=revision,
+            adapter=None if adapter is None else Path(adapter),
+            adapters=tuple((name, Path(path)) for name, path in (adapters or {}).items()),
+            embedding_model=None if embedding_model is None else os.fspath(embedding_model),
+            rerank_model=None if rerank_model is None else os.fspath(rerank_model),
+            quantize=quantize,
+            quantize_effort=quantize_effort,
+            kv_bits=kv_bits,
+            max_seq_len=max_seq_len,
+            truncate=truncate,
+            system=system,
+            threads=threads,
+            memory_limit=machine.usable_bytes() if memory_limit is None else _bytes("memory_limit", memory_limit),
+            draft=draft,
+            cache_memory=None if cache_memory is None else _bytes("cache_memory", cache_memory),
+            cache_dir=None if cache_dir is None else Path(cache_dir),
+            cache_disk=0 if cache_dir is None else _bytes("cache_disk", cache_disk),
+            idle_unload=idle_unload,
+            trust_remote_code=trust_remote_code,
+        )
+        self._process = os.getpid()
+        self._catalog = Catalog(self._settings)
+        with ExitStack() as opened:
+            opened.callback(self._catalog.stop)
+            self._catalog.start()
+            self._catalog.ready.result()
+            self._opened = opened.pop_all()
+        # A thread that is still inside MLX when the interpreter ends would abort the process.
+        atexit.register(self._opened.close)
+        self._opened.callback(atexit.unregister, self._opened.close)
+
+    def chat(self, messages: _Messages, **options: object) -> Reply:
+        """Reply to a conversation, or to one user message. Raises `RequestError`.
+
+        The options are those of /v1/chat/completions, and `system` for a system prompt.
+        """
+        return Stream(self._chat(messages, options)).reply()
+
+    def complete(self, prompt: _Prompt, **options: object) -> Reply:
+        """Continue a text, or a list of token ids. The options are those of /v1/completions."""
+        return Stream(self._completion(prompt, options)).reply()
+
+    def stream_chat(self, messages: _Messages, **options: object) -> Stream:
+        return Stream(self._chat(messages, options))
+
+    def stream_complete(self, prompt: _Prompt, **options: object) -> Stream:
+        return Stream(self._completion(prompt, options))
+
+    async def achat(self, messages: _Messages, **options: object) -> Reply:
+        """Do as `chat` does, under asyncio. Cancelling the task stops the work."""
+        return await AsyncStream(self._chat(messages, options)).reply()
+
+    async def acomplete(self, prompt: _Prompt, **options: object) -> Reply:
+        return await AsyncStream(self._completion(prompt, options)).reply()
+
+    def astream_chat(self, messages: _Messages, **options: object) -> AsyncStream:
+        return AsyncStream(self._chat(messages, options))
+
+    def astream_complete(self, prompt: _Prompt, **options: object) -> AsyncStream:
+        return AsyncStream(self._completion(prompt, options))
+
+    def embed(self, texts: str | Sequence[str], **options: object) -> list[list[float]]:
+        """Return a vector for each text; a string is one text. The options are those of /v1/embeddings."""
+        from warmlm.api.openai.embeddings import EmbeddingExchange
+        from warmlm.inference.request import EmbedRequest
+
+        inputs = [texts] if isinstance(texts, str) else list(texts)
+        fields = _fields("embeddings", options, {"input": inputs}, _CALLER - 1)
+        served = self._served(options, EmbedRequest)
+        events = _run(served, EmbeddingExchange(fields, served).request) if inputs else []
+        vectors = {event.choice: event.vector.tolist() for event in events if isinstance(event, Embedding)}
+        return [vectors[index] for index in range(len(inputs))]
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool | None = None) -> list[float]:
+        """Return each document's relevance to the query, in the documents' order. Higher is better."""
+        from warmlm.api.openai.rerank import RerankExchange
+        from warmlm.inference.request import ScoreRequest
+
+        listed = [documents] if isinstance(documents, str) else list(documents)
+        fields = _fields("rerank", {"truncate": truncate}, {"query": query, "documents": listed}, _CALLER - 1)
+        served = self._served({}, ScoreRequest)
+        events = _run(served, RerankExchange(fields, served).request) if listed else []
+        scores = {event.choice: event.value for event in events if isinstance(event, Score)}
+        return [scores[index] for index in range(len(listed))]
+
+    def serve(self, host: str = "127.0.0.1", port: int = 0, *, api_key: str | None = None) -> str:
+        """Serve HTTP from a background thread until the model is closed. Return the URL, without /v1."""
+        from warmlm.server import in_background, listening
+
+        self._refuse_if_closed()
+        settings = replace(self._settings, host=host, port=port, api_key=api_key)
+        return self._opened.enter_context(in_background(listening(settings, self._catalog)))
+
+    def close(self) -> None:
+        """End open requests, flush the cache, and give back the threads and the memory."""
+        from warmlm.inference.catalog import Catalog
+        from warmlm.inference.device import release_memory
+
+        self._opened.close()
+        self._catalog = Catalog(self._settings)  # one that never starts, in place of the one that holds the tokenizer
+        if os.getpid() == self._process:  # in a forked child, MLX would wait for threads that are not there
+            release_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _chat(self, messages: _Messages, options: Json) -> Prepare:
+        from warmlm.api.openai.chat import ChatExchange
+
+        listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
+        system = options.pop("system", None)
+        if system is not None:
+            listed.insert(0, {"role": "system", "content": system})
+        return self._preparer(ChatExchange, _fields("chat", options, {"messages": listed}, _CALLER))
+
+    def _completion(self, prompt: _Prompt, options: Json) -> Prepare:
+        from warmlm.api.openai.completions import CompletionExchange
+
+        prompts = [prompt if isinstance(prompt, str) else list(prompt)]
+        return self._preparer(CompletionExchange, _fields("completions", options, {"prompt": prompts}, _CALLER))
+
+    def _preparer(self, exchange_class: "type[OpenAIExchange]", fields: "Fields") -> Prepare:
+        from warmlm.api.parse.conversation import single
+        from warmlm.inference.request import GenerateRequest
+
+        def prepare() -> "tuple[OpenAIExchange, LoadedModel]":
+            served = self._served(fields.values, GenerateRequest)
+            exchange = exchange_class(fields, served)
+            single(fields, exchange.request)
+            return exchange, served
+
+        return prepare
+
+    def _served(self, options: Mapping[str, object], asks: "type[Request]") -> "LoadedModel":
+        """Return the model that does what is asked. The option `model` picks an adapter by its name."""
+        self._refuse_if_closed()
+        name = options.get("model")
+        entry = self._catalog.find(name if isinstance(name, str) else None, asks)
+        return self._catalog.open(entry).result()
+
+    def _refuse_if_closed(self) -> None:
+        if self._catalog.ended.done() or not self._catalog.ready.done():
+            raise RequestError("the model is closed", status=503)
+
+
+def _bytes(name: str, size: _Size) -> int:
+    try:
+        return values.size(size) if isinstance(size, str) else size
+    except values.BadValue as error:
+        raise StartupError(f"{name}: {error}.") from None
+
+
+def _fields(route: str, options: Mapping[str, object], inputs: Json, caller: int) -> "Fields":
+    """Return a request's fields, and warn of options that the route does not have."""
+    from warmlm.api.parse.field_table import unknown_fields
+    from warmlm.api.parse.fields import Fields
+
+    for name in unknown_fields(route, options):
+        warnings.warn(f"warmlm has no option {name!r}, and ignores it", stacklevel=caller)
+    listed = {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
+    return Fields(listed | inputs)
+
+
+def _run(served: "LoadedModel", request: "Request") -> list[Event]:
+    """Submit a request, and return all its events. Ctrl-C cancels it."""
+    arrived: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    job = served.submit(request, arrived.put)
+    try:
+        events = [arrived.get()]
+        while not isinstance(events[-1], Usage | Failure):
+            events.append(arrived.get())
+    finally:
+        job.cancel()
+    if isinstance(events[-1], Failure):
+        raise events[-1].error
+    return events

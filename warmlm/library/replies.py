@@ -1,0 +1,190 @@
+"""What the Python API gives back: a whole reply, or a stream of its text."""
+
+import queue
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from warmlm.errors import RequestError
+from warmlm.inference.events import Event, Failure, Sink, Text, Usage
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from warmlm.api.openai.exchange import OpenAIExchange
+    from warmlm.inference.loaded import LoadedModel
+
+Json = dict[str, Any]
+# Validates a request and renders its prompt, which may take a moment.
+Prepare = Callable[[], tuple["OpenAIExchange", "LoadedModel"]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    reasoning: str
+    tool_calls: list[Json]  # as OpenAI has them, so that they can go back into the messages
+    logprobs: Json | None
+    finish_reason: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    truncated: bool = False  # whether the prompt was cut to fit the context
+
+
+class _Generation:
+    """A submitted request, and the events that have been read from it."""
+
+    def __init__(self, exchange: "OpenAIExchange", served: "LoadedModel", sink: Sink) -> None:
+        self._exchange = exchange
+        self._events: list[Event] = []
+        self.ended = False
+        self._job = served.submit(exchange.request, sink)
+
+    def read(self, event: Event) -> str:
+        """Note an event, and return the text that it adds to the reply."""
+        self._events.append(event)
+        self.ended = self.ended or isinstance(event, Usage | Failure)
+        if isinstance(event, Failure) and not self._job.cancelled:
+            raise event.error
+        return event.text if isinstance(event, Text) else ""
+
+    def cancel(self) -> None:
+        self.ended = True
+        self._job.cancel()
+
+    def reply(self) -> Reply:
+        usage = self._events[-1] if self._events else None
+        if not isinstance(usage, Usage):
+            raise RequestError("the stream ended before the reply did")
+        choice = self._exchange.collect(0, self._events[:-1])
+        message = choice.get("message", {})
+        prompt = self._exchange.request.prompts[0]
+        return Reply(
+            text=choice.get("text") or message.get("content") or "",
+            reasoning=message.get("reasoning_content", ""),
+            tool_calls=message.get("tool_calls", []),
+            logprobs=choice["logprobs"],
+            finish_reason=choice["finish_reason"],
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            completion_tokens=usage.completion_tokens,
+            truncated=bool(prompt.dropped_messages or prompt.dropped_tokens),
+        )
+
+
+class Stream(Iterator[str]):
+    """The pieces of a reply's text. Closing it, or dropping it before its end, cancels the work."""
+
+    def __init__(self, prepare: Prepare) -> None:
+        self._queue: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._generation = _Generation(*prepare(), self._queue.put)
+        weakref.finalize(self, self._generation.cancel).atexit = False
+
+    def __next__(self) -> str:
+        while not self._generation.ended:
+            try:
+                event = self._queue.get()
+            except BaseException:  # Ctrl-C
+                self.close()
+                raise
+            text = self._generation.read(event)
+            if text:
+                return text
+        raise StopIteration
+
+    def reply(self) -> Reply:
+        """Wait for the end, and return the whole reply."""
+        for _ in self:
+            pass
+        return self._generation.reply()
+
+    def close(self) -> None:
+        self._generation.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream(AsyncIterator[str]):
+    """A `Stream` for asyncio, which starts when it is first read. Cancelling the task that reads it cancels it too."""
+
+    def __init__(self, prepare: Prepare) -> None:
+        import asyncio  # only a program that runs it already comes here
+
+        self._prepare = prepare
+        self._queue: asyncio.Queue[Event] = asyncio.Queue()
+        self._generation: _Generation | None = None
+        self._closed = False
+
+    async def __anext__(self) -> str:
+        try:
+            generation = await self._started()
+            while generation and not generation.ended:
+                text = generation.read(await self._queue.get())
+                if text:
+                    return text
+        except BaseException:
+            self.close()
+            raise
+        raise StopAsyncIteration
+
+    async def reply(self) -> Reply:
+        """Wait for the end, and return the whole reply."""
+        async for _ in self:
+            pass
+        if not self._generation:
+            raise RequestError("the stream ended before the reply did")
+        return self._generation.reply()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._generation:
+            self._generation.cancel()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def _started(self) -> _Generation | None:
+        import asyncio
+
+        if self._generation or self._closed:
+            return self._generation
+        exchange, served = await asyncio.to_thread(self._prepare)
+        if self._closed:
+            return None
+        generation = _Generation(exchange, served, _sink_into(self._queue, asyncio.get_running_loop()))
+        self._generation = generation
+        weakref.finalize(self, generation.cancel).atexit = False
+        task = asyncio.current_task()
+        if task:  # it may be cancelled while it waits for something else, and go on holding the stream
+            _cancel_with(task, weakref.ref(generation))
+        return generation
+
+
+def _sink_into(events: "asyncio.Queue[Event]", loop: "asyncio.AbstractEventLoop") -> Sink:
+    def sink(event: Event) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+    return sink
+
+
+def _cancel_with(task: "asyncio.Task[object]", reference: weakref.ref[_Generation]) -> None:
+    def on_done(_: object) -> None:
+        generation = reference()
+        if generation and task.cancelled():
+            generation.cancel()
+
+    task.add_done_callback(on_done)

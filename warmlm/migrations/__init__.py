@@ -1,0 +1,1 @@
+"""All the code that reads an older stored format. Nothing else knows of one."""

@@ -1,0 +1,1 @@
+"""The steps around an embedder's or a reranker's forward pass: tokenising, pooling and scoring."""

@@ -1,0 +1,1 @@
+"""Quantises weights for --quantize, by rounding or by calibration."""
