@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
 
-Message = dict[str, Any]
+from warmlm.json_types import JsonObject
+
+Message = JsonObject
 
 
 class LineError(ValueError):

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from warmlm.api.service import Service
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
 from warmlm.httpcore.messages import Handler, Request
+from warmlm.json_types import JsonObject
 
 
 @dataclass(frozen=True)

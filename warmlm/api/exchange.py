@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from warmlm.chat.messages import Conversation, Json, JsonObject
+from warmlm.chat.messages import Conversation
 from warmlm.errors import RequestError
 from warmlm.inference.events import Event, Usage
 from warmlm.inference.request import GenerateRequest, Request
+from warmlm.json_types import Json, JsonObject
 
 _DELTA_CHARACTERS = 64
 

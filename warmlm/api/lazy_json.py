@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from warmlm.chat.messages import Json
 from warmlm.httpcore.json_body import dump_json
+from warmlm.json_types import Json
 
 _Item = TypeVar("_Item")
 

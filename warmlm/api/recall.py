@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from warmlm.api.exchange import new_id
-from warmlm.chat.messages import Conversation, JsonObject, ToolCall
+from warmlm.chat.messages import Conversation, ToolCall
 from warmlm.inference.events import Call
+from warmlm.json_types import JsonObject
 
 MAX_CALLS = 10_000
 MAX_CALL_BYTES = 16 * 2**20

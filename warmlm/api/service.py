@@ -12,7 +12,6 @@ from warmlm.api.lazy_json import iter_json
 from warmlm.api.next_turn import IdleWorker, NextTurn
 from warmlm.api.parse.fields import Fields
 from warmlm.api.recall import CallMemory
-from warmlm.chat.messages import Json
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore import messages as http
 from warmlm.httpcore.json_body import read_object
@@ -22,6 +21,7 @@ from warmlm.inference.entry import Entry
 from warmlm.inference.events import Event, Failure, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Request
+from warmlm.json_types import Json
 from warmlm.settings import Settings
 
 HEARTBEAT_SECONDS = 5.0

@@ -1,14 +1,13 @@
 """Defines a conversation, whichever dialect carried it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from warmlm.chat.prompts.key_order import in_usual_order
+from warmlm.json_types import Json, JsonObject
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-Json = Any  # what `json.loads` returns
-JsonObject = Mapping[str, Json]
 
 # A Unicode noncharacter, which marks the place of each of a message's images in its content.
 IMAGE = "\ufdd2"

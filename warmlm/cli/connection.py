@@ -7,19 +7,17 @@ import logging
 import secrets
 import socket
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from warmlm.cli.flags import add_flags
 from warmlm.cli.terminal import printable
 from warmlm.errors import StartupError, one_line
+from warmlm.json_types import JsonObject
 from warmlm.settings import Settings, public_name
-
-Json = Mapping[str, Any]
 
 _ADDRESS_HELP = {
     "host": "the running server's address (127.0.0.1)",
@@ -60,12 +58,12 @@ class Connection:
     def address(self) -> str:
         return str(self.unix_socket or self.url)
 
-    def get(self, path: str) -> Json:
+    def get(self, path: str) -> JsonObject:
         with self._request("GET", path, None, _ANSWER_SECONDS) as response:
-            answer: Json = json.load(response)
+            answer: JsonObject = json.load(response)
             return answer
 
-    def post(self, path: str, body: Json) -> Generator[Json, None, None]:
+    def post(self, path: str, body: JsonObject) -> Generator[JsonObject, None, None]:
         """Yields each line of the answer as it arrives."""
         with self._request("POST", path, json.dumps(body), _GENERATION_SECONDS) as response:
             yield from map(json.loads, response)
@@ -89,7 +87,7 @@ class Connection:
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise ServerError(f"no answer from a warmlm server at {self.address}: {one_line(error)}") from None
 
-    def models(self) -> list[Json]:
+    def models(self) -> list[JsonObject]:
         """Returns the models that a warmlm server here offers, or none if there is no such server."""
         try:
             listing = self.get("/v1/models")
@@ -100,7 +98,7 @@ class Connection:
         entries = listing.get("data") if isinstance(listing, dict) else None
         return [entry for entry in entries or [] if entry.get("owned_by") == "warmlm"]
 
-    def loaded(self, name: str) -> Json:
+    def loaded(self, name: str) -> JsonObject:
         """Has the server load a model, which settles its context, and returns the model's description."""
         list(self.post("/api/generate", {"model": name}))
         (description,) = self.post("/api/show", {"model": name})

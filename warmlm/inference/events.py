@@ -1,10 +1,11 @@
 """What comes back from the inference thread. Every dialect turns these events into its own reply."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from warmlm.errors import RequestError
+from warmlm.json_types import JsonObject
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,7 +40,7 @@ class Call:
     choice: int
     index: int  # among its choice's calls
     name: str
-    arguments: Mapping[str, object]
+    arguments: JsonObject
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Literal, Self
 from warmlm import machine, values
 from warmlm.errors import RequestError, StartupError
 from warmlm.inference.events import Embedding, Event, Failure, Score, Usage
-from warmlm.library.replies import AsyncStream, Json, Prepare, Reply, Stream
+from warmlm.json_types import JsonObject
+from warmlm.library.replies import AsyncStream, Prepare, Reply, Stream
 from warmlm.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chat(self, messages: _Messages, options: Json) -> Prepare:
+    def _chat(self, messages: _Messages, options: JsonObject) -> Prepare:
         from warmlm.api.openai.chat import ChatExchange
 
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
@@ -181,7 +182,7 @@ class Model:
             listed.insert(0, {"role": "system", "content": system})
         return self._preparer(ChatExchange, _fields("chat", options, {"messages": listed}, _CALLER))
 
-    def _completion(self, prompt: _Prompt, options: Json) -> Prepare:
+    def _completion(self, prompt: _Prompt, options: JsonObject) -> Prepare:
         from warmlm.api.openai.completions import CompletionExchange
 
         prompts = [prompt if isinstance(prompt, str) else list(prompt)]
@@ -218,7 +219,7 @@ def _bytes(name: str, size: _Size) -> int:
         raise StartupError(f"{name}: {error}.") from None
 
 
-def _fields(route: str, options: Mapping[str, object], inputs: Json, caller: int) -> "Fields":
+def _fields(route: str, options: Mapping[str, object], inputs: JsonObject, caller: int) -> "Fields":
     """Return a request's fields, and warn of options that the route does not have."""
     from warmlm.api.parse.field_table import unknown_fields
     from warmlm.api.parse.fields import Fields

@@ -5,10 +5,11 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from warmlm.errors import RequestError
 from warmlm.inference.events import Event, Failure, Sink, Text, Usage
+from warmlm.json_types import JsonObject
 
 if TYPE_CHECKING:
     import asyncio
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from warmlm.api.openai.exchange import OpenAIExchange
     from warmlm.inference.loaded import LoadedModel
 
-Json = dict[str, Any]
 # Validates a request and renders its prompt, which may take a moment.
 Prepare = Callable[[], tuple["OpenAIExchange", "LoadedModel"]]
 
@@ -25,8 +25,8 @@ Prepare = Callable[[], tuple["OpenAIExchange", "LoadedModel"]]
 class Reply:
     text: str
     reasoning: str
-    tool_calls: list[Json]  # as OpenAI has them, so that they can go back into the messages
-    logprobs: Json | None
+    tool_calls: list[JsonObject]  # as OpenAI has them, so that they can go back into the messages
+    logprobs: JsonObject | None
     finish_reason: str
     prompt_tokens: int
     cached_tokens: int

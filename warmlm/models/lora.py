@@ -11,7 +11,8 @@ from mlx.utils import tree_unflatten
 from mlx_lm.utils import load_adapters
 
 from warmlm.errors import StartupError, one_line
-from warmlm.models.checkpoint.files import Json, read_json
+from warmlm.json_types import JsonObject
+from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.safetensors import folder_fingerprint, read_tensors
 
 _MLX_FILE = "adapters.safetensors"
@@ -78,7 +79,7 @@ def read_adapter(folder: Path) -> Adapter:
     )
 
 
-def _read_mlx_lm(folder: Path, config: Json) -> Adapter:
+def _read_mlx_lm(folder: Path, config: JsonObject) -> Adapter:
     tensors = read_tensors(folder / _MLX_FILE)
     layers = {}
     extra = None
@@ -92,7 +93,7 @@ def _read_mlx_lm(folder: Path, config: Json) -> Adapter:
     return Adapter(folder, layers, from_mlx_lm=True, extra=extra)
 
 
-def _read_peft(folder: Path, config: Json) -> Adapter:
+def _read_peft(folder: Path, config: JsonObject) -> Adapter:
     tensors = read_tensors(folder / _PEFT_FILE)
     layers = {}
     extra = next((f"the option {name}" for name in _PEFT_VARIANTS if config.get(name)), None)
@@ -106,7 +107,7 @@ def _read_peft(folder: Path, config: Json) -> Adapter:
     return Adapter(folder, layers, from_mlx_lm=False, extra=extra or (None if layers else "no tensors"))
 
 
-def _peft_scale(config: Json, path: str, rank: int) -> float:
+def _peft_scale(config: JsonObject, path: str, rank: int) -> float:
     alphas = config.get("alpha_pattern") or {}
     matching = (alpha for pattern, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", path))
     alpha = float(next(matching, config["lora_alpha"]))

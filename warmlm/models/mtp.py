@@ -14,8 +14,8 @@ from mlx import nn
 from mlx_lm.models.cache import KVCache
 
 from warmlm.errors import StartupError, one_line
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import Checkpoint
-from warmlm.models.checkpoint.files import Json
 from warmlm.models.checkpoint.formats.layers import settle
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.layouts import Tensors, renamed
@@ -28,7 +28,7 @@ from warmlm.models.weights import weights_of
 class _Family:
     prefix: str  # of the head's tensors; {layers} is the number of the model's own layers
     renames: dict[str, str]  # what follows the prefix, to our names and to those of a model with one layer
-    settings: Json  # that make the only layer of such a model like the head's
+    settings: JsonObject  # that make the only layer of such a model like the head's
     has_zero_centred_norms: bool = False
 
 
@@ -146,7 +146,7 @@ def _head_tensors(checkpoint: Checkpoint, family: _Family) -> Tensors:
     return tensors
 
 
-def _model_with_one_layer(values: Json, family: _Family) -> nn.Module:
+def _model_with_one_layer(values: JsonObject, family: _Family) -> nn.Module:
     """Build the family's own model around one layer, so that mlx-lm's definition and renaming serve the head."""
     config = copy.deepcopy(values)
     config.get("text_config", config).update(family.settings, num_hidden_layers=1)

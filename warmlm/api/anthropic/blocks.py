@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from warmlm.api.exchange import in_deltas
 from warmlm.api.recall import arguments_text, seal
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.inference.events import Call
+from warmlm.json_types import Json, JsonObject
 
 StreamEvents = Iterator[JsonObject]
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from warmlm.api.parse.field_rules import undated
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import Conversation, JsonObject, Message, ToolCall
+from warmlm.chat.messages import Conversation, Message, ToolCall
+from warmlm.json_types import JsonObject
 
 MAX_EDITS = 8  # Each edit that applies costs a count of the prompt's tokens.
 _CLEARED = "[This result was cleared to save room.]"

@@ -1,7 +1,7 @@
 """Gives errors the shape that Anthropic's clients read."""
 
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
+from warmlm.json_types import JsonObject
 
 _TYPES = {
     401: "authentication_error",

@@ -15,11 +15,11 @@ from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_truncate
 from warmlm.api.recall import CallMemory
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import Json, JsonObject
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ENDING_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")

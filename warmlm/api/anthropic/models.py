@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 
 from warmlm.api.model_list import ModelCard, ModelList
-from warmlm.chat.messages import JsonObject
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
+from warmlm.json_types import JsonObject
 
 
 async def list_models(models: ModelList, request: Request) -> Response:

@@ -4,8 +4,8 @@ from warmlm.api.lazy_json import json_size
 from warmlm.api.parse.fields import Fields, shown
 from warmlm.api.parse.options import MAX_MESSAGES
 from warmlm.api.recall import LruStore
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
+from warmlm.json_types import JsonObject
 
 MAX_THREADS = 1000
 MAX_BYTES = 64 * 2**20

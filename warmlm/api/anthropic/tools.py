@@ -11,7 +11,8 @@ from warmlm.api.parse.field_rules import undated
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import MAX_PARTS
 from warmlm.api.parse.tools import MAX_TOOLS, ToolChoice, object_schema, read_tool
-from warmlm.chat.messages import JsonObject, Tool, join_parts
+from warmlm.chat.messages import Tool, join_parts
+from warmlm.json_types import JsonObject
 
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _STRING = {"type": "string"}

@@ -12,8 +12,8 @@ from warmlm.api.bridge.generation import CallId, Generation
 from warmlm.api.bridge.session import Session, health
 from warmlm.api.bridge.stdio import LineWriter, read_messages
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError, StartupError, one_line
+from warmlm.json_types import JsonObject
 from warmlm.jsonl import LineError, Message
 from warmlm.settings import Settings
 

@@ -12,10 +12,11 @@ from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import MAX_IMAGES, ImageReader
 from warmlm.api.parse.options import read_request, read_truncate
-from warmlm.chat.messages import Image, JsonObject
+from warmlm.chat.messages import Image
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Sampling
+from warmlm.json_types import JsonObject
 from warmlm.jsonl import Message
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from warmlm import machine
 from warmlm.api.bridge.templates import apply_chat_template
 from warmlm.api.openai.tokens import detokenize, read_tokens
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import JsonObject
 from warmlm.settings import Settings
 
 _MAX_PATH_BYTES = 4096

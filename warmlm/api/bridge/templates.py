@@ -3,8 +3,9 @@
 from warmlm.api.openai.chat_input import read_conversation
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
-from warmlm.chat.messages import Image, JsonObject
+from warmlm.chat.messages import Image
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import JsonObject
 
 # Every other parameter is a variable for the template.
 _ARGUMENTS = ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize")

@@ -4,12 +4,12 @@ import errno
 import socket
 from pathlib import Path
 
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.entry import Entry
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import Json, JsonObject
 from warmlm.settings import Settings
 
 

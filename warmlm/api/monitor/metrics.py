@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from warmlm import machine
-from warmlm.chat.messages import JsonObject
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.metrics import BUCKETS, OUTCOMES, Ended, Totals
+from warmlm.json_types import JsonObject
 
 _PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 # Prometheus's name and help, and the place of the figure in the JSON.

@@ -11,10 +11,11 @@ from warmlm.api.parse.images import MAX_IMAGES, ImageReader
 from warmlm.api.parse.options import MAX_MESSAGES
 from warmlm.api.parse.tools import MAX_TOOLS, ToolChoice, read_tool, with_tools
 from warmlm.api.recall import CallMemory
-from warmlm.chat.messages import Conversation, Json, JsonObject, Message, Role, ToolCall
+from warmlm.chat.messages import Conversation, Message, Role, ToolCall
 from warmlm.inference.events import Call
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
+from warmlm.json_types import Json, JsonObject
 
 _ROLES: dict[str, Role] = {
     "system": "system",

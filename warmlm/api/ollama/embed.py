@@ -9,11 +9,11 @@ from warmlm.api.ollama.exchange import Arrival
 from warmlm.api.openai.embeddings import MAX_INPUTS
 from warmlm.api.parse.encoder_input import fit_input
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import JsonObject
 from warmlm.chat.prompts.prompt import Prompt
 from warmlm.errors import RequestError
 from warmlm.inference.events import Embedding, Event
 from warmlm.inference.request import EmbedRequest
+from warmlm.json_types import JsonObject
 
 if TYPE_CHECKING:
     from warmlm.models.encoders.embedding import EmbeddingRecipe

@@ -12,11 +12,11 @@ from warmlm.api.ollama.options import read_options, read_token_cap, read_top_log
 from warmlm.api.openai.exchange import token_logprobs
 from warmlm.api.parse.conversation import single
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.events import Call, Event, Failure, Finish, Logprob, Reasoning, Text, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
+from warmlm.json_types import Json, JsonObject
 
 NDJSON = "application/x-ndjson"
 

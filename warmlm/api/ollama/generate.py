@@ -13,10 +13,11 @@ from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.infill import infill_prompt
 from warmlm.api.parse.options import MAX_MESSAGES, read_request
-from warmlm.chat.messages import IMAGE, Conversation, Image, Json, JsonObject, Message
+from warmlm.chat.messages import IMAGE, Conversation, Image, Message
 from warmlm.chat.vocabulary import well_formed
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
+from warmlm.json_types import Json, JsonObject
 
 
 class GenerateExchange(OllamaExchange):

@@ -4,8 +4,8 @@ import time
 from weakref import WeakKeyDictionary
 
 from warmlm.api.ollama.exchange import timestamp
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.inference.entry import Entry
+from warmlm.json_types import Json, JsonObject
 from warmlm.models.checkpoint.base import files_digest
 from warmlm.models.checkpoint.kinds import Kind
 

@@ -7,8 +7,8 @@ from warmlm.api.parse.conversation import read_variables
 from warmlm.api.parse.field_rules import enforce, merged, refused
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import MAX_TOP_LOGPROBS
-from warmlm.chat.messages import JsonObject
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import JsonObject
 
 # The samplers that we lack, each with the value that turns it off.
 _LACKING = merged(

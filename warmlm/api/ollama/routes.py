@@ -18,12 +18,12 @@ from warmlm.api.ollama.models import Descriptions
 from warmlm.api.ollama.options import read_keep_alive
 from warmlm.api.parse.fields import Fields
 from warmlm.api.service import Service
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference import request as inference
 from warmlm.inference.entry import Entry
+from warmlm.json_types import JsonObject
 from warmlm.version import VERSION
 
 # Apps compare this with the least that they need, so it is the version of Ollama whose API is followed.

@@ -12,9 +12,9 @@ from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.options import MAX_TOP_LOGPROBS, read_token_cap, read_truncate
 from warmlm.api.recall import CallMemory, arguments_text
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.inference.events import Call, Event, Finish, Logprob, Reasoning, Text
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import Json, JsonObject
 
 
 class ChatExchange(OpenAIExchange):

@@ -15,10 +15,10 @@ from warmlm.api.parse.options import (
     read_truncate,
     suggesting_truncation,
 )
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.events import Event, Finish, Logprob, PromptScores, Text
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import Json, JsonObject
 
 MAX_CHOICES = 2048  # prompts times n
 

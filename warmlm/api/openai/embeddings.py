@@ -10,11 +10,11 @@ from warmlm.api.parse.encoder_input import fit_input
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_truncate
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.events import Embedding, Event
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import EmbedRequest
+from warmlm.json_types import JsonObject
 
 if TYPE_CHECKING:
     from warmlm.models.encoders.embedding import EmbeddingRecipe

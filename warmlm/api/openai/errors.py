@@ -1,7 +1,7 @@
 """Gives errors the shape that OpenAI's clients read."""
 
-from warmlm.chat.messages import JsonObject
 from warmlm.errors import RequestError
+from warmlm.json_types import JsonObject
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 

@@ -10,11 +10,11 @@ from warmlm.api.exchange import Exchange, final_usage, new_id, truncation_notice
 from warmlm.api.lazy_json import LazyList, encode_json
 from warmlm.api.openai.errors import error_body
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.httpcore import sse
 from warmlm.inference.events import Event, Failure, Finish, Logprob, Usage
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import Json, JsonObject
 
 _DONE = sse.event(b"[DONE]")
 

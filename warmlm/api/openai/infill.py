@@ -11,11 +11,11 @@ from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.infill import infill_prompt
 from warmlm.api.parse.options import read_request, read_token_cap, read_truncate, suggesting_truncation
-from warmlm.chat.messages import JsonObject
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
 from warmlm.inference.events import Event, Failure, Finish, Text, Usage
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import JsonObject
 
 MAX_FILES = 1024
 _MAX_INDENT = 4096

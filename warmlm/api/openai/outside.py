@@ -5,10 +5,11 @@ import time
 from warmlm.api.exchange import final_usage
 from warmlm.api.openai.completions import CompletionExchange, GivenPrompt
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.messages import Conversation, Json, Message
+from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.events import Event
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import Json
 
 
 class OutsideCompletionExchange(CompletionExchange):

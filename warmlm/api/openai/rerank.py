@@ -8,11 +8,11 @@ from warmlm.api.parse.encoder_input import fit_input
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_truncate
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import RequestError
 from warmlm.inference.events import Event, Score
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import ScoreRequest
+from warmlm.json_types import Json, JsonObject
 
 if TYPE_CHECKING:
     from warmlm.models.encoders.rerank import RerankRecipe

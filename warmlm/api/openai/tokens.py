@@ -4,9 +4,9 @@ from warmlm.api.lazy_json import LazyList
 from warmlm.api.openai.chat_input import read_conversation
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.inference.loaded import LoadedModel
+from warmlm.json_types import Json, JsonObject
 
 MAX_CHARACTERS = 4_000_000
 MAX_TOKENS = 2_000_000

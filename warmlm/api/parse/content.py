@@ -12,10 +12,11 @@ from pathlib import PurePosixPath
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import DATA_URL, IMAGE_PARTS, ImageReader, decode_base64
 from warmlm.api.parse.options import MAX_PARTS
-from warmlm.chat.messages import IMAGE, Image, Json, JsonObject, Message, Role, join_parts
+from warmlm.chat.messages import IMAGE, Image, Message, Role, join_parts
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.httpcore.json_body import parse_json
 from warmlm.httpcore.limits import Limits
+from warmlm.json_types import Json, JsonObject
 
 Part = str | Image
 

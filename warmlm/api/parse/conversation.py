@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_request, suggesting_truncation
-from warmlm.chat.messages import Conversation, Json, JsonObject, Message, join_parts
+from warmlm.chat.messages import Conversation, Message, join_parts
 from warmlm.chat.prompts.history import SYSTEM_ROLES
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
+from warmlm.json_types import Json, JsonObject
 
 # Local models have no control for verbosity, so they are asked in words.
 _VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give thorough, detailed answers."}

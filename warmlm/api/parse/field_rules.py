@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from warmlm.api.parse.fields import shown
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import RequestError
+from warmlm.json_types import Json, JsonObject
 
 _DATE = re.compile(r"_\d{4}_?\d\d_?\d\d\Z")
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection
 from typing import NoReturn, TypeVar
 
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import RequestError
+from warmlm.json_types import Json, JsonObject
 
 _SHOWN_CHARACTERS = 80
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from warmlm.api.parse.fields import Fields, shown
-from warmlm.chat.messages import Json
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Sampling, Unmasking
+from warmlm.json_types import Json
 
 MAX_N = 128
 MAX_STOPS = 64

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from warmlm.api.parse.fields import Fields, shown
-from warmlm.chat.messages import Conversation, Json, JsonObject, Message, Tool
+from warmlm.chat.messages import Conversation, Message, Tool
 from warmlm.errors import RequestError
+from warmlm.json_types import Json, JsonObject
 
 MAX_TOOLS = 1024
 

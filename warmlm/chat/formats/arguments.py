@@ -15,7 +15,7 @@ from warmlm.chat.formats.description import (
 )
 from warmlm.chat.formats.literals import MAX_DEPTH, LiteralReader, unescape
 from warmlm.chat.formats.values import Expected
-from warmlm.chat.messages import Json
+from warmlm.json_types import Json
 
 _KEYWORD = re.compile(r"""[^=,()"'\n]+""")
 _TAG_TEXT = re.compile(r'[^<>"\n]+')

@@ -11,8 +11,8 @@ from contextlib import suppress
 from decimal import Decimal
 
 from warmlm.chat.formats.cursor import Cursor, Mismatch
-from warmlm.chat.messages import Json
 from warmlm.chat.vocabulary import well_formed
+from warmlm.json_types import Json
 
 MAX_DEPTH = 64  # of objects and arrays inside each other
 _MAX_DIGITS = 4000  # Python refuses to convert an integer that is much longer.

@@ -1,11 +1,11 @@
 """Picks out the schemas that are simple enough to enforce in a syntax other than JSON."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from warmlm.chat.formats.values import type_of, types_in
-from warmlm.chat.messages import Json, JsonObject
+from warmlm.json_types import Json, JsonObject
 
 _MAX_PROPERTIES = 128  # of one object
 _MAX_DEPTH = 12  # of values, references and unions inside each other
@@ -33,7 +33,7 @@ def listed_properties(schema: JsonObject) -> tuple[JsonObject, frozenset[str]]:
     """Returns the properties and the required keys of an object that has no other members."""
     properties = schema.get("properties")
     required = schema.get("required") or []
-    if not isinstance(properties, Mapping) or len(properties) > _MAX_PROPERTIES or not isinstance(required, list):
+    if not isinstance(properties, dict) or len(properties) > _MAX_PROPERTIES or not isinstance(required, list):
         raise NotPlain
     is_open = schema.get("additionalProperties", not properties) is not False
     if is_open or _constraints_of(schema).keys() - _OBJECT_KEYWORDS:
@@ -57,7 +57,7 @@ class PlainSchemas:
         self._depth += 1
         self._visited += 1
         try:
-            if self._depth > _MAX_DEPTH or self._visited > _MAX_VALUES or not isinstance(schema, Mapping):
+            if self._depth > _MAX_DEPTH or self._visited > _MAX_VALUES or not isinstance(schema, dict):
                 raise NotPlain
             yield self._options(_constraints_of(schema))
         finally:
@@ -81,7 +81,7 @@ class PlainSchemas:
 
     def _target(self, reference: Json) -> Json:
         steps = str(reference).split("/")
-        if len(steps) != 3 or steps[0] != "#" or not isinstance(self._root.get(steps[1]), Mapping):
+        if len(steps) != 3 or steps[0] != "#" or not isinstance(self._root.get(steps[1]), dict):
             raise NotPlain
         return self._root[steps[1]].get(steps[2])
 

@@ -9,7 +9,8 @@ from warmlm.chat.formats.cursor import Cursor, Mismatch
 from warmlm.chat.formats.description import CallFormat, TaggedArguments, lead_of, pieces
 from warmlm.chat.formats.literals import LiteralReader, parse_literal
 from warmlm.chat.formats.values import Expected
-from warmlm.chat.messages import Json, Tool, ToolCall
+from warmlm.chat.messages import Tool, ToolCall
+from warmlm.json_types import Json
 
 _NAME = re.compile(r"[\w.:/-]+")
 _NAME_KEYS = ("name", "tool_name")

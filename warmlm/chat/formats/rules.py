@@ -16,9 +16,10 @@ from warmlm.chat.formats.description import (
 from warmlm.chat.formats.plain_schema import NotPlain, PlainSchemas, listed_properties
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import type_label
-from warmlm.chat.messages import Json, JsonObject, Tool
+from warmlm.chat.messages import Tool
 from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.chat.schema import SchemaError, arguments_schema, blaming, fits, json_rule, property_schema, text_terminal
+from warmlm.json_types import Json, JsonObject
 
 ANY_TEXT = "/(?s:.*)/"
 _FILLERS = {"$id": "/[A-Za-z0-9_]{1,24}/", "$index": "/[0-9]{1,4}/"}

@@ -1,14 +1,13 @@
 """Gives the values that a model wrote the types that the tool's schema asks for."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 
 from warmlm.chat.formats.cursor import Mismatch
 from warmlm.chat.formats.literals import parse_literal
-from warmlm.chat.messages import Json, JsonObject
+from warmlm.json_types import Json, JsonObject
 
 _TYPE_NAMES = {
     str: "string",
@@ -57,7 +56,7 @@ class Expected:
         hops = 0
         while pending:
             schema = pending.pop()
-            if not isinstance(schema, Mapping):
+            if not isinstance(schema, dict):
                 options.append({})
                 continue
             branches = self._branches(schema) if "type" not in schema and hops < _MAX_HOPS else []
@@ -89,13 +88,13 @@ class Expected:
     def member(self, key: str) -> "Expected":
         """Returns what is expected under one key of an object."""
         objects = self._options_of("object")
-        listed = [each["properties"] for each in objects if isinstance(each.get("properties"), Mapping)]
+        listed = [each["properties"] for each in objects if isinstance(each.get("properties"), dict)]
         declared = [properties[key] for properties in listed if key in properties]
         return self._any_of(declared or [each.get("additionalProperties") for each in objects])
 
     def is_default(self, value: Json) -> bool:
         """Says whether the schema gives this value as the default."""
-        holders = [each for each in (self._schema, *self.options) if isinstance(each, Mapping) and "default" in each]
+        holders = [each for each in (self._schema, *self.options) if isinstance(each, dict) and "default" in each]
         return any(each["default"] == value for each in holders)
 
     def allows(self, value: Json) -> bool:
@@ -157,7 +156,7 @@ class Expected:
         if isinstance(reference, str):
             target: Json = self._root
             for name in reference.split("/")[1:]:
-                target = target.get(name) if isinstance(target, Mapping) else None
+                target = target.get(name) if isinstance(target, dict) else None
             return [target]
         parts = schema.get("allOf")
         if isinstance(parts, list) and len(parts) == 1:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from warmlm.chat.formats.description import CallFormat, KeywordArguments, ObjectArguments, TaggedArguments, fill
 from warmlm.chat.formats.values import type_of
-from warmlm.chat.messages import Json, JsonObject, ToolCall
+from warmlm.chat.messages import ToolCall
+from warmlm.json_types import Json, JsonObject
 
 
 def write_calls(form: CallFormat, calls: Sequence[ToolCall]) -> str:

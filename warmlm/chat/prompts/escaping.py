@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from warmlm.chat.messages import IMAGE, Conversation, Json, Message, Tool, ToolCall
+from warmlm.chat.messages import IMAGE, Conversation, Message, Tool, ToolCall
 from warmlm.chat.vocabulary import Vocabulary
+from warmlm.json_types import Json
 
 # A Unicode noncharacter. It goes inside each control token that a user wrote, and the text is tokenised
 # apart on its two sides, so the tokenizer never sees that token.

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from warmlm.chat.formats.values import Expected
-from warmlm.chat.messages import Conversation, Json, Message, Tool, ToolCall, as_function, join_parts
+from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_function, join_parts
 from warmlm.chat.prompts.results import in_order_of_calls
+from warmlm.json_types import Json
 
 SYSTEM_ROLES = ("system", "developer")
 

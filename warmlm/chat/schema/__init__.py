@@ -13,11 +13,12 @@ from warmlm.chat.schema.limits import SchemaError, blaming
 from warmlm.chat.schema.patterns import whole_match
 from warmlm.chat.schema.shapes import Shape
 from warmlm.chat.schema.writer import UNIQUE, Writer
+from warmlm.json_types import JsonObject
 
 __all__ = ["SchemaError", "arguments_schema", "blaming", "fits", "json_rule", "property_schema", "text_terminal"]
 
 
-def json_rule(schema: Mapping[str, object], *, separators: tuple[str, str] = (", ", ": ")) -> str:
+def json_rule(schema: JsonObject, *, separators: tuple[str, str] = (", ", ": ")) -> str:
     """Returns the right-hand side of a rule for the JSON that fits the schema.
 
     The spacing is fixed: blank space can't run away, and templates write past calls the same way, so they stay cached.
@@ -30,7 +31,7 @@ def json_rule(schema: Mapping[str, object], *, separators: tuple[str, str] = (",
     return "%json " + json.dumps({**mark, **flat, "x-guidance": options})
 
 
-def fits(value: object, schema: Mapping[str, object]) -> bool:
+def fits(value: object, schema: JsonObject) -> bool:
     """Says whether a value is sure to fit a schema."""
     try:
         writer = Writer({**schema, "const": value})
@@ -40,7 +41,7 @@ def fits(value: object, schema: Mapping[str, object]) -> bool:
     return not (writer.has_unique_items and _has_duplicates(value))  # The solver leaves uniqueItems to the sampler.
 
 
-def text_terminal(schema: Mapping[str, object]) -> str | None:
+def text_terminal(schema: JsonObject) -> str | None:
     """Returns the right-hand side of a terminal for the schema's strings, unquoted. None means that any text fits."""
     shapes = Writer(schema).strings()
     if not shapes:
@@ -50,7 +51,7 @@ def text_terminal(schema: Mapping[str, object]) -> str | None:
     return " | ".join(map(_text_option, shapes))
 
 
-def arguments_schema(parameters: Mapping[str, object]) -> Mapping[str, object]:
+def arguments_schema(parameters: JsonObject) -> JsonObject:
     """Returns the schema of a tool's arguments. One that lists its parameters means only those, by default."""
     listed = parameters.get("properties")
     required = parameters.get("required")
@@ -61,7 +62,7 @@ def arguments_schema(parameters: Mapping[str, object]) -> Mapping[str, object]:
     return {"type": "object", **closed, **parameters}
 
 
-def property_schema(parameters: Mapping[str, object], name: str) -> Mapping[str, object]:
+def property_schema(parameters: JsonObject, name: str) -> JsonObject:
     """Returns the schema of one of a tool's listed parameters, with its references still working."""
     step = name.replace("~", "~0").replace("/", "~1").replace("%", "%25")
     whole = {**parameters, "$id": "urn:parameters"}

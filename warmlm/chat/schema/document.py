@@ -6,6 +6,7 @@ from functools import cached_property
 from urllib.parse import unquote, urldefrag, urljoin
 
 from warmlm.chat.schema.limits import SchemaError
+from warmlm.json_types import JsonObject
 
 _ROOT_URI = "https://schema.invalid/root"  # relative ids need a base, which is never fetched
 
@@ -27,7 +28,7 @@ class Node:
         return Node(self.schema, not self.negated)
 
     @property
-    def keywords(self) -> Mapping[str, object]:
+    def keywords(self) -> JsonObject:
         if isinstance(self.schema, bool):
             return {}
         if not isinstance(self.schema, Mapping):
@@ -90,7 +91,7 @@ def _mistyped(keyword: str, wanted: str, value: object) -> SchemaError:
 class Document:
     """A whole schema. References are resolved inside it, and nothing is fetched."""
 
-    def __init__(self, root: Mapping[str, object]) -> None:
+    def __init__(self, root: JsonObject) -> None:
         self.root = root
 
     def target(self, node: Node) -> Node:

@@ -1,12 +1,12 @@
 """Asks llguidance about strings, so that a user's pattern never runs on a backtracking engine."""
 
 import json
-from collections.abc import Mapping
 from functools import cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from warmlm.chat.schema.limits import Budget, SchemaError
+from warmlm.json_types import JsonObject
 
 PARSER_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the conversation
 
@@ -32,17 +32,17 @@ class Strings:
         self._budget = budget
         self._matchers: dict[str, LLMatcher] = {}
 
-    def exist(self, schema: Mapping[str, object]) -> bool:
+    def exist(self, schema: JsonObject) -> bool:
         """Says whether any string fits the schema."""
         return not self._matcher(schema).is_error()
 
-    def fits(self, schema: Mapping[str, object], text: str) -> bool:
+    def fits(self, schema: JsonObject, text: str) -> bool:
         self._budget.spend(1 + len(text) // 100)
         matcher = self._matcher(schema)
         tokens = list(json.dumps(text, ensure_ascii=False).encode(errors="replace"))
         return not matcher.is_error() and matcher.validate_tokens(tokens) == len(tokens)
 
-    def _matcher(self, schema: Mapping[str, object]) -> LLMatcher:
+    def _matcher(self, schema: JsonObject) -> LLMatcher:
         grammar = "start: %json " + json.dumps(schema)
         if grammar not in self._matchers:
             self._budget.spend(_COMPILE_STEPS + len(grammar) // 10)

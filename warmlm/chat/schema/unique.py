@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from warmlm.chat.schema.writer import UNIQUE
+from warmlm.json_types import JsonObject
 
 # Says whether the grammar allows some bytes, from a point in the reply that it remembers.
 Allows = Callable[[bytes], bool]
@@ -20,13 +21,13 @@ _QUOTE = ord('"')
 _BACKSLASH = ord("\\")
 
 
-def add_probes(grammar: str, probe_token: int) -> tuple[str, list[Mapping[str, object]]]:
+def add_probes(grammar: str, probe_token: int) -> tuple[str, list[JsonObject]]:
     """Lets a token that no model can write stand in for each JSON value that has unique items.
 
     Trying that token, and then a schema's number, shows whether a value of that schema may begin at a point.
     """
     pieces = []
-    schemas: list[Mapping[str, object]] = []
+    schemas: list[JsonObject] = []
     end = 0
     for match in _MARKED_RULE.finditer(grammar):
         pieces.append(grammar[end : match.start()])
@@ -40,10 +41,10 @@ def add_probes(grammar: str, probe_token: int) -> tuple[str, list[Mapping[str, o
 class _Part:
     """A subschema of a flat schema."""
 
-    root: Mapping[str, object]
+    root: JsonObject
     schema: object
 
-    def options(self) -> Iterator[Mapping[str, object]]:
+    def options(self) -> Iterator[JsonObject]:
         definitions = self.root["$defs"]
         if isinstance(self.schema, Mapping) and self.schema and isinstance(definitions, Mapping):
             definition = definitions[self.schema["$ref"].rpartition("/")[2]]
@@ -76,7 +77,7 @@ class _Container:
 class UniqueItems:
     """Reads one JSON value, a byte at a time, and says what must not come next."""
 
-    def __init__(self, schemas: list[Mapping[str, object]]) -> None:
+    def __init__(self, schemas: list[JsonObject]) -> None:
         self._roots = [_Part(schema, schema) for schema in schemas]
         self._text = bytearray()
         self._open: list[_Container] = []

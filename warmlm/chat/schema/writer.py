@@ -1,7 +1,7 @@
 """Writes shapes as a flat schema, in the part of JSON Schema that llguidance enforces exactly."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
@@ -10,6 +10,7 @@ from warmlm.chat.schema.limits import MAX_LITERAL_LENGTH, MAX_PROPERTIES, Budget
 from warmlm.chat.schema.native import Strings
 from warmlm.chat.schema.shapes import EVERYTHING, NOTHING, KeyRule, Scalar, Shape
 from warmlm.chat.schema.solver import Solver
+from warmlm.json_types import JsonObject
 
 Flat = dict[str, object]
 
@@ -25,7 +26,7 @@ _LARGEST_MIN_SIZE = 100_000
 class Writer:
     """Writes one schema. Each subschema goes to `$defs` once, and None stands for one that nothing fits."""
 
-    def __init__(self, schema: Mapping[str, object]) -> None:
+    def __init__(self, schema: JsonObject) -> None:
         self._root = (Node(schema),)
         self._budget = Budget()
         self._strings = Strings(self._budget)

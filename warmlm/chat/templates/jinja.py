@@ -14,8 +14,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.templates.limits import Meter, TemplateLimit, check_length, join_within_limit
+from warmlm.json_types import Json, JsonObject
 
 _MAX_INTEGER_BITS = 2**16
 _DICT_ATTRIBUTES = frozenset(dir(dict))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
-from warmlm.chat.messages import IMAGE, Json, JsonObject, Message, Tool, ToolCall, as_function
+from warmlm.chat.messages import IMAGE, Message, Tool, ToolCall, as_function
+from warmlm.json_types import Json, JsonObject
 
 Render = Callable[..., str]  # takes messages as dicts, and the template's variables by name
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from warmlm.chat.formats.calls import GENERIC
 from warmlm.chat.markers import common_length
-from warmlm.chat.messages import Conversation, JsonObject, Message, Tool
+from warmlm.chat.messages import Conversation, Message, Tool
 from warmlm.chat.prompts.history import stable
 from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.chat.templates import reshaping, tool_text
@@ -19,6 +19,7 @@ from warmlm.chat.templates.spelling import Render
 from warmlm.chat.templates.traits import accepts, probe
 from warmlm.chat.templates.variables import template_variables
 from warmlm.errors import RequestError, one_line
+from warmlm.json_types import JsonObject
 
 log = logging.getLogger(__name__)
 

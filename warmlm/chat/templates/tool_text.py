@@ -8,9 +8,10 @@ from itertools import groupby
 from warmlm.chat.formats.description import CallFormat
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import write_calls
-from warmlm.chat.messages import Json, Message, Tool, ToolCall, as_function, join_parts
+from warmlm.chat.messages import Message, Tool, ToolCall, as_function, join_parts
 from warmlm.chat.prompts.history import SYSTEM_ROLES
 from warmlm.chat.prompts.key_order import in_usual_order
+from warmlm.json_types import Json
 
 # Small models need the example, and a line after the results: without them they call again, or repeat the markup.
 _TOOLS = """Answer in plain words when you can. When you need one of these functions, call it:

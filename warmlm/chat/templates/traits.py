@@ -13,9 +13,10 @@ from warmlm.chat.formats.reading import CallReader
 from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.markers import common_length
-from warmlm.chat.messages import JsonObject, Message, Tool, ToolCall
+from warmlm.chat.messages import Message, Tool, ToolCall
 from warmlm.chat.templates.limits import TemplateLimit
 from warmlm.chat.templates.spelling import Render, Spelling
+from warmlm.json_types import JsonObject
 
 _SYSTEM = Message("system", "PROBE-SYSTEM")
 _USER = Message("user", "PROBE-USER")

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 
 from warmlm.chat.formats.reasoning import reasoning_formats
-from warmlm.chat.messages import Conversation, Json, JsonObject
+from warmlm.chat.messages import Conversation
 from warmlm.chat.templates.traits import Traits, accepts
+from warmlm.json_types import Json, JsonObject
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,11 @@ import os
 import sys
 from contextlib import closing, suppress
 
-from warmlm.cli.connection import Connection, Json, ServerError, add_server_flags, server_for
+from warmlm.cli.connection import Connection, ServerError, add_server_flags, server_for
 from warmlm.cli.flags import read_settings
 from warmlm.cli.terminal import without_controls
 from warmlm.errors import StartupError
+from warmlm.json_types import JsonObject
 from warmlm.settings import Settings
 
 _OPTIONS = ("temperature", "top_p", "top_k", "min_p", "seed")
@@ -93,7 +94,7 @@ class _Chat:
             if reply["content"]:
                 self._turns += [question, reply]
 
-    def _report(self, last_line: Json) -> None:
+    def _report(self, last_line: JsonObject) -> None:
         print(flush=True)
         cut = last_line.get("truncated")
         if cut and cut != self._cut:
@@ -103,7 +104,7 @@ class _Chat:
             print("warmlm: the reply was cut off by --max-tokens or the end of the context.", file=sys.stderr)
 
 
-def _show(message: Json, reply: dict[str, str]) -> None:
+def _show(message: JsonObject, reply: dict[str, str]) -> None:
     """Prints a piece of the reply, and adds it to the whole."""
     if message["content"] and reply["thinking"] and not reply["content"]:
         print("\n", file=sys.stderr, flush=True)

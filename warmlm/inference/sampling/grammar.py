@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import takewhile
 
@@ -17,6 +17,7 @@ from warmlm.chat.schema.native import PARSER_LIMITS, reason_of
 from warmlm.chat.schema.unique import Allows, UniqueItems, add_probes
 from warmlm.chat.vocabulary import Vocabulary, well_formed
 from warmlm.errors import RequestError
+from warmlm.json_types import JsonObject
 
 
 class TokenTable:
@@ -97,7 +98,7 @@ class Constraint:
 class UniqueItemsConstraint(Constraint):
     """Also keeps the items of some arrays distinct, by reading the JSON values that hold them."""
 
-    def __init__(self, matcher: LLMatcher, table: TokenTable, schemas: list[Mapping[str, object]]) -> None:
+    def __init__(self, matcher: LLMatcher, table: TokenTable, schemas: list[JsonObject]) -> None:
         super().__init__(matcher, table)
         self._schemas = schemas
         self._reader: UniqueItems | None = None  # set while the reply is inside such a value
@@ -214,7 +215,7 @@ def _blame_a_schema(tokenizer: LLTokenizer, conversation: Conversation, schema_p
             raise SchemaError(reason_of(alone.get_error()), subject=subject, param=param)
 
 
-def _schemas(conversation: Conversation, schema_param: str) -> Iterator[tuple[str, str, Mapping[str, object]]]:
+def _schemas(conversation: Conversation, schema_param: str) -> Iterator[tuple[str, str, JsonObject]]:
     if conversation.schema is not None:
         yield schema_param, f"the schema in {schema_param}", conversation.schema
     for tool in conversation.must_call or [tool for tool in conversation.tools if tool.strict]:

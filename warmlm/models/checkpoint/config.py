@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.formats.scheme import Scheme, scheme_of, unreadable
 from warmlm.models.checkpoint.generation import Generation
 from warmlm.models.checkpoint.normalize import CONTEXT_KEYS, normalize
@@ -19,13 +19,13 @@ _UNSTATED_CONTEXT = 32768  # recurrent models state none
 class ModelConfig:
     """What a checkpoint states about its model, and the changes that the user asked for."""
 
-    stated: Json  # config.json
-    generation: Json = field(default_factory=dict)  # generation_config.json
+    stated: JsonObject  # config.json
+    generation: JsonObject = field(default_factory=dict)  # generation_config.json
     overrides: Mapping[str, object] = field(default_factory=dict)
     generation_source: str = "the model's list of generation settings"  # where `generation` is from, for messages
 
     @cached_property
-    def values(self) -> Json:
+    def values(self) -> JsonObject:
         """The configuration with the overrides applied, spelled as mlx-lm's model classes read it."""
         try:
             return normalize(self.stated, self.overrides)
@@ -33,7 +33,7 @@ class ModelConfig:
             raise StartupError(f"the model's configuration is not valid: {error}.") from None
 
     @cached_property
-    def text(self) -> Json:
+    def text(self) -> JsonObject:
         """The language model's values, which a multimodal checkpoint nests under `text_config`."""
         outer = {key: value for key, value in self.values.items() if value is not None}
         return {**(self.values.get("text_config") or {}), **outer}
@@ -107,7 +107,7 @@ class ModelConfig:
         return length - first_position(self.text) if length and self.model_type in BERT_TYPES else length
 
 
-def stated_context(text: Json) -> int | None:
+def stated_context(text: JsonObject) -> int | None:
     """Return the positions that a language model's normalised configuration says it has, with those of YaRN."""
     lengths = [text[key] for key in CONTEXT_KEYS if isinstance(text.get(key), int) and text[key] > 0]
     if not lengths:

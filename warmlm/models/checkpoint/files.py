@@ -6,17 +6,15 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from warmlm.errors import StartupError, one_line
-
-Json = dict[str, Any]
+from warmlm.json_types import JsonObject
 
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
 
 
-def read_json(path: Path) -> Json:
+def read_json(path: Path) -> JsonObject:
     """Read a JSON object. A file that is not there gives an empty one."""
     value = _parse(path, {})
     if not isinstance(value, dict):
@@ -24,7 +22,7 @@ def read_json(path: Path) -> Json:
     return value
 
 
-def read_json_list(path: Path) -> list[Json]:
+def read_json_list(path: Path) -> list[JsonObject]:
     """Read a list of JSON objects. A file that is not there gives an empty list."""
     value = _parse(path, [])
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):

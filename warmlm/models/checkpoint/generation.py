@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.normalize import unquoted
 
 # Each sampling option, with the least and the greatest value that a request may give it too.
@@ -50,7 +50,7 @@ _HONOURED = (*_RANGES, "do_sample", "stop_strings", "suppress_tokens", "bad_word
 _UNCHOSEN = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "repetition_penalty": 1}
 
 
-def settings_among(config: Json) -> Json:
+def settings_among(config: JsonObject) -> JsonObject:
     """Return the generation settings in a config.json. transformers uses them if there is no generation_config.json."""
     stated = {key: config[key] for key in (*_HONOURED, *_LACKING) if key in config}
     return {key: value for key, value in stated.items() if value != _UNCHOSEN.get(key)}

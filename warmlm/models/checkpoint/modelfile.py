@@ -8,7 +8,8 @@ from typing import Any
 
 from warmlm.chat.messages import Message
 from warmlm.errors import StartupError, one_line
-from warmlm.models.checkpoint.files import Json, read_json, read_json_list
+from warmlm.json_types import JsonObject
+from warmlm.models.checkpoint.files import read_json, read_json_list
 
 REPEAT_LAST_N = 64  # Ollama's default window for the penalties
 
@@ -32,14 +33,14 @@ class Modelfile:
     parser: str = ""  # the name of Ollama's reader of replies
     system: str | None = None
     messages: tuple[Message, ...] = ()  # turns that come before every conversation
-    generation: Json = field(default_factory=dict)  # as generation_config.json would have them
+    generation: JsonObject = field(default_factory=dict)  # as generation_config.json would have them
     seed: int | None = None
     max_tokens: int | None = None
     context_length: int | None = None
     repeat_last_n: int = REPEAT_LAST_N
 
 
-def read_modelfile(name: str, layers: Mapping[str, Path], config: Json) -> Modelfile:
+def read_modelfile(name: str, layers: Mapping[str, Path], config: JsonObject) -> Modelfile:
     """Read the layers of the model `name`, by their roles. Raise `StartupError` for what can't be honoured."""
     if "adapter" in layers:
         raise StartupError(f"Ollama's {name} has a GGUF adapter, which warmlm does not read.")
@@ -78,7 +79,7 @@ def read_modelfile(name: str, layers: Mapping[str, Path], config: Json) -> Model
     )
 
 
-def _generation(parameters: Json, window: int) -> Json:
+def _generation(parameters: JsonObject, window: int) -> JsonObject:
     stated = {own: parameters[key] for key, own in _GENERATION_KEYS.items() if key in parameters}
     if window == 0:  # Ollama's way to turn the penalties off
         return {key: value for key, value in stated.items() if key not in _PENALTIES}

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.families.defaults import DEFAULTS
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
@@ -25,9 +25,9 @@ _TEXT_KEYS = re.compile(r"version|name|path|label|enum|stop_strings")  # digits 
 _POSITIVE_KEYS = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
 
 
-def normalize(stated: Json, overrides: Mapping[str, object]) -> Json:
+def normalize(stated: JsonObject, overrides: Mapping[str, object]) -> JsonObject:
     """Return a normalised copy of the configuration. An override wins over the file in either spelling."""
-    config: Json = unquoted({**stated, **overrides})
+    config: JsonObject = unquoted({**stated, **overrides})
     if "rope_parameters" in overrides:
         for key in {"rope_scaling", *_ROPE_VALUES} - overrides.keys():
             config.pop(key, None)
@@ -43,7 +43,7 @@ def normalize(stated: Json, overrides: Mapping[str, object]) -> Json:
     return config
 
 
-def with_output_layer(config: Json, tensor_names: Collection[str]) -> Json:
+def with_output_layer(config: JsonObject, tensor_names: Collection[str]) -> JsonObject:
     """Return the configuration with `tie_word_embeddings` settled by the tensors, where it is unstated or ambiguous.
 
     mlx-lm's default drops a stored output layer, and a multimodal configuration may state both values at once.
@@ -77,14 +77,14 @@ def unquoted(value: Any) -> Any:
     return {key: copy.deepcopy(each) if _TEXT_KEYS.search(key) else unquoted(each) for key, each in value.items()}
 
 
-def _override_rope(config: Json, keys: list[str]) -> None:
+def _override_rope(config: JsonObject, keys: list[str]) -> None:
     """Write top-level overrides into the sets of RoPE's settings too, since those would win."""
-    parameters: Json = config.get("rope_parameters") or {}
+    parameters: JsonObject = config.get("rope_parameters") or {}
     for rope in (parameters.get("full_attention") or parameters, config.get("rope_scaling") or {}):
         rope.update({key: config[key] for key in keys if key in rope})
 
 
-def _normalize_text_model(config: Json, model_type: str) -> None:
+def _normalize_text_model(config: JsonObject, model_type: str) -> None:
     """transformers 5 gathers RoPE's settings in `rope_parameters`, and some families have a set for each layer type."""
     family = str(model_type).removesuffix("_text")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
@@ -98,7 +98,7 @@ def _normalize_text_model(config: Json, model_type: str) -> None:
     _check_numbers(config)
 
 
-def _check_numbers(config: Json) -> None:
+def _check_numbers(config: JsonObject) -> None:
     """mlx-lm checks nothing, and a model with one of these values would load and write nonsense."""
     numbers = {key: config.get(key) for key in _POSITIVE_KEYS}
     numbers["rope_scaling.factor"] = (config.get("rope_scaling") or {}).get("factor")
@@ -114,7 +114,7 @@ def _check_numbers(config: Json) -> None:
             raise ValueError(f"config.json has {key}: {json.dumps(value)[:60]}; make it a whole number of tokens")
 
 
-def _spread_rope(config: Json, rope: Json) -> None:
+def _spread_rope(config: JsonObject, rope: JsonObject) -> None:
     """Write a set of RoPE's settings to the top level. Of two values, the one that transformers takes wins."""
     scaling = config.get("rope_scaling") or rope
     for key in _ROPE_VALUES:
@@ -144,7 +144,7 @@ def _spread_rope(config: Json, rope: Json) -> None:
     config["rope_scaling"] = scaling
 
 
-def _period(config: Json) -> int | None:
+def _period(config: JsonObject) -> int | None:
     """Return after how many layers full attention recurs, which is all that these families can express."""
     layer_types = config.get("layer_types") or []
     if "full_attention" not in layer_types:
@@ -155,24 +155,24 @@ def _period(config: Json) -> int | None:
     return period
 
 
-def _sliding_pattern(config: Json) -> None:
+def _sliding_pattern(config: JsonObject) -> None:
     period = _period(config) or config.get("_sliding_window_pattern")
     if period:
         config.setdefault("sliding_window_pattern", period)
 
 
-def _attention_interval(config: Json) -> None:
+def _attention_interval(config: JsonObject) -> None:
     period = _period(config)
     if period:
         config.setdefault("full_attention_interval", period)
 
 
-def _expert_count(config: Json) -> None:
+def _expert_count(config: JsonObject) -> None:
     if "num_local_experts" in config:
         config.setdefault("num_experts", config["num_local_experts"])
 
 
-def _rope_by_layer_type(config: Json) -> None:
+def _rope_by_layer_type(config: JsonObject) -> None:
     rope = config.get("rope_parameters") or {}
     if "full_attention" in rope:
         _spread_rope(config, rope["full_attention"])
@@ -180,23 +180,23 @@ def _rope_by_layer_type(config: Json) -> None:
         config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
 
 
-def _gemma_3(config: Json) -> None:
+def _gemma_3(config: JsonObject) -> None:
     if not config.get("text_config"):
         config.setdefault("max_position_embeddings", 131072)  # the larger models leave out transformers' default
 
 
-def _exaone_4(config: Json) -> None:
+def _exaone_4(config: JsonObject) -> None:
     layer_types = config.get("layer_types") or []
     if {"sliding_attention", "full_attention"} <= set(layer_types):
         config["sliding_window_pattern"] = "".join("G" if kind == "full_attention" else "L" for kind in layer_types)
 
 
-def _rotary_dim(config: Json) -> None:
+def _rotary_dim(config: JsonObject) -> None:
     if config.get("partial_rotary_factor") and config.get("head_dim"):
         config["rotary_dim"] = int(config["head_dim"] * config["partial_rotary_factor"])
 
 
-def _gemma_4(config: Json) -> None:
+def _gemma_4(config: JsonObject) -> None:
     """What differs in the full-attention layers is listed by layer, where it once had keys of its own."""
     for layer in (config.get("per_layer_config") or {}).values():
         if "head_dim" in layer:
@@ -205,22 +205,22 @@ def _gemma_4(config: Json) -> None:
             config.setdefault("num_global_key_value_heads", layer["num_key_value_heads"])
 
 
-def _granite_hybrid(config: Json) -> None:
+def _granite_hybrid(config: JsonObject) -> None:
     config["layer_types"] = [_GRANITE_LAYER_TYPES.get(kind, kind) for kind in config["layer_types"]]
     config.setdefault("time_step_limit", [0.0, math.inf])
 
 
-def _lfm2(config: Json) -> None:
+def _lfm2(config: JsonObject) -> None:
     config.setdefault("block_dim", config["hidden_size"])
 
 
-def _dense_layers(config: Json) -> None:
+def _dense_layers(config: JsonObject) -> None:
     if "mlp_layer_types" in config:
         config.setdefault("first_k_dense_replace", config["mlp_layer_types"].count("dense"))
 
 
 # What else each family needs, by its model type without "_text".
-_RULES: dict[str, tuple[Callable[[Json], None], ...]] = {
+_RULES: dict[str, tuple[Callable[[JsonObject], None], ...]] = {
     "cohere2": (_sliding_pattern,),
     "exaone4": (_exaone_4,),
     "gemma3": (_sliding_pattern, _rope_by_layer_type, _gemma_3),

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmlm.errors import StartupError, one_line
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import ReadOptions
 from warmlm.models.checkpoint.config import ModelConfig
-from warmlm.models.checkpoint.files import Json, fingerprint, read_json, read_json_list, sample, tidy_view
+from warmlm.models.checkpoint.files import fingerprint, read_json, read_json_list, sample, tidy_view
 from warmlm.models.checkpoint.formats.scheme import unreadable
 from warmlm.models.checkpoint.generation import settings_among
 from warmlm.models.checkpoint.kinds import Kind, kind_of
@@ -129,7 +130,7 @@ class FolderCheckpoint:
 
 
 def _classes_that_take(
-    tensors: dict[str, "mx.array"], config: Json, kind: Kind
+    tensors: dict[str, "mx.array"], config: JsonObject, kind: Kind
 ) -> tuple[Callable[..., "nn.Module"], "ArgsClass"]:
     """Return what builds a model that takes our converted tensors, in place of those that mlx-lm reads."""
     from warmlm.models.checkpoint.formats.layers import settle

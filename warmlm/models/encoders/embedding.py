@@ -11,8 +11,9 @@ import numpy as np
 from warmlm.chat.templates.jinja import JinjaRenderer
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, StartupError, one_line
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import Checkpoint
-from warmlm.models.checkpoint.files import Json, read_json, read_json_list
+from warmlm.models.checkpoint.files import read_json, read_json_list
 from warmlm.models.checkpoint.kinds import is_encoder
 from warmlm.models.checkpoint.safetensors import sentence_modules
 from warmlm.models.encoders.dense import Dense, Floats, read_dense_layers
@@ -159,7 +160,7 @@ def _check_modules(name: str, checkpoint: Checkpoint) -> None:
             )
 
 
-def _pooling_modes(pooling: Json) -> list[str]:
+def _pooling_modes(pooling: JsonObject) -> list[str]:
     """Newer files name the modes, and older ones have a switch for each."""
     named = pooling.get("pooling_mode")
     if named:

@@ -1,6 +1,6 @@
 """The model types that are BERT encoders, and their config keys. Importing this module is cheap."""
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 PLAIN_BERT_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")  # these also fill masks and rerank
 BERT_TYPES = (*PLAIN_BERT_TYPES, "mpnet", "nomic_bert")
@@ -16,7 +16,7 @@ _NOMIC_KEYS = {
     "rotary_emb_base": "rope_theta",
     "moe_top_k": "num_experts_per_tok",
 }
-_NOMIC_DEFAULTS: Json = {
+_NOMIC_DEFAULTS: JsonObject = {
     "hidden_act": "silu",
     "rope_theta": 1000.0,
     "qkv_proj_bias": False,
@@ -25,13 +25,13 @@ _NOMIC_DEFAULTS: Json = {
 }
 
 
-def first_position(config: Json) -> int:
+def first_position(config: JsonObject) -> int:
     """Return the position of an encoder's first token. RoBERTa and its kin count from past the padding token's id."""
     usual = 0 if config["model_type"] in ("bert", "nomic_bert") else int(config.get("pad_token_id", 1)) + 1
     return int(config.get("first_position", usual))
 
 
-def with_bert_keys(config: Json) -> Json:
+def with_bert_keys(config: JsonObject) -> JsonObject:
     """Return a configuration that has BERT's keys for its sizes, whatever its own names for them are."""
     if config["model_type"] == "mpnet":
         return config | {"type_vocab_size": 0}

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import mlx.core as mx
 from mlx import nn
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.families import blocks, rope, windows
 from warmlm.models.families.fixed import require_fixed_settings
 from warmlm.models.families.patching import mix_in, modules_with
 
 
-def correct(model: nn.Module, config: Json) -> None:
+def correct(model: nn.Module, config: JsonObject) -> None:
     """Change a newly built model in place, or raise if it can't be right. `config` is the normalised configuration."""
     family, text = _language_model_of(config)
     require_fixed_settings(model, family, text)
@@ -21,33 +21,33 @@ def correct(model: nn.Module, config: Json) -> None:
     windows.apply_window(model, family, text)
 
 
-def fit_to_context(model: nn.Module, config: Json, context: int) -> None:
+def fit_to_context(model: nn.Module, config: JsonObject, context: int) -> None:
     """Make the corrections that depend on how long a context is served."""
     family, text = _language_model_of(config)
     rope.choose_long_rope(model, text, context)
     windows.require_window(model, family, text, context)
 
 
-def _language_model_of(config: Json) -> tuple[str, Json]:
+def _language_model_of(config: JsonObject) -> tuple[str, JsonObject]:
     """Return the language model's family and its part of the configuration."""
     text = config.get("text_config") or config
     return str(text.get("model_type") or config["model_type"]).removesuffix("_text"), text
 
 
-def _rope_pairs(model: nn.Module, config: Json) -> None:
+def _rope_pairs(model: nn.Module, config: JsonObject) -> None:
     if config.get("rope_interleave") is False:
         for attention in modules_with(model, "rope"):
             attention.rope.traditional = False
 
 
-def _ernie_moe(model: nn.Module, config: Json) -> None:
+def _ernie_moe(model: nn.Module, config: JsonObject) -> None:
     for block in modules_with(model, "switch_mlp"):
         block.selection_bias = mx.zeros(len(block.gate.weight))
         block.arithmetic = "SelectionBias"  # the first tokens may get the same experts without it
         mix_in(block, blocks.ErnieExperts)
 
 
-def _falcon_h1(model: nn.Module, config: Json) -> None:
+def _falcon_h1(model: nn.Module, config: JsonObject) -> None:
     """mlx-lm folds the multipliers into the weights, but looks for the keys' under a name that no tensor has."""
     for attention in modules_with(model, "k_proj"):
         attention.scale *= config["key_multiplier"]
@@ -58,36 +58,36 @@ def _falcon_h1(model: nn.Module, config: Json) -> None:
             mix_in(norm, blocks.GroupedGatedNorm)
 
 
-def _gemma(model: nn.Module, config: Json) -> None:
+def _gemma(model: nn.Module, config: JsonObject) -> None:
     for mlp in modules_with(model, "gate_proj"):
         mix_in(mlp, blocks.GatedTanhGeluMLP)
 
 
-def _gemma_3(model: nn.Module, config: Json) -> None:
+def _gemma_3(model: nn.Module, config: JsonObject) -> None:
     if config.get("final_logit_softcapping"):
         model.soft_cap = config["final_logit_softcapping"]
         mix_in(model, blocks.SoftCappedLogits)
 
 
-def _glm(model: nn.Module, config: Json) -> None:
+def _glm(model: nn.Module, config: JsonObject) -> None:
     for attention in modules_with(model, "rope"):
         attention.rope.dims = int(attention.head_dim * config["partial_rotary_factor"])
 
 
-def _glm_latent(model: nn.Module, config: Json) -> None:
+def _glm_latent(model: nn.Module, config: JsonObject) -> None:
     _rope_pairs(model, config)
     for attention in modules_with(model, "kv_a_layernorm"):
         for norm in modules_with(attention, "eps"):
             norm.eps = 1e-6  # transformers gives `rms_norm_eps` only to the norms between blocks
 
 
-def _jamba(model: nn.Module, config: Json) -> None:
+def _jamba(model: nn.Module, config: JsonObject) -> None:
     for block in modules_with(model, "router"):
         block.arithmetic = "JambaRouting"
         mix_in(block, blocks.JambaExperts)
 
 
-def _mamba2(model: nn.Module, config: Json) -> None:
+def _mamba2(model: nn.Module, config: JsonObject) -> None:
     for mixer in modules_with(model, "n_groups"):
         if mixer.n_groups > 1:
             mixer.norm.n_groups = mixer.n_groups
@@ -95,24 +95,24 @@ def _mamba2(model: nn.Module, config: Json) -> None:
             mix_in(mixer.norm, blocks.GroupedGatedNorm)
 
 
-def _minicpm3(model: nn.Module, config: Json) -> None:
+def _minicpm3(model: nn.Module, config: JsonObject) -> None:
     if "lm_head" not in model:  # mlx-lm scales the logits only with an output layer that is not tied
         model.logit_divisor = config["hidden_size"] / config["dim_model_base"]
         mix_in(model, blocks.DividedLogits)
 
 
-def _recurrent_gemma(model: nn.Module, config: Json) -> None:
+def _recurrent_gemma(model: nn.Module, config: JsonObject) -> None:
     for norm in modules_with(model, "eps"):
         norm.eps = config["rms_norm_eps"]
 
 
-def _starcoder(model: nn.Module, config: Json) -> None:
+def _starcoder(model: nn.Module, config: JsonObject) -> None:
     if config.get("hidden_act", config.get("activation_function")) != "gelu":
         for mlp in modules_with(model, "c_fc"):
             mix_in(mlp, blocks.TanhGeluMLP)
 
 
-_CORRECTIONS: dict[str, Callable[[nn.Module, Json], None]] = {
+_CORRECTIONS: dict[str, Callable[[nn.Module, JsonObject], None]] = {
     "deepseek_v3": _rope_pairs,
     "ernie4_5_moe": _ernie_moe,
     "falcon_h1": _falcon_h1,

@@ -1,6 +1,6 @@
 """transformers' defaults, where mlx-lm has other ones or none. Importing this module is cheap."""
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN_VL_WINDOW = _QWEN_WINDOW | {"max_window_layers": 80}
@@ -8,7 +8,7 @@ _DEEPSEEK = {"routed_scaling_factor": 2.5}
 _FALCON_SCALED = ("attention_out", "embedding", "key", "lm_head", "ssm_in", "ssm_out")
 
 # By model type, without "_text". A size is not here, since a wrong one fails on the tensors' shapes.
-DEFAULTS: dict[str, Json] = {
+DEFAULTS: dict[str, JsonObject] = {
     "afmoe": {"route_scale": 1.0, "mup_enabled": False, "sliding_window": 1024},
     "bitnet": {"rope_theta": 5e5},
     "cohere": {"rope_theta": 5e5},

@@ -12,7 +12,7 @@ from mlx import nn
 from mlx_lm.models import qwen3
 from mlx_lm.models.rope_utils import initialize_rope
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 KeysAndValues = tuple[mx.array, mx.array]
 
@@ -28,10 +28,10 @@ class ContextCache(Protocol):
 
 @dataclass(frozen=True)
 class DFlashConfig:
-    raw: Json
+    raw: JsonObject
 
     @classmethod
-    def from_dict(cls, raw: Json) -> "DFlashConfig":
+    def from_dict(cls, raw: JsonObject) -> "DFlashConfig":
         """Checkpoints keep some settings at the top, and some under `dflash_config`."""
         return cls({**raw, **raw.get("dflash_config", {})})
 

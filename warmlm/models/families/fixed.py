@@ -8,7 +8,7 @@ from mlx import nn
 from mlx_lm.models import activations, switch_layers
 
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.families.patching import modules_with
 
 _SILU = ("silu", "swish", "swiglu")
@@ -43,7 +43,7 @@ _FIXED: dict[str, dict[str, tuple[object, ...]]] = {
 _PLAIN_TYPES = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
-def require_fixed_settings(model: nn.Module, family: str, config: Json) -> None:
+def require_fixed_settings(model: nn.Module, family: str, config: JsonObject) -> None:
     """Raise `StartupError` if the model would ignore or misread a setting. `config` is the language model's."""
     config = config | {"rope_type": (config.get("rope_scaling") or {}).get("type")}
     fixed = _FIXED.get(family, {})

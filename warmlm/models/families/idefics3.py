@@ -3,7 +3,7 @@
 import mlx.core as mx
 from mlx_lm.models import llama
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 # Each name as transformers or mlx-vlm has it, and as a Llama does. The first match wins.
@@ -13,7 +13,7 @@ _ENCODER = ("vision_model.", "connector.")
 
 class ModelArgs:
     @staticmethod
-    def from_dict(config: Json) -> llama.ModelArgs:
+    def from_dict(config: JsonObject) -> llama.ModelArgs:
         # These are transformers' defaults, which some checkpoints leave out.
         defaults = {"model_type": "llama", "num_attention_heads": 32, "rms_norm_eps": 1e-6}
         tied = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}

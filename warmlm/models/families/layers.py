@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 Ints = NDArray[np.int32]
 
@@ -14,11 +14,11 @@ Ints = NDArray[np.int32]
 Attend = Callable[[int, mx.array, mx.array, mx.array], mx.array]
 
 
-class Config(Json):
+class Config(JsonObject):
     """A configuration in the form that mlx-lm's loader builds."""
 
     @classmethod
-    def from_dict(cls, config: Json) -> "Config":
+    def from_dict(cls, config: JsonObject) -> "Config":
         return cls(config)
 
     def require(self, **supported: tuple[object, ...]) -> None:

@@ -7,13 +7,13 @@ import numpy as np
 from mlx import nn
 from mlx_lm.models.rope_utils import SuScaledRoPE, YarnRoPE, initialize_rope
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 _SCALED_TYPES = ("linear", "llama3", "longrope", "yarn")
 _NO_LONG_ROPE = "it has no LongRoPE for this family, and the config's rope_scaling asks for that"
 
 
-def apply_scaling(model: nn.Module, config: Json) -> None:
+def apply_scaling(model: nn.Module, config: JsonObject) -> None:
     """Change a newly built model in place. `config` is the language model's."""
     scaling = config.get("rope_scaling") or {}
     if scaling.get("type") == "longrope" and config.get("kv_lora_rank") and config.get("model_type") != "minicpm3":
@@ -24,7 +24,7 @@ def apply_scaling(model: nn.Module, config: Json) -> None:
         _complete_yarn(model, scaling, config.get("rope_theta"))
 
 
-def choose_long_rope(model: nn.Module, config: Json, context: int) -> None:
+def choose_long_rope(model: nn.Module, config: JsonObject, context: int) -> None:
     """Give LongRoPE its short factors if the context that is served is within the trained one, or else its long ones.
 
     transformers switches as a sequence grows, which would make every cached key wrong. llama.cpp chooses as we do.
@@ -47,7 +47,7 @@ def choose_long_rope(model: nn.Module, config: Json, context: int) -> None:
             rope.arithmetic = "ShortRope"  # the first tokens' KV may not tell the two sets of factors apart
 
 
-def _add_scaling(model: nn.Module, scaling: Json, context: int | None) -> None:
+def _add_scaling(model: nn.Module, scaling: JsonObject, context: int | None) -> None:
     """Some families, such as Qwen3's mixture of experts, build plain RoPE whatever `rope_scaling` says."""
     layers = [module for module in model.modules() if isinstance(module.get("rope"), nn.Module)]
     if not all(type(layer.rope) is nn.RoPE and layer.rope.scale == 1 for layer in layers):
@@ -59,7 +59,7 @@ def _add_scaling(model: nn.Module, scaling: Json, context: int | None) -> None:
         layer.rope = initialize_rope(plain.dims, plain.base, plain.traditional, scaling, context)
 
 
-def _complete_yarn(model: nn.Module, scaling: Json, base: float | None) -> None:
+def _complete_yarn(model: nn.Module, scaling: JsonObject, base: float | None) -> None:
     """mlx-lm's YaRN lacks `attention_factor`, and `truncate: false`, which gpt-oss sets."""
     for rope in model.modules():
         if not hasattr(rope, "mscale") or not hasattr(rope, "_freqs"):  # DeepSeek V2 has a class of its own
@@ -72,7 +72,7 @@ def _complete_yarn(model: nn.Module, scaling: Json, base: float | None) -> None:
             rope._freqs = _untruncated_yarn_periods(rope.dims, base, scaling)
 
 
-def _untruncated_yarn_periods(dims: int, base: float, scaling: Json) -> mx.array:
+def _untruncated_yarn_periods(dims: int, base: float, scaling: JsonObject) -> mx.array:
     """Return the positions for each radian, for each pair of dimensions, as `mx.fast.rope` takes them."""
 
     def pair_that_turns(times: float) -> float:

@@ -8,7 +8,7 @@ from mlx import nn
 from mlx_lm.utils import _get_classes as mlx_lm_classes
 
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families import idefics3
 from warmlm.models.families.bert import Bert, BertCrossEncoder, MaskedBert
@@ -25,7 +25,7 @@ from warmlm.models.families.llada import LLaDA
 class ArgsClass(Protocol):
     """The class of a model's argument."""
 
-    def from_dict(self, config: Json, /) -> object: ...
+    def from_dict(self, config: JsonObject, /) -> object: ...
 
 
 # The families that mlx-lm lacks, by model type and job. Each class is built from a `Config`.
@@ -40,7 +40,7 @@ _OWN_FAMILIES: dict[tuple[str, Kind], type] = {
 }
 
 
-def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], ArgsClass]:
+def classes_for(config: JsonObject, kind: Kind) -> tuple[Callable[..., nn.Module], ArgsClass]:
     """Return what builds the model, and the class whose `from_dict` makes its argument."""
     if kind is Kind.DRAFTER:
         return DFlash, DFlashConfig
@@ -56,7 +56,7 @@ def classes_for(config: Json, kind: Kind) -> tuple[Callable[..., nn.Module], Arg
     return partial(_build_corrected, model_class, config), args_class
 
 
-def _build_corrected(model_class: type, config: Json, args: object) -> nn.Module:
+def _build_corrected(model_class: type, config: JsonObject, args: object) -> nn.Module:
     model = model_class(args)
     correct(model, config)
 

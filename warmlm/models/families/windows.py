@@ -8,30 +8,30 @@ from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from warmlm.errors import StartupError
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.config import stated_context
-from warmlm.models.checkpoint.files import Json
 from warmlm.models.families.patching import mix_in, modules_with
 
-Pattern = Callable[[Json, int], bool]  # says from the configuration whether the layer at an index slides
+Pattern = Callable[[JsonObject, int], bool]  # says from the configuration whether the layer at an index slides
 
 
-def _every_layer(config: Json, index: int) -> bool:
+def _every_layer(config: JsonObject, index: int) -> bool:
     return True
 
 
-def _even_layers(config: Json, index: int) -> bool:
+def _even_layers(config: JsonObject, index: int) -> bool:
     return index % 2 == 0
 
 
-def _later_layers(config: Json, index: int) -> bool:
+def _later_layers(config: JsonObject, index: int) -> bool:
     return bool(index >= config["max_window_layers"])
 
 
-def _even_early_layers(config: Json, index: int) -> bool:
+def _even_early_layers(config: JsonObject, index: int) -> bool:
     return index % 2 == 0 and not _later_layers(config, index)
 
 
-def _layers_without_rope(config: Json, index: int) -> bool:
+def _layers_without_rope(config: JsonObject, index: int) -> bool:
     if config.get("no_rope_layers"):
         return not config["no_rope_layers"][index]
     return bool((index + 1) % config.get("no_rope_layer_interval", 4) == 0)
@@ -47,7 +47,7 @@ _PATTERNS: dict[str, Pattern] = {
 }
 
 
-def apply_window(model: nn.Module, family: str, config: Json) -> None:
+def apply_window(model: nn.Module, family: str, config: JsonObject) -> None:
     """Make the layers slide that do in transformers. `config` is the language model's."""
     window = _window_within(config, stated_context(config))
     if not window or family not in _PATTERNS:
@@ -69,7 +69,7 @@ def apply_window(model: nn.Module, family: str, config: Json) -> None:
         mix_in(layer, _OwnMask)
 
 
-def require_window(model: nn.Module, family: str, config: Json, context: int) -> None:
+def require_window(model: nn.Module, family: str, config: JsonObject, context: int) -> None:
     """Raise `StartupError` if a context of this length is longer than a window that the model does not apply."""
     window = _window_within(config, context)
     if not window or family in _PATTERNS or _reads_window(model) or _ignored_by_transformers(family):
@@ -80,7 +80,7 @@ def require_window(model: nn.Module, family: str, config: Json, context: int) ->
     )
 
 
-def _window_within(config: Json, context: int | None) -> int | None:
+def _window_within(config: JsonObject, context: int | None) -> int | None:
     """Return the stated window, if it is switched on and a context of this length can outgrow it."""
     window = config.get("sliding_window")
     if not isinstance(window, int) or window <= 0 or not config.get("use_sliding_window", True):

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import MAX_PARTS
 from warmlm.api.parse.tools import MAX_TOOLS, object_schema
-from warmlm.chat.messages import JsonObject, Tool, join_parts
+from warmlm.chat.messages import Tool, join_parts
+from warmlm.json_types import JsonObject
 
 _STRING = {"type": "string"}
 _STRINGS = {"type": "array", "items": _STRING}

@@ -17,12 +17,12 @@ from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import MAX_TOP_LOGPROBS, read_truncate
 from warmlm.api.recall import CallMemory
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import ContextOverflow
 from warmlm.httpcore import sse
 from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
+from warmlm.json_types import Json, JsonObject
 
 _ECHOED = ("instructions", "previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
 _FUNCTION_DEFAULTS = {"description": None, "parameters": None, "strict": False}

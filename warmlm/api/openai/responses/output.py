@@ -8,9 +8,9 @@ from warmlm.api.openai.responses.client_tools import CLIENT_TOOLS
 from warmlm.api.openai.responses.store import output_item_id
 from warmlm.api.openai.responses.tools import OfferedTool
 from warmlm.api.recall import arguments_text, seal
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.inference.events import Call, Logprob
+from warmlm.json_types import Json, JsonObject
 
 # Each must be encoded before the next is asked for, since the items in it go on changing.
 StreamEvents = Iterator[JsonObject]

@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl
 from warmlm.api.exchange import new_id
 from warmlm.api.parse.fields import Fields, shown
 from warmlm.api.recall import LruStore
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.errors import RequestError
+from warmlm.json_types import Json, JsonObject
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 64 * 2**20

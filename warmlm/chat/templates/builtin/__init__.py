@@ -4,10 +4,10 @@ Each format follows its family's published template, since the model was trained
 around a list of tools.
 """
 
-from warmlm.chat.messages import JsonObject
 from warmlm.chat.templates.builtin import gemma, glm, lfm, qwen
 from warmlm.chat.templates.builtin.chat import PromptFormat
 from warmlm.chat.templates.template import Template
+from warmlm.json_types import JsonObject
 
 FORMATS: dict[str, PromptFormat] = {
     "gemma4-small": gemma.SMALL,

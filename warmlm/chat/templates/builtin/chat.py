@@ -8,8 +8,9 @@ from itertools import groupby
 from warmlm.chat.formats.calls import CALL_FORMATS
 from warmlm.chat.formats.reasoning import THINK
 from warmlm.chat.formats.writing import write_calls
-from warmlm.chat.messages import Json, JsonObject, Message, ToolCall
+from warmlm.chat.messages import Message, ToolCall
 from warmlm.chat.templates.limits import join_within_limit
+from warmlm.json_types import Json, JsonObject
 
 _CALL_FORMATS = {form.name: form for form in CALL_FORMATS}
 

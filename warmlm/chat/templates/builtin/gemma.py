@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from warmlm.chat.messages import Json, JsonObject, Message
+from warmlm.chat.messages import Message
 from warmlm.chat.templates.builtin.chat import Chat, PromptFormat, as_json
+from warmlm.json_types import Json, JsonObject
 
 _THOUGHT = "<|channel>thought\n"
 _CHANNEL = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from warmlm.chat.messages import Json, Message, ToolCall
+from warmlm.chat.messages import Message, ToolCall
 from warmlm.chat.templates.builtin.chat import Chat, PromptFormat, as_json, as_text, chatml
+from warmlm.json_types import Json
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r"})
 

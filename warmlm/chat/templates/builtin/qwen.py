@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from warmlm.chat.messages import JsonObject, Message, ToolCall, join_parts
+from warmlm.chat.messages import Message, ToolCall, join_parts
 from warmlm.chat.templates.builtin import instructions
 from warmlm.chat.templates.builtin.chat import (
     Chat,
@@ -15,6 +15,7 @@ from warmlm.chat.templates.builtin.chat import (
     chatml,
     with_reasoning_apart,
 )
+from warmlm.json_types import JsonObject
 
 _WORDS = "<|im_start|> <|im_end|> <tool_call> </tool_call> <tool_response> </tool_response>"
 _THINKING_WORDS = f"{_WORDS} <think> </think>"

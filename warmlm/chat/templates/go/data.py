@@ -1,10 +1,10 @@
 """Converts messages and tools into the values that Ollama gives a template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.templates.go.values import JsonMap, JsonSlice, Slice, Struct, TypeNames, Value
+from warmlm.json_types import Json, JsonObject
 
 _TYPESCRIPT_TYPES = {
     "string": "string",
@@ -53,7 +53,7 @@ def _text(content: Json) -> str:
 
 def _call(index: int, call: JsonObject) -> Struct:
     function = call["function"]
-    if not isinstance(function["arguments"], Mapping):
+    if not isinstance(function["arguments"], dict):
         raise ValueError("a Go template takes a call's arguments only as an object")
     arguments = JsonMap(function["arguments"])
     return _struct(ID=call["id"], Function=_struct(Index=index, Name=function["name"], Arguments=arguments))
@@ -81,11 +81,11 @@ def _parameters(schema: JsonObject) -> Struct:
 
 def _properties(schema: JsonObject) -> JsonMap | None:
     listed = schema.get("properties")
-    return JsonMap({name: _property(each) for name, each in listed.items()}) if isinstance(listed, Mapping) else None
+    return JsonMap({name: _property(each) for name, each in listed.items()}) if isinstance(listed, dict) else None
 
 
 def _property(source: Json) -> Struct:
-    schema = source if isinstance(source, Mapping) else {}  # A schema may be just `true`.
+    schema = source if isinstance(source, dict) else {}  # A schema may be just `true`.
     kind = schema.get("type")
     names = TypeNames([kind] if isinstance(kind, str) else [str(name) for name in _list(schema, "type")])
     options = Slice([_property(each) for each in _list(schema, "anyOf")])

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from warmlm.chat.messages import Json, JsonObject
 from warmlm.chat.templates.go import data, turns
 from warmlm.chat.templates.go.nodes import Run
 from warmlm.chat.templates.go.parser import parse
 from warmlm.chat.templates.go.values import Slice, Struct
 from warmlm.chat.templates.limits import Meter
+from warmlm.json_types import Json, JsonObject
 
 _THINK_LEVELS = ("low", "medium", "high", "max")
 # A short conversation with these marks shows what the template writes after a message.

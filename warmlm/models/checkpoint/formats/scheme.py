@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 PACKED_BITS = (2, 4, 8)  # these fill a 32-bit word in the same way in every library
 
@@ -48,7 +48,7 @@ class Scheme:
     zero_offset: int = 0  # what the file has subtracted from each zero point
 
 
-def scheme_of(config: Json) -> Scheme | None:
+def scheme_of(config: JsonObject) -> Scheme | None:
     """Return how another library has stored the weights, or None if they are plain or in one of MLX's formats."""
     text = config.get("text_config")
     stated = config.get("quantization_config") or (text.get("quantization_config") if isinstance(text, dict) else None)
@@ -71,7 +71,7 @@ def unreadable(model: str, scheme: Scheme | None, reason: str = "warmlm does not
     return StartupError(f"{model} {stored}, but {reason}; {remedy}.")
 
 
-def _method_of(stated: Json) -> str:
+def _method_of(stated: JsonObject) -> str:
     if stated.get("quant_method"):
         return str(stated["quant_method"]).lower()
     if stated.get("load_in_4bit") or stated.get("load_in_8bit"):
@@ -94,17 +94,17 @@ def _sizes(stated: object) -> tuple[int, ...]:
     return tuple(map(int, stated))
 
 
-def _fp8(stated: Json) -> Scheme:
+def _fp8(stated: JsonObject) -> Scheme:
     return Scheme("FP8", "scaled", None, _sizes(stated.get("weight_block_size")))
 
 
-def _modelopt(stated: Json) -> Scheme:
+def _modelopt(stated: JsonObject) -> Scheme:
     algorithm = stated.get("quantization", stated).get("quant_algo")  # hf_quant_config.json nests its settings
     name = f"ModelOpt's {algorithm}"
     return Scheme(name, "scaled", None) if algorithm in _MODELOPT_FP8 else _unsupported(name)
 
 
-def _gptq(stated: Json) -> Scheme:
+def _gptq(stated: JsonObject) -> Scheme:
     bits = int(stated["bits"])
     layout = str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
     if stated.get("is_marlin_format"):
@@ -121,7 +121,7 @@ def _gptq(stated: Json) -> Scheme:
     return Scheme("GPTQ", "gptq", bits, group_size=group_size, zero_offset=1 if layout == "gptq" else 0)
 
 
-def _awq(stated: Json) -> Scheme:
+def _awq(stated: JsonObject) -> Scheme:
     bits = int(stated.get("bits", 4))
     layout = str(stated.get("version") or stated.get("format") or stated.get("checkpoint_format") or "gemm").lower()
     if stated.get("backend") == "llm-awq":
@@ -133,7 +133,7 @@ def _awq(stated: Json) -> Scheme:
     return Scheme("AWQ", "awq", bits, group_size=max(0, int(stated.get("group_size", 128))))
 
 
-def _autoround(stated: Json) -> Scheme:
+def _autoround(stated: JsonObject) -> Scheme:
     """AutoRound packs integers as GPTQ or AWQ does."""
     packing = stated.get("packing_format", "auto_round:auto_gptq")
     if packing not in _AUTOROUND_LAYOUTS or stated.get("data_type", "int") != "int":
@@ -143,7 +143,7 @@ def _autoround(stated: Json) -> Scheme:
     return replace(scheme, name=f"AutoRound's {scheme.name}")
 
 
-def _compressed_tensors(stated: Json) -> Scheme:
+def _compressed_tensors(stated: JsonObject) -> Scheme:
     if stated.get("transform_config"):
         return _unsupported("compressed-tensors' transforms")
     sparsity = (stated.get("sparsity_config") or {}).get("format", "dense")
@@ -167,7 +167,7 @@ def _compressed_tensors(stated: Json) -> Scheme:
     return Scheme(name, "scaled", min(kept_bits, default=None), _sizes(block), max(0, group_size))
 
 
-_READERS: dict[str, Callable[[Json], Scheme]] = {
+_READERS: dict[str, Callable[[JsonObject], Scheme]] = {
     "auto-round": _autoround,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

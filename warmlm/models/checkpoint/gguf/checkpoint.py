@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from warmlm.errors import StartupError, one_line
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import ReadOptions, do_nothing
 from warmlm.models.checkpoint.config import ModelConfig
-from warmlm.models.checkpoint.files import Json, fingerprint, sample
+from warmlm.models.checkpoint.files import fingerprint, sample
 from warmlm.models.checkpoint.gguf import compat, encoders, metadata
 from warmlm.models.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
 from warmlm.models.checkpoint.gguf.header import TensorInfo, read_header
@@ -102,7 +103,7 @@ class GGUFCheckpoint:
         with self._explained():
             return builder.build(placeholders=False)
 
-    def _read_headers(self) -> tuple[Json, dict[str, TensorInfo]]:
+    def _read_headers(self) -> tuple[JsonObject, dict[str, TensorInfo]]:
         for part in self._parts:
             if not part.is_file():
                 raise ValueError(f"the file {part.name} is missing")
@@ -114,7 +115,7 @@ class GGUFCheckpoint:
             )
         return first, {tensor.name: tensor for header in headers for tensor in header.tensors}
 
-    def _stated_config(self) -> Json:
+    def _stated_config(self) -> JsonObject:
         source = self._source
         # A size that no tensor backs could make the model's own code allocate without bound.
         longest_axis = max(size for tensor in source.tensors.values() for size in tensor.shape)
@@ -128,7 +129,7 @@ class GGUFCheckpoint:
             self._architecture.rule(source, config)
         return config | encoders.job_config(source) | self._quantization()
 
-    def _quantization(self) -> Json:
+    def _quantization(self) -> JsonObject:
         """Describe the quantised type that holds the most bytes."""
         sizes: Counter[str] = Counter()
         for tensor in self._source.tensors.values():

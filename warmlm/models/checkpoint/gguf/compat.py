@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.gguf.header import TensorInfo
 from warmlm.models.checkpoint.gguf.metadata import Source
 
@@ -45,7 +45,7 @@ _GEMMA_3_TEMPLATE = (
 SPARE_TEMPLATE = "warmlm.spare_chat_template"  # the key of the template for a file that is used without its manifest
 
 
-def standard_source(metadata: Json, tensors: dict[str, TensorInfo]) -> Source:
+def standard_source(metadata: JsonObject, tensors: dict[str, TensorInfo]) -> Source:
     """Return the language model's part of a header, as llama.cpp's converter would have written it."""
     architecture = str(metadata.get("general.architecture"))
     prefix = f"{architecture}."

@@ -2,7 +2,7 @@
 
 import math
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.gguf import metadata
 from warmlm.models.checkpoint.gguf.metadata import Source
 
@@ -14,11 +14,11 @@ _RANK_POOLING = 4
 _CLASSIFIER = "cls.output.weight"
 
 
-def job_config(source: Source) -> Json:
+def job_config(source: Source) -> JsonObject:
     """Return the keys that make a model of any architecture an embedder or a reranker."""
     pooling = source.keys.get("pooling_type", _NO_POOLING)
     is_causal = source.keys.get("attention.causal", True)
-    config: Json = {} if is_causal else {"is_causal": False}
+    config: JsonObject = {} if is_causal else {"is_causal": False}
     if pooling == _RANK_POOLING or _CLASSIFIER in source.tensors:
         labels = _rows(source, _CLASSIFIER)
         answers_yes_or_no = labels == 2 and source.keys.get("classifier.output_labels") == ["yes", "no"]
@@ -34,7 +34,7 @@ def job_config(source: Source) -> Json:
     return config | {"pooling_mode": _POOLING_MODES[pooling]}
 
 
-def bert(source: Source, config: Json) -> None:
+def bert(source: Source, config: JsonObject) -> None:
     """RoBERTa and XLM-RoBERTa have this architecture too. The converter drops the positions that they never use."""
     has_head = _CLASSIFIER in source.tensors and _rows(source, _CLASSIFIER) == 1
     if has_head and "cls.weight" not in source.tensors:
@@ -50,7 +50,7 @@ def bert(source: Source, config: Json) -> None:
     }
 
 
-def nomic_bert(source: Source, config: Json) -> None:
+def nomic_bert(source: Source, config: JsonObject) -> None:
     _common(source, config)
     config |= {
         "rope_theta": source.keys.get("rope.freq_base", 1000.0),
@@ -63,12 +63,12 @@ def nomic_bert(source: Source, config: Json) -> None:
     }
 
 
-def embedding_gemma(source: Source, config: Json) -> None:
+def embedding_gemma(source: Source, config: JsonObject) -> None:
     metadata.gemma3(source, config)
     config["use_bidirectional_attention"] = True
 
 
-def _common(source: Source, config: Json) -> None:
+def _common(source: Source, config: JsonObject) -> None:
     has_segments = "token_types.weight" in source.tensors
     config["type_vocab_size"] = _rows(source, "token_types.weight") if has_segments else 0
     config["layer_norm_eps"] = source.keys.get("attention.layer_norm_epsilon", 1e-12)

@@ -15,7 +15,7 @@ from typing import Protocol
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from warmlm.errors import StartupError, one_line
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.gguf.names import MAGIC
 
 MAX_ENTRIES = 2**16  # of metadata, and of tensors
@@ -63,7 +63,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Header:
-    metadata: Json
+    metadata: JsonObject
     tensors: list[TensorInfo]
 
 
@@ -92,7 +92,7 @@ def parse_header(data: Bytes, path: Path) -> Header:
     entry_count = cursor.integer("Q")
     if max(tensor_count, entry_count) > MAX_ENTRIES:
         raise _damaged(f"it lists more than {MAX_ENTRIES} tensors or keys")
-    metadata: Json = {}
+    metadata: JsonObject = {}
     for _ in range(entry_count):
         key = cursor.string()
         metadata[key] = cursor.value(cursor.integer("I"))

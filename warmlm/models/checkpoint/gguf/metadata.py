@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.gguf.header import TensorInfo
 
 # The keys that mean the same in every architecture that has them.
@@ -45,8 +45,8 @@ class Source:
     """What a file's header lists, from which a configuration is made."""
 
     architecture: str
-    keys: Json  # the architecture's own metadata, without its prefix
-    metadata: Json  # all of it, with the tokenizer's
+    keys: JsonObject  # the architecture's own metadata, without its prefix
+    metadata: JsonObject  # all of it, with the tokenizer's
     tensors: dict[str, TensorInfo]
 
     def has(self, suffix: str) -> bool:
@@ -64,10 +64,10 @@ class Source:
         return [float(each) for each in np.fromfile(info.path, np.float32, info.nbytes // 4, offset=info.offset)]
 
 
-Rule = Callable[[Source, Json], None]  # adds what is particular to an architecture
+Rule = Callable[[Source, JsonObject], None]  # adds what is particular to an architecture
 
 
-def common_config(source: Source) -> Json:
+def common_config(source: Source) -> JsonObject:
     keys = source.keys
     layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)
     if not 0 < layers <= len(source.tensors):
@@ -93,7 +93,7 @@ def common_config(source: Source) -> Json:
     return config
 
 
-def generation_config(metadata: Json) -> Json:
+def generation_config(metadata: JsonObject) -> JsonObject:
     """Return the sampling options, the end tokens and the banned tokens that the file states."""
     stated = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING_KEYS.items()}
     config = {name: round(value, 6) for name, value in stated.items() if value is not None}
@@ -102,14 +102,14 @@ def generation_config(metadata: Json) -> Json:
     return config | {"eos_token_id": _end_tokens(metadata)}
 
 
-def _end_tokens(metadata: Json) -> list[int]:
+def _end_tokens(metadata: JsonObject) -> list[int]:
     """Return the ids that the file's keys give to the ends of a text, a turn, a message and a file of code."""
     tokens = metadata.get("tokenizer.ggml.tokens", ())
     stated = [metadata.get(f"tokenizer.ggml.{role}_token_id", -1) for role in _END_ROLES]
     return [each for each in (*stated, *metadata.get("tokenizer.ggml.eos_token_ids", ())) if 0 <= each < len(tokens)]
 
 
-def _rope_scaling(keys: Json) -> Json | None:
+def _rope_scaling(keys: JsonObject) -> JsonObject | None:
     rope_type = keys.get("rope.scaling.type", "linear")
     factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))
     if rope_type in ("none", "longrope") or not factor:
@@ -124,11 +124,11 @@ def _layer_types(is_full: list[bool], other: str, full: str = "full_attention") 
     return [full if each else other for each in is_full]
 
 
-def _has_attention(source: Source, config: Json) -> list[bool]:
+def _has_attention(source: Source, config: JsonObject) -> list[bool]:
     return [f"blk.{index}.attn_output.weight" in source.tensors for index in range(config["num_hidden_layers"])]
 
 
-def _sliding_layer_types(source: Source, config: Json, period: int) -> list[str]:
+def _sliding_layer_types(source: Source, config: JsonObject, period: int) -> list[str]:
     """The pattern is a period, or says of each layer whether it slides."""
     layers = config["num_hidden_layers"]
     pattern = source.keys.get("attention.sliding_window_pattern", period)
@@ -137,16 +137,16 @@ def _sliding_layer_types(source: Source, config: Json, period: int) -> list[str]
     return _layer_types([(index + 1) % pattern == 0 for index in range(layers)], "sliding_attention")
 
 
-def llama(source: Source, config: Json) -> None:
+def llama(source: Source, config: JsonObject) -> None:
     if config["num_experts"]:
         config["model_type"] = "mixtral"
 
 
-def smollm3(source: Source, config: Json) -> None:
+def smollm3(source: Source, config: JsonObject) -> None:
     config["no_rope_layers"] = source.keys.get("attention.rope_pattern")
 
 
-def mistral3(source: Source, config: Json) -> None:
+def mistral3(source: Source, config: JsonObject) -> None:
     rope = config["rope_scaling"] or {"rope_type": "default"}
     if source.keys.get("rope.scaling.yarn_log_multiplier"):
         rope |= {"mscale": 1.0, "mscale_all_dim": source.keys["rope.scaling.yarn_log_multiplier"]}
@@ -155,7 +155,7 @@ def mistral3(source: Source, config: Json) -> None:
     config["rope_parameters"] = rope | {"rope_theta": config["rope_theta"], "llama_4_scaling_beta": beta}
 
 
-def phi3(source: Source, config: Json) -> None:
+def phi3(source: Source, config: JsonObject) -> None:
     rotated = source.keys.get("rope.dimension_count", config["head_dim"])
     config["partial_rotary_factor"] = rotated / config["head_dim"]
     config["sliding_window"] = source.keys.get("attention.sliding_window") or None
@@ -165,11 +165,11 @@ def phi3(source: Source, config: Json) -> None:
         config["original_max_position_embeddings"] = source.keys["rope.scaling.original_context_length"]
 
 
-def qwen3_moe(source: Source, config: Json) -> None:
+def qwen3_moe(source: Source, config: JsonObject) -> None:
     config |= {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True}
 
 
-def qwen3_5(source: Source, config: Json) -> None:
+def qwen3_5(source: Source, config: JsonObject) -> None:
     keys = source.keys
     rope = config["rope_scaling"] or {"rope_type": "default"}
     rotated = keys.get("rope.dimension_count", config["head_dim"]) / config["head_dim"]
@@ -185,7 +185,7 @@ def qwen3_5(source: Source, config: Json) -> None:
     }
 
 
-def gemma2(source: Source, config: Json) -> None:
+def gemma2(source: Source, config: JsonObject) -> None:
     """No key gives the attention's scale. It is the head's size, but in the 27B models, which their depth tells."""
     is_27b = config["num_hidden_layers"] == (46 if config["model_type"] == "gemma2" else 62)
     by_width = config["hidden_size"] // config["num_attention_heads"]
@@ -194,7 +194,7 @@ def gemma2(source: Source, config: Json) -> None:
     config["sliding_window"] = source.keys.get("attention.sliding_window", 4096)
 
 
-def gemma3(source: Source, config: Json) -> None:
+def gemma3(source: Source, config: JsonObject) -> None:
     gemma2(source, config)
     keys = source.keys
     window = keys.get("attention.sliding_window", 0)
@@ -206,7 +206,7 @@ def gemma3(source: Source, config: Json) -> None:
     }
 
 
-def gemma4(source: Source, config: Json) -> None:
+def gemma4(source: Source, config: JsonObject) -> None:
     keys = source.keys
     layers = config["num_hidden_layers"]
     layer_types = _sliding_layer_types(source, config, 5)
@@ -238,14 +238,14 @@ def gemma4(source: Source, config: Json) -> None:
     }
 
 
-def gpt_oss(source: Source, config: Json) -> None:
+def gpt_oss(source: Source, config: JsonObject) -> None:
     config["sliding_window"] = source.keys["attention.sliding_window"]
     config["layer_types"] = _sliding_layer_types(source, config, 2)
     if config["rope_scaling"]:
         config["rope_scaling"].setdefault("truncate", False)  # as the model was trained; few files say so
 
 
-def lfm2(source: Source, config: Json) -> None:
+def lfm2(source: Source, config: JsonObject) -> None:
     config |= {
         "layer_types": _layer_types(_has_attention(source, config), "conv"),
         "norm_eps": config["rms_norm_eps"],
@@ -260,7 +260,7 @@ def lfm2(source: Source, config: Json) -> None:
     }
 
 
-def granite(source: Source, config: Json) -> None:
+def granite(source: Source, config: JsonObject) -> None:
     config.setdefault("attention_multiplier", config["head_dim"] ** -0.5)
     for name in ("embedding_multiplier", "residual_multiplier", "logits_scaling"):
         config.setdefault(name, 1.0)
@@ -268,7 +268,7 @@ def granite(source: Source, config: Json) -> None:
         config["model_type"] = "granitemoe"
 
 
-def granite_hybrid(source: Source, config: Json) -> None:
+def granite_hybrid(source: Source, config: JsonObject) -> None:
     granite(source, config)
     keys = source.keys
     config |= {
@@ -287,7 +287,7 @@ def granite_hybrid(source: Source, config: Json) -> None:
         config["intermediate_size"] = config["shared_intermediate_size"] or config["intermediate_size"]
 
 
-def deepseek(source: Source, config: Json) -> None:
+def deepseek(source: Source, config: JsonObject) -> None:
     """GLM-4.7-Flash and DeepSeek V3 share this architecture. V2, which has no routing bias, is not read."""
     keys = source.keys
     if not source.has("exp_probs_b.bias") or keys.get("expert_gating_func", _SIGMOID_GATING) != _SIGMOID_GATING:

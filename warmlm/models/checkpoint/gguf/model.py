@@ -13,8 +13,8 @@ from mlx import nn
 from mlx.utils import tree_unflatten
 from mlx_lm.models.rope_utils import Llama3RoPE
 
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import ReadOptions
-from warmlm.models.checkpoint.files import Json
 from warmlm.models.checkpoint.gguf import blocks, tensors
 from warmlm.models.checkpoint.gguf.architectures import Architecture
 from warmlm.models.checkpoint.gguf.encoders import DENSE_PREFIX
@@ -39,7 +39,7 @@ _Read = Callable[[Tensor, Callable[[mx.array], Arrays]], Arrays]
 class Builder:
     """Builds one file's model. It raises `ValueError` if the tensors do not fit the configuration."""
 
-    def __init__(self, architecture: Architecture, source: Source, config: Json, options: ReadOptions) -> None:
+    def __init__(self, architecture: Architecture, source: Source, config: JsonObject, options: ReadOptions) -> None:
         self._architecture = architecture
         self._source = source
         self._config = config
@@ -157,7 +157,7 @@ def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"its tensor {name} has the shape {tensor.shape}, where its metadata calls for {shape}")
 
 
-def _tile_output_projections(model: nn.Module, config: Json) -> None:
+def _tile_output_projections(model: nn.Module, config: JsonObject) -> None:
     for layer in model.layers:
         if "linear_attn" in layer:
             layer.linear_attn.out_proj = _TiledInput(layer.linear_attn.out_proj, config)
@@ -166,7 +166,7 @@ def _tile_output_projections(model: nn.Module, config: Json) -> None:
 class _TiledInput(nn.Module):
     """A layer whose columns are in the file's order of value heads. A block spans heads, so its input is reordered."""
 
-    def __init__(self, linear: nn.Module, config: Json) -> None:
+    def __init__(self, linear: nn.Module, config: JsonObject) -> None:
         super().__init__()
         self.linear = linear
         self._heads = (config["linear_num_key_heads"], -1, config["linear_value_head_dim"])

@@ -6,7 +6,7 @@ from itertools import accumulate
 import mlx.core as mx
 import numpy as np
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.gguf.architectures import Architecture
 from warmlm.models.checkpoint.gguf.tensors import Order, Tensor
 
@@ -16,7 +16,7 @@ Tensors = dict[str, Tensor]  # under GGUF's names
 class Restorer:
     """Gives a file's tensors the form that the model's layers take. It reads none of them."""
 
-    def __init__(self, architecture: Architecture, config: Json) -> None:
+    def __init__(self, architecture: Architecture, config: JsonObject) -> None:
         self._architecture = architecture
         self._config = config
 
@@ -106,7 +106,7 @@ class Restorer:
         return tensor
 
 
-def tiles_value_heads(config: Json) -> bool:
+def tiles_value_heads(config: JsonObject) -> bool:
     """Return whether the gated delta rule's value heads were reordered.
 
     The checkpoint keeps those of one key head together. The file has the first of each key head, then the second.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, processors
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.gguf.tokenizer import algorithms
 from warmlm.models.checkpoint.gguf.tokenizer.special import whole_tokens
 from warmlm.models.checkpoint.gguf.tokenizer.splitting import splitting_named
@@ -20,7 +20,7 @@ _ALGORITHMS = {
 }
 
 
-def write_tokenizer(metadata: Json, folder: Path, *, for_encoder: bool = False) -> None:
+def write_tokenizer(metadata: JsonObject, folder: Path, *, for_encoder: bool = False) -> None:
     """Write tokenizer.json and tokenizer_config.json. Raise `ValueError` for a kind of tokenizer that we lack."""
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind = keys.get("model")
@@ -33,7 +33,7 @@ def write_tokenizer(metadata: Json, folder: Path, *, for_encoder: bool = False) 
     _frame(tokenizer, tokens, ids, _added_roles(keys, for_encoder) & ids.keys(), doubles_end=kind != "bert")
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
-    config: Json = {f"{role}_token": tokens[index] for role, index in ids.items()}
+    config: JsonObject = {f"{role}_token": tokens[index] for role, index in ids.items()}
     if kind == "bert":
         config |= {"cls_token": config["bos_token"], "sep_token": config["eos_token"]}
     config |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _templates(metadata)}
@@ -46,7 +46,7 @@ def _distinct(tokens: list[str]) -> list[str]:
     return [token if token and last[token] == index else f"[UNUSED{index}]" for index, token in enumerate(tokens)]
 
 
-def _start_and_end(tokens: list[str], keys: Json) -> dict[str, int]:
+def _start_and_end(tokens: list[str], keys: JsonObject) -> dict[str, int]:
     """Return the ids of the "bos" and "eos" tokens. For BERT, they are [CLS] and [SEP]."""
     ids = {"llama": {"bos": 1, "eos": 2}, "bert": {"bos": 101, "eos": 102}}.get(keys["model"], {})
     roles = {"bos": "bos", "eos": "eos"}
@@ -58,7 +58,7 @@ def _start_and_end(tokens: list[str], keys: Json) -> dict[str, int]:
     return ids
 
 
-def _added_roles(keys: Json, for_encoder: bool) -> set[str]:
+def _added_roles(keys: JsonObject, for_encoder: bool) -> set[str]:
     """Return which of "bos" and "eos" go around a text. An encoder has both, unless its file says otherwise."""
     kind = keys["model"]
     if kind == "bert":
@@ -83,7 +83,7 @@ def _frame(tokenizer: Tokenizer, tokens: list[str], ids: dict[str, int], added: 
     )
 
 
-def _templates(metadata: Json) -> str | list[Json] | None:
+def _templates(metadata: JsonObject) -> str | list[JsonObject] | None:
     default = metadata.get("tokenizer.chat_template")
     for_tools = metadata.get("tokenizer.chat_template.tool_use")
     if default and for_tools:

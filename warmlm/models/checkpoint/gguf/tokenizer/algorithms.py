@@ -4,14 +4,14 @@ import numpy as np
 from gguf import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.gguf.tokenizer.splitting import splitting_named
 
 _SPACE = "▁"
 _LONGEST_PIECE = 256  # characters; a longer token is never the result of a merge
 
 
-def byte_level(tokens: list[str], keys: Json) -> Tokenizer:
+def byte_level(tokens: list[str], keys: JsonObject) -> Tokenizer:
     splitting = splitting_named(keys.get("pre"))
     ids = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(ids, _stated_merges(keys, ids), ignore_merges=splitting.whole_words))
@@ -22,7 +22,7 @@ def byte_level(tokens: list[str], keys: Json) -> Tokenizer:
     return tokenizer
 
 
-def sentence_piece(tokens: list[str], keys: Json) -> Tokenizer:
+def sentence_piece(tokens: list[str], keys: JsonObject) -> Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
     is_gemma_4 = keys["model"] == "gemma4"
     merges = _stated_merges(keys, ids) if is_gemma_4 else _implied_merges(ids, keys.get("scores") or [0] * len(ids))
@@ -38,7 +38,7 @@ def sentence_piece(tokens: list[str], keys: Json) -> Tokenizer:
     return tokenizer
 
 
-def word_pieces(keys: Json) -> list[str]:
+def word_pieces(keys: JsonObject) -> list[str]:
     """Return BERT's tokens as WordPiece spells them. The file marks a word's first piece, and WordPiece the others."""
     pieces = []
     for token, token_type in zip(keys["tokens"], keys["token_type"], strict=True):
@@ -50,7 +50,7 @@ def word_pieces(keys: Json) -> list[str]:
     return pieces
 
 
-def word_piece(tokens: list[str], keys: Json) -> Tokenizer:
+def word_piece(tokens: list[str], keys: JsonObject) -> Tokenizer:
     ids = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token=tokens[keys.get("unknown_token_id", 100)]))
     # Older files don't say whether the model is cased, but only a cased vocabulary has capitals.
@@ -62,7 +62,7 @@ def word_piece(tokens: list[str], keys: Json) -> Tokenizer:
     return tokenizer
 
 
-def unigram(tokens: list[str], keys: Json) -> Tokenizer:
+def unigram(tokens: list[str], keys: JsonObject) -> Tokenizer:
     """SentencePiece's unigram model, which XLM-RoBERTa has."""
     scored = list(zip(tokens, map(float, keys["scores"]), strict=True))
     tokenizer = Tokenizer(models.Unigram(scored, keys.get("unknown_token_id", 2)))
@@ -103,7 +103,7 @@ def _is_sound(table: bytes) -> bool:
     return bool((starts < len(text)).all() and starts_a_character[starts].all())
 
 
-def _stated_merges(keys: Json, ids: dict[str, int]) -> list[tuple[str, str]]:
+def _stated_merges(keys: JsonObject, ids: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for merge in keys.get("merges", ()):
         space = merge.index(" ", 1)

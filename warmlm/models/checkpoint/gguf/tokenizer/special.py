@@ -5,7 +5,7 @@ import re
 from gguf import TokenType
 from tokenizers import AddedToken
 
-from warmlm.models.checkpoint.files import Json
+from warmlm.json_types import JsonObject
 
 # llama.cpp makes these control tokens whatever their type: they end a turn, or mark the parts of a file of code.
 # It does so for "</s>" too, but that is text in Qwen's and Gemma's vocabularies, and elsewhere a key names it.
@@ -26,7 +26,7 @@ _MARKER = re.compile(r"<[^\s<>]{2,}>|<s>|\[/?[A-Z_]{3,}\]")  # such as <think> o
 _WHOLE_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
-def whole_tokens(tokens: list[str], keys: Json) -> list[AddedToken]:
+def whole_tokens(tokens: list[str], keys: JsonObject) -> list[AddedToken]:
     """Return the tokens that are never split. A `special` one is also left out of a reply's text."""
     name = str(keys.get("general.name", "")).lower()
     is_phi_3 = "phi-3" in name or "phi3" in name  # its control tokens swallow the whitespace after them
@@ -45,7 +45,7 @@ def whole_tokens(tokens: list[str], keys: Json) -> list[AddedToken]:
     return added
 
 
-def _corrected_types(tokens: list[str], keys: Json) -> list[int]:
+def _corrected_types(tokens: list[str], keys: JsonObject) -> list[int]:
     types: list[int] = [*keys.get("token_type", ()), *[TokenType.NORMAL] * len(tokens)][: len(tokens)]
     with_role = {value for key, value in keys.items() if key.endswith("_token_id")} | {*keys.get("eos_token_ids", ())}
     templates = " ".join(str(value) for key, value in keys.items() if key.startswith("tokenizer.chat_template"))
