@@ -82,8 +82,6 @@ class Settings:
     draft: str = "lookup"
     block_size: int | None = None
 
-    ignore_max_kv_size: bool = False
-
     @property
     def serves_several(self) -> bool:
         """Whether a request's `model` picks one of several."""

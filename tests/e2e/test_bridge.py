@@ -77,12 +77,6 @@ def test_generate(bridge):
         4,
         False,
     )
-    assert (
-        bridge.call("generate", prompt="Hello", max_kv_size=8, repetition_penalty=1.2, repetition_context_size=2)[
-            "generation_tokens"
-        ]
-        == 3
-    )
     assert "image" in bridge.call("generate", prompt="Hello", image=["a.png"])
 
 
@@ -98,10 +92,8 @@ def test_mlx_lms_meanings_of_the_options(bridge):
     assert endless["generation_tokens"] == 4096 - 3700
 
 
-def test_the_flag_lets_a_reply_run_past_max_kv_size(tiny):
-    with Bridge("--ignore-max-kv-size") as own:
-        own.call("load", model=str(tiny()))
-        result = own.call("generate", prompt="Hello", max_kv_size=8, max_tokens=9, ignore_eos=True)
+def test_a_reply_runs_past_max_kv_size(bridge):
+    result = bridge.call("generate", prompt="Hello", max_kv_size=8, max_tokens=9, ignore_eos=True)
     assert result["generation_tokens"] == 9
 
 

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 
+from warmlm.cli.flags import read_log_level
 from warmlm.errors import StartupError
 from warmlm.version import VERSION
 
@@ -31,9 +32,9 @@ _INTERRUPTED = 130
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
-    _log_to_stderr()
     gc.set_threshold(50_000)  # at the default, collecting is a sixth of the time that the imports take
     try:
+        _log_to_stderr(read_log_level(arguments))
         status: int = arguments.run(arguments)
     except StartupError as error:
         print(f"warmlm: {error}", file=sys.stderr)
@@ -82,11 +83,11 @@ class _Formatter(logging.Formatter):
         return line if record.module == "server" else f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {line}"
 
 
-def _log_to_stderr() -> None:
+def _log_to_stderr(level: str) -> None:
     log = logging.getLogger("warmlm")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log.handlers = [handler]
     log.propagate = False
-    log.setLevel(logging.DEBUG if os.environ.get("WARMLM_DEBUG") else logging.INFO)
+    log.setLevel(level.upper())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it reports that PyTorch is missing

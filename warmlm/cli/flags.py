@@ -102,10 +102,8 @@ GROUPS = {
         Flag("--draft", "lookup|mtp|none|MODEL", str, "where drafts come from (lookup)"),
         Flag("--block-size", "N", within(int, 2, 64), "most tokens that one reply verifies in a pass"),
     ],
-    "bridge": [Flag("--ignore-max-kv-size", "", switch, "don't end a reply at a request's max_kv_size")],
 }
 _FLAGS = [flag for flags in GROUPS.values() for flag in flags]
-_NOT_FOR_SERVE = ("bridge",)
 # What a model's table in the configuration file may set.
 _PER_MODEL = (
     "model revision tokenizer chat_template quantize quantize_effort kv_bits max_seq_len truncate system text_only "
@@ -115,7 +113,7 @@ _PER_MODEL = (
 
 def add_flags(parser: argparse.ArgumentParser, only: str | None = None, helps: Mapping[str, str] = {}) -> None:
     """Add the flags of `serve`, or `only` the groups and flags named there. `helps` replace texts, by field."""
-    wanted = set(only.split()) if only else GROUPS.keys() - _NOT_FOR_SERVE
+    wanted = set(only.split()) if only else set(GROUPS)
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
@@ -151,6 +149,12 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     _choose_models(chosen, given)
     _choose_adapters(chosen)
     return Settings(**chosen)
+
+
+def read_log_level(arguments: argparse.Namespace) -> str:
+    """Return the log level. A command that lacks --log-level still reads its variable."""
+    flag = next(flag for flag in _FLAGS if flag.field == "log_level")
+    return str(_value_of(flag, vars(arguments).get(flag.field)) or Settings.log_level)
 
 
 def _value_of(flag: Flag, given: object) -> object:

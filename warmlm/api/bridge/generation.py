@@ -45,7 +45,7 @@ class Generation:
     def start(self, params: Fields, session: Session) -> None:
         try:
             served = session.served()
-            request = _read_request(params, served, ignores_kv_size=session.settings.ignore_max_kv_size)
+            request = _read_request(params, served)
             self._notice = truncation_notice(request)
             self._job = served.submit(request, self._on_event)
         except BaseException:
@@ -97,17 +97,14 @@ class Generation:
         self._send({"id": self._call_id, "event": "result", "data": data})
 
 
-def _read_request(params: Fields, served: LoadedModel, *, ignores_kv_size: bool) -> GenerateRequest:
+def _read_request(params: Fields, served: LoadedModel) -> GenerateRequest:
     refuse_unsupported("bridge", params)
     request = single(params, read_request(params, served, defaults=_DEFAULT_SAMPLING))
     cap = _read_cap(params)
-    kv_size = params.integer("max_kv_size", 2)
+    # In mlx-lm this bounds memory, and never ends a reply. Here --memory-limit bounds it, so no token is forgotten.
+    params.integer("max_kv_size", 2)
     images = _read_images(params, served)
     prompt = served.prompter.text(params.required_string("prompt"), images, truncate=read_truncate(params, served))
-    # A prompt that is longer than max_kv_size is read whole, and then nothing is left for that size to cap.
-    room = kv_size - len(prompt.tokens) if kv_size and not ignores_kv_size else 0
-    if room > 0:
-        cap = room if cap is None else min(cap, room)
     return replace(request, prompts=(prompt,), max_tokens=cap)
 
 

@@ -7,12 +7,12 @@ from warmlm.cli.flags import add_flags, read_settings
 
 _FLAGS = (
     "--quantize --quantize-effort --kv-bits --trust-remote-code --device --threads --parallel --memory-limit "
-    "--cache-memory --cache-dir"
+    "--cache-memory --cache-dir --log-level"
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, f"{_FLAGS} bridge")
+    add_flags(parser, _FLAGS)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,7 +1,6 @@
 """`warmlm serve` answers HTTP until it gets a signal."""
 
 import argparse
-import logging
 import os
 import resource
 import signal
@@ -22,8 +21,6 @@ def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
     settings = read_settings(arguments)
-    if settings.log_level != Settings.log_level:  # otherwise WARMLM_DEBUG decides
-        logging.getLogger("warmlm").setLevel(settings.log_level.upper())
     _allow_more_open_files()
     asyncio.run(_serve_until_signal(settings))
     return 0

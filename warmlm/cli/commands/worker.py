@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from warmlm.cli.flags import add_flags, read_settings
 
-_FLAGS = "--host --port --api-key --model --trust-remote-code --device --threads --memory-limit --cache-dir"
+_FLAGS = "--host --port --api-key --model --trust-remote-code --device --threads --memory-limit --cache-dir --log-level"
 _HELP = {
     "port": "port to listen on (9998; 0 picks one)",
     "api_key": "key that the root must have; needed off loopback",

@@ -9,7 +9,7 @@ import sys
 from warmlm.inference.distributed.link import Link
 from warmlm.settings import Settings
 
-_OWN_SETTINGS = ("device", "threads", "memory_limit", "trust_remote_code")
+_OWN_SETTINGS = ("device", "threads", "memory_limit", "trust_remote_code", "log_level")
 
 
 class RankProcess:

@@ -141,7 +141,7 @@ def main() -> None:
     own = json.loads(sys.argv[2])
     own["cache_dir"] = Path(own["cache_dir"])
     logging.basicConfig(format="%(message)s")
-    log.setLevel(logging.DEBUG if os.environ.get("WARMLM_DEBUG") else logging.INFO)
+    log.setLevel(own["log_level"].upper())
     Rank(link, Settings(**own)).run()
 
 
