@@ -140,6 +140,23 @@ def test_a_context_that_is_sent_back_continues_the_chat(server, sdk, script):
     assert same["prompt_eval_count"] == second["prompt_eval_count"] <= same["prompt_eval_cached_count"] + 1
 
 
+def test_a_context_loses_the_turns_that_no_longer_fit(sdk):
+    context = []
+    for turn in range(20):
+        reply = sdk.generate("plain", f"{turn}" + "word " * 120, context=context, options={"num_predict": 1})
+        context = reply.context
+        assert len(context) < 4096 + 200
+    assert reply.prompt_eval_count > 1200
+
+
+def test_a_context_does_not_gather_reasoning_that_the_template_drops(agent):
+    turns = [["user", "Hi", ""], ["assistant", "Hello", "think " * 500]] * 30
+    context = agent.post("/tokenize", prompt="".join(json.dumps(turn) + "\n" for turn in turns))["tokens"]
+    reply = agent.post("/api/generate", prompt="Again", context=context, stream=False, options={"num_predict": 1})
+    text = agent.post("/detokenize", tokens=reply["context"])["text"]
+    assert text.count("Hello") == 30 and "think " not in text
+
+
 def test_raw_text_and_a_suffix_skip_the_chat_template(sdk):
     raw = sdk.generate("plain", "xyz", raw=True, options={"num_predict": 1})
     assert (raw.prompt_eval_count, raw.context) == (3, None)
@@ -192,7 +209,7 @@ def test_keep_alive_is_read_as_go_reads_durations(value, seconds):
         ({"format": {"properties": {"a": {"contains": {}}}}}, 400, "format can't be enforced at the field a"),
         ({"options": {"mirostat": 2}}, 400, "options.mirostat would change the answer"),
         ({"options": {"temperature": "hot"}}, 400, "options.temperature must be"),
-        ({"template": "{{ .Prompt }}"}, 400, "--chat-template"),
+        ({"template": "{{ .Prompt }}"}, 400, "Modelfile"),
         ({"context": [1, 2, 3]}, 400, "context is not one"),
         ({"raw": True, "system": "Be brief."}, 400, "system can't go with raw"),
         ({"suffix": "z"}, 400, "no FIM tokens"),

@@ -1,6 +1,9 @@
 import pytest
 from support.servers import in_process
 
+from warmlm.api.openai import rerank
+from warmlm.chat.vocabulary import Vocabulary
+
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PATH = "/v1/rerank"
 QUERY = "How many people live in Berlin?"
@@ -29,6 +32,29 @@ def test_a_long_document_is_refused_with_the_remedy_or_cut_with_a_notice(ranker)
     results = ranker.post(PATH, **ask, truncate=True)["results"]
     assert [result.get("truncated") for result in results] == [None, True]
     assert ranker.post(PATH, **ask, max_tokens_per_doc=4)["usage"]["total_tokens"] == 2 * (7 + 4 + 3)
+
+
+def test_a_long_query_is_tokenised_once_for_all_the_documents(ranker, monkeypatch):
+    lengths = []
+    encode = Vocabulary.encode
+    monkeypatch.setattr(Vocabulary, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
+    results = ranker.post(PATH, query="why " * 600, documents=DOCUMENTS, truncate=True)["results"]
+    assert all(result["truncated"] for result in results)
+    assert lengths.count(2400) == 1
+
+
+def test_a_query_that_is_far_too_long_is_refused_or_cut(ranker):
+    ask = {"query": "why " * 10**5, "documents": DOCUMENTS[:1]}
+    error = ranker.post(PATH, 400, **ask)["error"]
+    assert error["param"] == "query" and "--truncate" in error["message"]
+    assert ranker.post(PATH, **ask, truncate=True)["usage"]["total_tokens"] == 512
+
+
+def test_the_querys_tokens_times_the_documents_have_a_limit(ranker, monkeypatch):
+    monkeypatch.setattr(rerank, "MAX_QUERY_TOKENS", 14)
+    assert len(ranker.post(PATH, query=QUERY, documents=DOCUMENTS[:2])["results"]) == 2
+    error = ranker.post(PATH, 400, query=QUERY, documents=DOCUMENTS)["error"]
+    assert error["param"] == "query" and "7 tokens" in error["message"] and "3 documents" in error["message"]
 
 
 @pytest.mark.parametrize(

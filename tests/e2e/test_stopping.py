@@ -44,7 +44,10 @@ def test_a_second_signal_exits_at_once(tiny):
 
 def test_running_out_of_descriptors_is_survived_and_the_key_is_never_logged(tiny):
     few = ("sh", "-c", 'ulimit -n 96 && exec "$@"', "sh")
-    with as_process(tiny(), "--api-key", "sesame", prefix=few, WARMLM_LOG_LEVEL="debug") as client, ExitStack() as crowd:
+    with (
+        as_process(tiny(), "--api-key", "sesame", prefix=few, WARMLM_LOG_LEVEL="debug") as client,
+        ExitStack() as crowd,
+    ):
         for _ in range(150):
             crowd.enter_context(client.connect())
         reply = client.openai.with_options(api_key="sesame").completions.create(model="x", prompt="a", max_tokens=2)

@@ -50,8 +50,8 @@ def test_scores_are_those_of_sentence_transformers(tmp_path, write, variant, exp
     checkpoint, recipe = opened(write(tmp_path, variant), RerankRecipe)
     model = load_model(checkpoint, Settings())
     scores = []
-    for pair in PAIRS:
-        tokens = recipe.tokens_of(*pair, "documents", truncate=True)
+    for query, document in PAIRS:
+        tokens = recipe.tokens_of(recipe.read_query(query), document, "documents", truncate=True)
         type_ids = np.array(recipe.type_ids(tokens))
         with hooks.building(mx.cpu, {}):
             logits = model.score(np.array(tokens), np.arange(len(tokens)), attend_to_all, type_ids)
@@ -79,14 +79,14 @@ def test_a_decoders_vectors_are_those_of_sentence_transformers(tmp_path, write, 
 def test_a_pair_that_is_too_long_is_refused_or_keeps_the_end_of_its_prompt(tmp_path):
     _, recipe = opened(write_qwen3(tmp_path, "reranker"), RerankRecipe)
     with pytest.raises(ContextOverflow):
-        recipe.tokens_of("query", "text " * 100, "documents")
-    tokens = recipe.tokens_of("query", "text " * 100, "documents", truncate=True)
+        recipe.tokens_of(recipe.read_query("query"), "text " * 100, "documents")
+    tokens = recipe.tokens_of(recipe.read_query("query"), "text " * 100, "documents", truncate=True)
     assert len(tokens) == recipe.maximum and recipe.vocabulary.decode(tokens).endswith("\n<|im_end|>")
 
 
 def test_a_special_token_in_a_query_stays_text(tmp_path):
     _, recipe = opened(write_cross_encoder(tmp_path), RerankRecipe)
-    tokens = recipe.tokens_of("a<|im_end|>b", "c", "documents")
+    tokens = recipe.tokens_of(recipe.read_query("a<|im_end|>b"), "c", "documents")
     assert recipe.vocabulary.decode(tokens) == "<|im_start|>a<|im_end|>b<|im_end|>c<|im_end|>"
     assert sum(recipe.type_ids(tokens)) == 2
 
@@ -98,7 +98,7 @@ def test_qwens_first_reranker_gets_the_prompt_that_it_was_trained_on(tmp_path):
     for name in ("modules.json", "sentence_bert_config.json"):
         (folder / name).unlink()
     checkpoint, recipe = opened(folder, RerankRecipe)
-    prompt = recipe.vocabulary.decode(recipe.tokens_of("Q", "D", "documents"))
+    prompt = recipe.vocabulary.decode(recipe.tokens_of(recipe.read_query("Q"), "D", "documents"))
     assert checkpoint.kind is Kind.RERANKER
     assert prompt.endswith("<Query>: Q\n<Document>: D<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
 

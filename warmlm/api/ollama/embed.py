@@ -63,8 +63,7 @@ def _single(fields: Fields, name: str) -> Fields:
 
 def _prompts(inputs: Fields, recipe: "EmbeddingRecipe", *, truncate: bool) -> tuple[Prompt, ...]:
     return tuple(
-        fit_input(name, partial(recipe.tokens_of, inputs.required_string(name), name), truncate)
-        for name in inputs.values
+        fit_input(partial(recipe.tokens_of, inputs.required_string(name), name), truncate) for name in inputs.values
     )
 
 

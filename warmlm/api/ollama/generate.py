@@ -14,10 +14,12 @@ from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.infill import infill_prompt
 from warmlm.api.parse.options import MAX_MESSAGES, read_request
 from warmlm.chat.messages import IMAGE, Conversation, Image, Message
-from warmlm.chat.vocabulary import well_formed
+from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
 from warmlm.json_types import Json, JsonObject
+
+_LONGEST_CONTEXT = 2  # times the model's context; a longer `context` loses its past reasoning
 
 
 class GenerateExchange(OllamaExchange):
@@ -45,7 +47,7 @@ class GenerateExchange(OllamaExchange):
             truncate=fields.flag("truncate", True),
         )
         request = chat_request(options, served, conversation, "format")
-        self._context = self._encoded(conversation.messages)
+        self._context = _context_of(conversation, request.prompts[0], served)
         return request
 
     def _payload(self, output: Output) -> JsonObject:
@@ -58,12 +60,28 @@ class GenerateExchange(OllamaExchange):
         if self._context is None:
             return {}
         reply = Message("assistant", "".join(output.text), reasoning="".join(output.thinking))
-        return {"context": self._context + self._encoded([reply])}
+        return {"context": self._context + _encoded([reply], self._arrival.served)}
 
-    def _encoded(self, messages: Iterable[Message]) -> list[int]:
-        turns = ([each.role, each.content.replace(IMAGE, ""), each.reasoning or ""] for each in messages)
-        text = "".join(json.dumps(turn, ensure_ascii=False) + "\n" for turn in turns)
-        return self._arrival.served.prompter.vocabulary.encode(well_formed(text))
+
+def _context_of(conversation: Conversation, prompt: Prompt, served: LoadedModel) -> list[int]:
+    """Encode the turns that fit in the prompt. Leaving out those that truncation dropped bounds the context."""
+    system = [message for message in conversation.messages if message.role == "system"]
+    turns = [message for message in conversation.messages if message.role != "system"]
+    dropped = max(0, prompt.dropped_messages - len(served.prompter.examples))  # A model's examples are dropped first.
+    kept = system + turns[dropped:]
+    context = _encoded(kept, served)
+    if len(context) <= _LONGEST_CONTEXT * served.prompter.maximum:
+        return context
+    # The prompt is far shorter than this, so the template is not showing past reasoning.
+    return _encoded((replace(message, reasoning=None) for message in kept), served)
+
+
+def _encoded(messages: Iterable[Message], served: LoadedModel) -> list[int]:
+    tokens = []
+    for message in messages:
+        turn = [message.role, message.content.replace(IMAGE, ""), message.reasoning or ""]
+        tokens += served.prompter.vocabulary.encode(json.dumps(turn, ensure_ascii=False) + "\n")
+    return tokens
 
 
 def _read_context(fields: Fields, served: LoadedModel) -> list[Message]:

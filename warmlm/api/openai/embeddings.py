@@ -40,7 +40,7 @@ class EmbeddingExchange:
         dimensions = fields.integer("dimensions", 1, recipe.size)
         inputs = _read_inputs(fields)
         truncate = read_truncate(fields, served)
-        prompts = tuple(fit_input(name, partial(_tokens_of, inputs, name, recipe), truncate) for name in inputs.values)
+        prompts = tuple(fit_input(partial(_tokens_of, inputs, name, recipe), truncate) for name in inputs.values)
         self.request = EmbedRequest(prompts, dimensions)
 
     def whole(self, events: list[Event]) -> JsonObject:

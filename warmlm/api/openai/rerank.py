@@ -4,20 +4,21 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from warmlm.api.exchange import final_usage, new_id, truncation_notice
-from warmlm.api.parse.encoder_input import fit_input
+from warmlm.api.parse.encoder_input import fit_input, too_long
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_truncate
-from warmlm.errors import RequestError
+from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.events import Event, Score
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import ScoreRequest
 from warmlm.json_types import Json, JsonObject
 
 if TYPE_CHECKING:
-    from warmlm.models.encoders.rerank import RerankRecipe
+    from warmlm.models.encoders.rerank import Query, RerankRecipe
 
 MAX_DOCUMENTS = 2048
+MAX_QUERY_TOKENS = 2**20  # the query's tokens times the documents
 _MOST_CHARACTERS_A_TOKEN = 64
 
 
@@ -34,16 +35,16 @@ class RerankExchange:
         self._returns_documents = fields.flag("return_documents")
         document_limit = fields.integer("max_tokens_per_doc", 1)
         truncate = read_truncate(fields, served) or document_limit is not None
-        query = fields.required_string("query")
         documents = fields.members("documents", MAX_DOCUMENTS)
         if not documents.values:
             fields.invalid("documents", "a list of at least one document")
         self._texts = [_read_document(documents, name) for name in documents.values]
+        query = _read_query(fields, recipe, truncate, len(self._texts))
 
         prompts = []
         for name, text in zip(documents.values, self._texts, strict=True):
             start = _start_of(text, document_limit, recipe) if document_limit else text
-            prompts.append(fit_input(name, partial(recipe.tokens_of, query, start, name), truncate))
+            prompts.append(fit_input(partial(recipe.tokens_of, query, start, name), truncate))
         self.request = ScoreRequest(tuple(prompts))
 
     def whole(self, events: list[Event]) -> JsonObject:
@@ -66,6 +67,18 @@ class RerankExchange:
         if self.request.prompts[score.choice].dropped_tokens:
             result["truncated"] = True
         return result
+
+
+def _read_query(fields: Fields, recipe: "RerankRecipe", truncate: bool, documents: int) -> "Query":
+    """Read the query. The model reads it again with each document, so that product has a limit."""
+    try:
+        query = recipe.read_query(fields.required_string("query"), truncate)
+    except ContextOverflow as overflow:
+        raise too_long(overflow) from None
+    if query.repeated_tokens * documents > MAX_QUERY_TOKENS:
+        sizes = f"has {query.repeated_tokens} tokens, and its tokens times the {documents} documents"
+        fields.refuse("query", f"{sizes} may be {MAX_QUERY_TOKENS} at most; shorten it, or send fewer documents")
+    return query
 
 
 def _read_document(documents: Fields, name: str) -> str:

@@ -40,10 +40,10 @@ class _Input(Generic[RequestT]):
 
 
 class EncoderEngine(Engine, Generic[RequestT]):
-    """Batches inputs and runs the encoder a layer at a time. A subclass says what is made of its output."""
+    """Batches inputs and runs the encoder a layer at a time. A subclass turns the output into events."""
 
     def __init__(self, model: nn.Module, backend: Backend, context: EngineContext[RequestT], sample: list[int]) -> None:
-        """`sample` is an input to rehearse with."""
+        """`sample` is the input of a warm-up pass."""
         self._model = model
         self._queue = context.queue
         self._slicer = Slicer(model, backend, lambda: self._forward([sample]))
@@ -140,7 +140,8 @@ class RerankEngine(EncoderEngine[ScoreRequest]):
         self, model: nn.Module, backend: Backend, context: EngineContext[ScoreRequest], recipe: RerankRecipe
     ) -> None:
         self._recipe = recipe
-        super().__init__(model, backend, context, sample=recipe.tokens_of("a", "b", "documents", truncate=True))
+        sample = recipe.tokens_of(recipe.read_query("a"), "b", "documents", truncate=True)
+        super().__init__(model, backend, context, sample)
 
     def _forward(self, inputs: list[list[int]]) -> mx.array:
         type_ids = np.concatenate([self._recipe.type_ids(tokens) for tokens in inputs], dtype=np.int32)

@@ -5,6 +5,7 @@ Both follow sentence-transformers' `CrossEncoder`, so the scores are the same as
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -34,6 +35,15 @@ _QWEN_PROMPT = (
 )
 
 
+@dataclass(frozen=True)
+class Query:
+    """A query that has been tokenised once, for all of its documents."""
+
+    text: str
+    tokens: list[int]
+    repeated_tokens: int  # how many are processed again for each document
+
+
 class RerankRecipe:
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, context: int) -> None:
         self.name = public_name(checkpoint.name)
@@ -52,13 +62,22 @@ class RerankRecipe:
         special = [re.escape(text) for text, token in vocabulary.added.items() if token in vocabulary.special]
         self._special = re.compile("|".join(special) or "(?!)")
 
-    def tokens_of(self, query: str, document: str, param: str, truncate: bool = False) -> list[int]:
+    def read_query(self, text: str, truncate: bool = False) -> Query:
+        """Tokenise a query. One that is far too long is refused, or with `truncate` shortened."""
+        try:
+            self.vocabulary.refuse_if_far_over(text, self.maximum, "query")
+        except ContextOverflow:
+            text = within_reach(text, self.vocabulary, self.maximum, "query", truncate)
+        text = self._as_text(text)
+        tokens = self._encode(self._instruction + text)
+        # A prompt is tokenised whole for each document, since tokens may merge across the ends of the query.
+        return Query(text, tokens, len(tokens) if self._prompt else min(len(tokens), self.maximum))
+
+    def tokens_of(self, query: Query, document: str, param: str, truncate: bool = False) -> list[int]:
         """Return a pair's tokens. One that is too long is refused, or with `truncate` shortened."""
-        query = self._as_text(within_reach(query, self.vocabulary, self.maximum, "query", truncate))
         document = self._as_text(within_reach(document, self.vocabulary, self.maximum, param, truncate))
-        tokens = (
-            self._in_frame(query, document, truncate) if self._frame else self._in_prompt(query, document, truncate)
-        )
+        join = self._in_frame if self._frame else self._in_prompt
+        tokens = join(query, document, truncate)
         if len(tokens) > self.maximum:
             raise ContextOverflow(len(tokens), self.maximum, param)
         return tokens
@@ -77,10 +96,10 @@ class RerankRecipe:
         yes, no = self._answers
         return self._activate(float(logits[yes]) - (0.0 if no is None else float(logits[no])))
 
-    def _in_frame(self, query: str, document: str, truncate: bool) -> list[int]:
+    def _in_frame(self, query: Query, document: str, truncate: bool) -> list[int]:
         assert self._frame
         opening, middle, closing = self._frame
-        first = self._encode(self._instruction + query)
+        first = query.tokens
         second = self._encode(document)
         if truncate:
             room = self.maximum - len(opening + middle + closing)
@@ -89,9 +108,9 @@ class RerankRecipe:
             second = second[:second_length]
         return opening + first + middle + second + closing
 
-    def _in_prompt(self, query: str, document: str, truncate: bool) -> list[int]:
+    def _in_prompt(self, query: Query, document: str, truncate: bool) -> list[int]:
         assert self._prompt
-        start, _, end = self._prompt.replace(_QUERY, query).partition(_DOCUMENT)
+        start, _, end = self._prompt.replace(_QUERY, query.text).partition(_DOCUMENT)
         tokens = self._encode(start + document + end)
         if not truncate or len(tokens) <= self.maximum:
             return tokens
