@@ -44,11 +44,11 @@ class GGUFCheckpoint:
         self.path = self._parts[0]
         self.stamp = Stamp(name, *self._parts)
         with self._explained():
-            self._source = compat.standard_source(*self._read_headers())
-            self._metadata = self._source.metadata
+            self.source = compat.standard_source(*self._read_headers())
+            self._metadata = self.source.metadata
             if not self.modelfile.template and compat.SPARE_TEMPLATE in self._metadata:
                 self._metadata.setdefault("tokenizer.chat_template", self._metadata[compat.SPARE_TEMPLATE])
-            self._architecture = _architecture_of(self._source)
+            self._architecture = architecture_of(self.source)
             generation = metadata.generation_config(self._metadata) | self.modelfile.generation
             stated_in = f"the Modelfile of {name}" if modelfile else name
             self.config = ModelConfig(self._stated_config(), generation, overrides or {}, stated_in)
@@ -60,11 +60,11 @@ class GGUFCheckpoint:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._source.tensors.values())
+        return sum(tensor.nbytes for tensor in self.source.tensors.values())
 
     @property
     def parameter_count(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self._source.tensors.values())
+        return sum(math.prod(tensor.shape) for tensor in self.source.tensors.values())
 
     def fingerprint(self) -> bytes:
         with self.stamp.verified():
@@ -77,7 +77,7 @@ class GGUFCheckpoint:
         """Return only an embedder's dense layers. A draft head or a vision encoder in the file is not used."""
         from warmlm.models.checkpoint.gguf.tensors import Tensor, load
 
-        dense = [info for name, info in self._source.tensors.items() if name.startswith(encoders.DENSE_PREFIX)]
+        dense = [info for name, info in self.source.tensors.items() if name.startswith(encoders.DENSE_PREFIX)]
         with self._explained():
             read = [load(Tensor.in_file(info).floats(), lambda rows: {"": rows}, do_nothing)[""] for info in dense]
         return {info.name: array for info, array in zip(dense, read, strict=True)}
@@ -96,7 +96,7 @@ class GGUFCheckpoint:
         from warmlm.models.weights import bytes_of
 
         with self._explained():
-            builder = Builder(self._architecture, self._source, self.config.values, options)
+            builder = Builder(self._architecture, self.source, self.config.values, options)
             builder.check_types()
             outline = builder.build(placeholders=True)
         options.check_size(bytes_of(outline), self.config.quantized_bits)
@@ -116,7 +116,7 @@ class GGUFCheckpoint:
         return first, {tensor.name: tensor for header in headers for tensor in header.tensors}
 
     def _stated_config(self) -> JsonObject:
-        source = self._source
+        source = self.source
         # A size that no tensor backs could make the model's own code allocate without bound.
         longest_axis = max(size for tensor in source.tensors.values() for size in tensor.shape)
         for key, value in source.keys.items():
@@ -132,7 +132,7 @@ class GGUFCheckpoint:
     def _quantization(self) -> JsonObject:
         """Describe the quantised type that holds the most bytes."""
         sizes: Counter[str] = Counter()
-        for tensor in self._source.tensors.values():
+        for tensor in self.source.tensors.values():
             if tensor.type not in _FLOAT_TYPES:
                 sizes[tensor.type] += tensor.nbytes
         if not sizes:
@@ -153,7 +153,7 @@ class GGUFCheckpoint:
             raise StartupError(f"can't load {self.name}: {one_line(error)}.") from None
 
 
-def _architecture_of(source: metadata.Source) -> Architecture:
+def architecture_of(source: metadata.Source) -> Architecture:
     """Return how the file's model is built. Raise `ValueError` if it is no model, or of a family that we lack."""
     if source.metadata.get("general.type") == "adapter":
         raise ValueError("it is an adapter, and --adapter takes the folders of mlx-lm and PEFT")
