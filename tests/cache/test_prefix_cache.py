@@ -58,7 +58,7 @@ def stored(root, *conversations, **options):
     cache = open_cache(root, **options)
     for tokens in conversations:
         keep(cache, tokens, options.get("snapshots", False))
-    cache.close()
+    cache.close().result()
     return sorted(root.glob("*/*"))
 
 
@@ -92,7 +92,7 @@ def test_any_history_stays_right_and_within_its_budgets(tmp_path_factory, steps,
     cache = open_cache(root, memory, disk, snapshots)
     for action, tokens in steps:
         if action == "restart":
-            cache.close()
+            cache.close().result()
             cache = open_cache(root, memory, disk, snapshots)
         elif action != "find":
             keep(cache, tokens, snapshots and action == "snapshot")
@@ -102,7 +102,7 @@ def test_any_history_stays_right_and_within_its_budgets(tmp_path_factory, steps,
         cache.disk.tree.check()
         assert sum(file.stat().st_size for file in root.glob("*/*")) == cache.disk.tree.nbytes <= disk
         assert cache.memory.nbytes <= memory + 512  # one split, of a path that is in use
-    cache.close()
+    cache.close().result()
 
 
 def test_the_least_recently_used_goes_first_but_never_what_is_running():
@@ -160,7 +160,7 @@ def test_a_cut_or_altered_file_costs_a_miss_and_is_written_again(tmp_path_factor
     cache = open_cache(root)
     assert found(cache, tokens) in (10, 30)  # 30 if only the model's label was hit
     keep(cache, tokens)
-    cache.close()
+    cache.close().result()
     assert found(open_cache(root), tokens) == 30
 
 
@@ -176,7 +176,7 @@ def test_another_model_shares_the_budget_and_nothing_else(tmp_path):
     cache = open_cache(tmp_path, disk=old.stat().st_size + 100, identity="cd" * 32)
     assert (found(cache, [1] * 50), old.exists()) == (0, True)
     keep(cache, [2] * 50)
-    cache.close()
+    cache.close().result()
     assert [path.parent.name for path in tmp_path.glob("*/*")] == ["kv1-" + "cd" * 8]
 
 
@@ -204,7 +204,7 @@ def test_a_disk_that_fails_warns_once_and_is_used_again_when_it_recovers(tmp_pat
             cache.disk.flush()
     assert (found(cache, [1, 2, 3]), len(caplog.records), list(tmp_path.glob("*/*"))) == (3, 1, [])
     keep(cache, [1, 2, 3, 4])
-    cache.close()
+    cache.close().result()
     assert found(open_cache(tmp_path), [1, 2, 3, 4]) == 4
 
 
@@ -217,7 +217,7 @@ def test_a_slow_disk_never_blocks_and_a_clean_stop_writes_what_was_dropped(tmp_p
     keep(cache, tokens)
     assert cache.disk.tree.match(tokens).length == 16
     gate.set()
-    cache.close()
+    cache.close().result()
     assert found(open_cache(tmp_path), tokens) == 200
 
 
@@ -244,7 +244,7 @@ def test_reading_the_index_takes_work_in_proportion_to_the_files(tmp_path):
         cache = open_cache(root)
         for end in range(2, len(tokens) + 1, 2):
             cache.keep(tokens[:end], lambda start, end: np.zeros((end - start, WIDTH), np.uint8))
-        cache.close()
+        cache.close().result()
         with cProfile.Profile() as profile:
             cache = open_cache(root)
         assert cache.resumable(tokens) == len(tokens)
@@ -284,11 +284,11 @@ def test_snapshots_that_share_a_window_always_add_up_to_the_whole(tmp_path_facto
         keep(cache, tokens)
         cache.keep_snapshot(tokens, lambda since, rows=rows: rows[max(since, len(rows) - WINDOW + 1) :].reshape(1, -1))
         if restart:
-            cache.close()
+            cache.close().result()
             cache = reopened()
         hit = cache.find(tokens, lambda: None)
         wait(hit.reads)
         window = b"".join(part.tobytes() for part in hit.parts()[::-1][: len(hit.snapshots)][::-1])
         assert window.endswith(rows[max(0, hit.length - WINDOW + 1) : hit.length].tobytes())
         assert hit.length == len(tokens) or len(steps) > 3 or disk < 10_000
-    cache.close()
+    cache.close().result()

@@ -46,7 +46,7 @@ class DiskCache:
         self.tree: RadixTree[DiskSegment] = RadixTree(budget, self._delete)
         self._identity = identity
         self._conversations = conversations
-        self._queue_bytes = min(QUEUE_BYTES, queue_bytes or QUEUE_BYTES)
+        self.queue_bytes = min(QUEUE_BYTES, queue_bytes or QUEUE_BYTES)
         self._writer = ThreadPoolExecutor(1, "warmlm-disk-write", _yield_to_inference)
         self._readers = ThreadPoolExecutor(2, "warmlm-disk-read")
         self._queued_bytes = 0  # only the inference thread changes this
@@ -74,7 +74,7 @@ class DiskCache:
             for part in parts:
                 count, width = part.rows.shape
                 waiting = self._queued_bytes - self._written_bytes  # an empty queue takes a write of any size
-                if self.failing or (waiting and waiting + part.rows.nbytes > self._queue_bytes):
+                if self.failing or (waiting and waiting + part.rows.nbytes > self.queue_bytes):
                     return False
                 own = tokens[start : start + count]
                 header = Header(self.model, str(prefix), start, own, width, part.since, self.checkpoint)
@@ -145,9 +145,13 @@ class DiskCache:
         with suppress(RuntimeError):  # the interpreter is exiting, and has waited for the writer itself
             self._writer.submit(lambda: None).result()
 
-    def close(self) -> None:
-        self._readers.shutdown()
-        self._writer.shutdown()
+    def close(self, after: Future[None]) -> Future[None]:
+        """Return a future that is done when the writer has finished, and `after` is done too."""
+        flushed: Future[None] = Future()
+        self._later(lambda: after.add_done_callback(lambda _: flushed.set_result(None)))
+        self._readers.shutdown(wait=False)
+        self._writer.shutdown(wait=False)
+        return flushed
 
     def _later(self, work: Callable[[], None]) -> None:
         if self._backlog is not None:

@@ -1,5 +1,6 @@
 """Memory and disk as one prefix cache: it finds the longest prefix that can be resumed, and stores new work."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -62,6 +63,8 @@ class PrefixCache:
         self._segment_tokens = max(_SEGMENT_TOKENS[0], min(_SEGMENT_TOKENS[-1], _SEGMENT_BYTES // max(row_bytes, 1)))
         self._dropped: deque[list[int]] = deque(maxlen=_DROPPED_PATHS)
         self._fills: deque[Callable[[], None]] = deque()
+        self._flushed: Future[None] = Future()  # of the disk caches that have been closed
+        self._flushed.set_result(None)
 
     @property
     def roots(self) -> list[Mapping[int, Node[Any]]]:
@@ -159,15 +162,16 @@ class PrefixCache:
             self._write(self._dropped.popleft())
         return bool(self._dropped and self.disk and not self.disk.failing)
 
-    def close(self) -> None:
+    def close(self) -> Future[None]:
+        """Stop using the disk. Return at once, with a future that is done when everything is written."""
         self.settle()
         if self.disk:
-            self.disk.flush()
-            while self.catch_up():
-                self.disk.flush()
-            self.disk.close()
+            self.disk.queue_bytes = sys.maxsize  # what is left to write is in memory already
+            self.catch_up()
+            self._flushed = self.disk.close(after=self._flushed)
         self.disk = None
         self._dropped.clear()
+        return self._flushed
 
     def _trees(self) -> list[Tree]:
         if not self.disk:

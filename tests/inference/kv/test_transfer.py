@@ -73,7 +73,7 @@ def test_a_copy_that_fails_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
     with pytest.raises(MemoryError):
         store.keep(tokens, state_after(runner, tokens))
     assert store.cache.resumable(tokens) == 0
-    store.close()
+    store.close().result()
     assert list(tmp_path.glob("*/*")) == []
 
 
@@ -115,7 +115,7 @@ def test_a_turn_writes_only_its_own_part_of_a_sliding_window(tmp_path, name):
     for end in range(100, 161, 5):
         store = open_store(runner, root=tmp_path)  # so that every turn is restored from the files
         cached, logits = take_turn(runner, store, tokens[:end])
-        store.close()
+        store.close().result()
         new = [files.read_header(path) for path in set(tmp_path.glob("*/*")) - seen]
         seen.update(tmp_path.glob("*/*"))
         (snapshot,) = [header for header in new if header.tokens == [SNAPSHOT]]

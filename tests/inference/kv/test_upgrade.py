@@ -49,7 +49,7 @@ def store_old(root, name, identity=FIRST_RELEASE, seed=0, conversations=CONVERSA
     for end in (22, 32, 42):
         for tokens in conversations:
             take_turn(runner, store, tokens[:end])
-    store.close()
+    store.close().result()
     folder = root / f"kv1-{identity.digest[:16]}"
     for path in folder.iterdir():
         os.utime(path, (0, 0))  # so that only their KV tells the files' order
@@ -82,14 +82,14 @@ def upgraded(runner, root):
 def test_changed_arithmetic_recomputes_every_conversation_and_drops_the_old_files(tmp_path, name, identity):
     old, runner = store_old(tmp_path, name, identity), stock_runner(name)
     idle(store := upgraded(runner, tmp_path))
-    store.close()
+    store.close().result()
     assert not old.exists()
     store, cold = upgraded(runner, tmp_path), open_store(runner, memory=0)
     for tokens in CONVERSATIONS:
         cached, logits = take_turn(runner, store, [*tokens, 7])
         assert cached == 42
         assert np.allclose(logits, take_turn(runner, cold, [*tokens, 7])[1], atol=1e-4), "no old KV is served"
-    store.close()
+    store.close().result()
 
 
 @pytest.mark.parametrize("layer_types", [None, ["sliding_attention"] * 2])
@@ -105,7 +105,7 @@ def test_conversations_that_were_stored_without_the_models_window_are_recomputed
         cached, logits = take_turn(runner, store, [*tokens, 7])
         assert cached == 42
         assert np.allclose(logits, take_turn(runner, cold, [*tokens, 7])[1], atol=1e-4), "no old KV is served"
-    store.close()
+    store.close().result()
 
 
 def test_requests_may_interrupt_the_upgrade_and_an_image_ends_what_can_be_recomputed(tmp_path):
@@ -116,11 +116,11 @@ def test_requests_may_interrupt_the_upgrade_and_an_image_ends_what_can_be_recomp
     state = store.resume([], store.find([], None))
     runner.run([Span(state, CONVERSATIONS[0], 0)])
     store.keep(with_image, state)
-    store.close()
+    store.close().result()
     store, interruptions = upgraded(runner, tmp_path), iter([True, False] * 3)
     idle(store, lambda: next(interruptions, False) and take_turn(runner, store, [1, 2]))
     assert [store.cache.resumable(tokens) for tokens in (with_image, *CONVERSATIONS[1:])] == [35, 42, 42, 42]
-    store.close()
+    store.close().result()
 
 
 @pytest.mark.parametrize(("identity", "seed"), [(FIRST_RELEASE, 1), (Identity("cd" * 32, "another"), 0)])
@@ -128,5 +128,5 @@ def test_another_checkpoint_of_the_same_name_is_left_alone(tmp_path, identity, s
     old = store_old(tmp_path, "llama", identity, seed, CONVERSATIONS[:1])
     store = upgraded(stock_runner("llama"), tmp_path)
     assert idle(store) <= 1
-    store.close()
+    store.close().result()
     assert (len(list(old.iterdir())), list(tmp_path.iterdir())) == (3, [old])

@@ -1,6 +1,7 @@
 """Moves KV between the prefix cache and the states of running sequences."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +87,7 @@ class KVStore:
         self._share_memory()
 
     def use_disk(self, root: Path, budget: int, conversations: int | None) -> None:
-        self._close_disk()
+        self._close_disk().result()
         if budget and self._identity:
             digest = self._identity.digest
             name = self._model[-_MODEL_NAME_LENGTH:]
@@ -177,9 +178,10 @@ class KVStore:
         self._upgrade = self._upgrade or Upgrade(self._runner, self, self.cache.disk, max_tokens, wake)
         return self._upgrade.step()
 
-    def close(self) -> None:
+    def close(self) -> Future[None]:
+        """Return at once, with a future that is done when the disk has everything."""
         self._spare = None
-        self._close_disk()
+        return self._close_disk()
 
     @contextmanager
     def _exporting(self, state: SequenceCache, *, wait: bool) -> Iterator[Export]:
@@ -192,11 +194,11 @@ class KVStore:
         else:
             self._polls_left = self._polls_left or _POLLS_UNTIL_COPIED
 
-    def _close_disk(self) -> None:
+    def _close_disk(self) -> Future[None]:
         if self._upgrade:
             self._upgrade.pause()
         self._upgrade = None
-        self.cache.close()
+        return self.cache.close()
 
     @property
     def _spare_bytes(self) -> int:

@@ -56,7 +56,7 @@ class DecodeParts:
     adapters: tuple[str, ...] = ()  # a digest of each adapter that a request may name
 
     def close(self) -> None:
-        self.store.close()
+        self.store.close().result()
         self.drafter.close()
         if self.images:
             self.images.close()

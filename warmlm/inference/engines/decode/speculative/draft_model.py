@@ -85,7 +85,7 @@ class ModelDrafter(Drafter):
         return self._store.cache.memory.budget
 
     def close(self) -> None:
-        self._store.close()
+        self._store.close().result()
 
     # How the draft model's sequence follows from the target's. An MTP head's differs.
 
