@@ -4,12 +4,16 @@ import codecs
 import hashlib
 import json
 
+import mlx.core as mx
 import pytest
+from mlx_lm.utils import load_model as load_with_mlx_lm
+from mlx_lm.utils import quantize_model
 from safetensors.numpy import load_file, save_file
 from support.loaded import change_json, last_logits, loaded
 
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.base import files_digest
+from warmlm.models.checkpoint.safetensors import is_whole
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.fit import loaded_bytes
 from warmlm.models.load import load_model
@@ -26,6 +30,52 @@ def test_files_from_a_windows_editor_give_the_same_model(folder):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
     assert last_logits(loaded(folder)) == expected
     assert load_tokenizer(open_checkpoint(str(folder)), Settings()).vocabulary.encode("ab") == [256]
+
+
+def test_a_model_with_its_own_code_loads_only_when_trusted(folder):
+    expected = last_logits(loaded(folder))
+    (folder / "own.py").write_text("from mlx_lm.models.llama import Model, ModelArgs")
+    change_json(folder / "config.json", model_file="own.py", model_type="unheard_of")
+    with pytest.raises(StartupError, match="--trust-remote-code"):
+        loaded(folder)
+    assert last_logits(loaded(folder, trust_remote_code=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "more"), [("affine", {}), ("mxfp4", {}), ("nvfp4", {}), ("mxfp8", {"quantize_activations": True})]
+)
+def test_a_quantised_model_is_built_as_mlx_lm_builds_it(folder, mode, more):
+    model, config = load_with_mlx_lm(folder)
+    model, config = quantize_model(model, config, None, None, mode=mode)
+    mx.eval(model.parameters())
+    mx.save_safetensors(str(folder / "model.safetensors"), weights_of(model))
+    change_json(folder / "config.json", quantization=config["quantization"], **more)
+    ours = loaded(folder)
+    theirs, _ = load_with_mlx_lm(folder)
+    assert "Quantized" in repr(ours) and repr(ours) == repr(theirs)
+    assert all(mx.array_equal(array, weights_of(theirs)[name]) for name, array in weights_of(ours).items())
+
+
+def test_only_a_tokenizers_own_files_are_read(folder):
+    before = open_checkpoint(str(folder)).tokenizer_files()
+    (folder / "trainer_state.json").write_text("{")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_bytes(codecs.BOM_UTF8 + b"tools")
+    added = {"additional_chat_templates/tool_use.jinja": b"tools"}
+    assert open_checkpoint(str(folder)).tokenizer_files() == before | added
+
+
+def test_a_half_copied_file_is_known_from_its_header(folder):
+    path = folder / "model.safetensors"
+    data = path.read_bytes()
+    for size in (0, 5, 100, len(data) // 2, len(data) - 1):
+        path.write_bytes(data[:size])
+        assert not is_whole(folder)
+        with pytest.raises(StartupError, match=r"model\.safetensors, which is damaged or cut short"):
+            open_checkpoint(str(folder))
+    assert open_checkpoint(str(folder), weights=False).tokenizer_files()
+    path.write_bytes(data)
+    assert is_whole(folder)
 
 
 def test_the_index_picks_the_shards_among_leftovers(folder):
@@ -74,7 +124,7 @@ def test_what_is_wrong_with_a_folder_is_named(folder, damage, words):
 
 def test_the_digest_is_the_one_that_the_first_release_named_its_files_by(tmp_path):
     (tmp_path / "blobs").mkdir()
-    (tmp_path / "blobs/abc").touch()
+    save_file({}, tmp_path / "blobs/abc")
     (tmp_path / "model.safetensors").symlink_to(tmp_path / "blobs/abc")
     (tmp_path / "config.json").write_text('{"a": 1}')
     expected = hashlib.sha256(b'{"b": 2}{"a": 1}abc').hexdigest()

@@ -31,7 +31,7 @@ class Node:
     def keywords(self) -> JsonObject:
         if isinstance(self.schema, bool):
             return {}
-        if not isinstance(self.schema, Mapping):
+        if not isinstance(self.schema, dict):
             raise SchemaError(f"a schema must be an object or a boolean, got {self.schema!r:.60}")
         return self.schema
 

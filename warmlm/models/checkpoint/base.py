@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -70,8 +69,8 @@ class Checkpoint(Fingerprinted, Protocol):
     def tensors(self) -> dict[str, "mx.array"]:
         """Return the tensors that have transformers' names, as lazy arrays."""
 
-    def tokenizer_folder(self) -> AbstractContextManager[Path]:
-        """Provide the tokenizer and the chat template as a folder that transformers can read."""
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Return the files of the tokenizer and the chat template, by their names in the Hugging Face layout."""
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
         """Build the model around the checkpoint's weights."""

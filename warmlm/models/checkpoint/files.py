@@ -2,14 +2,12 @@
 
 import codecs
 import json
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 from warmlm.errors import StartupError, one_line
 from warmlm.json_types import JsonObject
 
+_MAX_FILE_BYTES = 2**28  # the largest tokenizers have about 35 MB
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
 
@@ -39,6 +37,16 @@ def _parse(path: Path, absent: object) -> object:
         raise StartupError(f"can't read {path}: {one_line(error)}.") from None
 
 
+def read_file(path: Path) -> bytes:
+    """Read a small file, without the byte order mark that Windows editors put before text."""
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError(f"it has over {_MAX_FILE_BYTES} bytes")
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"can't read {path}: {one_line(error)}.") from None
+
+
 def fingerprint(path: Path) -> bytes:
     """Return bytes that change when a large file does, without reading all of it.
 
@@ -60,34 +68,3 @@ def sample(path: Path) -> bytes:
             file.seek(size * index // _SAMPLES)
             pieces.append(file.read(_SAMPLE_BYTES))
     return b"".join(pieces)
-
-
-@contextmanager
-def tidy_view(folder: Path, weight_files: Sequence[Path] | None = None) -> Iterator[Path]:
-    """Yield the folder as mlx-lm and transformers need it, which may be a temporary folder of links.
-
-    Both refuse JSON that starts with a byte order mark, and mlx-lm reads every model*.safetensors and no other.
-    """
-    marked = [path for path in folder.glob("*.json") if _starts_with_mark(path)]
-    found = sorted(folder.glob("model*.safetensors"))
-    weights = found if weight_files is None else sorted(weight_files)
-    if not marked and weights == found:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as name:
-        view = Path(name)
-        for path in folder.iterdir():
-            if path in marked:
-                (view / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
-            elif path.suffix != ".safetensors":
-                (view / path.name).symlink_to(path.absolute())
-        for index, path in enumerate(weights):
-            (view / f"model-{index}.safetensors").symlink_to(path.absolute())
-        yield view
-
-
-def _starts_with_mark(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

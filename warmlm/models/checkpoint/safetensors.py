@@ -4,18 +4,16 @@ import copy
 import hashlib
 import json
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmlm.errors import StartupError, one_line
-from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import ReadOptions
 from warmlm.models.checkpoint.config import ModelConfig
-from warmlm.models.checkpoint.files import fingerprint, read_json, read_json_list, sample, tidy_view
+from warmlm.models.checkpoint.files import fingerprint, read_file, read_json, read_json_list, sample
 from warmlm.models.checkpoint.formats.scheme import unreadable
 from warmlm.models.checkpoint.generation import settings_among
 from warmlm.models.checkpoint.kinds import Kind, kind_of
@@ -27,14 +25,23 @@ if TYPE_CHECKING:
     import mlx.core as mx
     from mlx import nn
 
-    from warmlm.models.families.table import ArgsClass
-
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")  # all that a model needs but weights
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SHARD = re.compile(r"model-\d+-of-(\d{1,5})\.safetensors")
 _READABLE_NARROW_FLOATS = ("F8_E4M3", "F8_E8M0")
-_ANY_AFFINE = {"group_size": 64, "bits": 4}  # with this, mlx-lm takes each layer's format from its tensors
+_TOKENIZER_FILE = re.compile(
+    r"(config|special_tokens_map|added_tokens|tekken)\.json|tokenizer[._].*|.*(vocab|merges).*\.(json|txt|bpe)"
+    r"|.*\.(jinja|model|tiktoken|codes|py)"
+)
+
+
+class _Entry(NamedTuple):
+    """One tensor in a file's header."""
+
+    dtype: str
+    size: int  # its number of values
+    end: int  # the offset after its last byte, from the end of the header
 
 
 class FolderCheckpoint:
@@ -58,7 +65,7 @@ class FolderCheckpoint:
 
     @property
     def parameter_count(self) -> int:
-        return sum(math.prod(shape) for _, shape in self._headers().values())
+        return sum(entry.size for entry in self._headers().values())
 
     def fingerprint(self) -> bytes:
         with self.stamp.verified():
@@ -75,7 +82,7 @@ class FolderCheckpoint:
 
         self.config.check_format(self.name)
         scheme = self.config.scheme
-        types = {name: stored_type for name, (stored_type, _) in self._headers().items()}
+        types = {name: entry.dtype for name, entry in self._headers().items()}
         for name, stored_type in types.items():
             if re.match(r"F[468](_|$)", stored_type) and stored_type not in _READABLE_NARROW_FLOATS:
                 raise unreadable(self.name, scheme, f"{name} has the type {stored_type}, and only E4M3 is decoded")
@@ -89,69 +96,32 @@ class FolderCheckpoint:
         except ValueError as error:
             raise unreadable(self.name, scheme, one_line(error)) from None
 
-    def tokenizer_folder(self) -> AbstractContextManager[Path]:
-        return tidy_view(self.path)
+    def tokenizer_files(self) -> dict[str, bytes]:
+        paths = [*self.path.glob("*"), *self.path.glob("additional_chat_templates/*")]
+        wanted = [path for path in paths if _TOKENIZER_FILE.fullmatch(path.name) and path.is_file()]
+        return {str(path.relative_to(self.path)): read_file(path) for path in wanted}
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
-        from mlx_lm.utils import load_model
-
-        from warmlm.models.families.table import classes_for
+        from warmlm.models.checkpoint.build import build_model
 
         if self.config.values.get("model_file") and not options.trust_remote_code:
             raise StartupError(f"{self.name} brings its own Python code; pass --trust-remote-code if you trust it.")
         tensors = self.tensors()
-        config = with_output_layer(copy.deepcopy(self.config.values), tensors)  # mlx-lm changes it in place
-        model_classes = partial(classes_for, kind=options.kind)
+        config = with_output_layer(copy.deepcopy(self.config.values), tensors)
         scheme = self.config.scheme
-        if scheme and scheme.layout != "mlx-lm":
-            config |= {"quantization_config": None, "quantization": _ANY_AFFINE if scheme.bits else None}
-            model_classes = partial(_classes_that_take, tensors, kind=options.kind)
         try:
-            with tidy_view(self.path, weight_files(self.path)) as folder:
-                model, _ = load_model(
-                    folder,
-                    lazy=True,
-                    model_config=config,
-                    get_model_classes=model_classes,
-                    trust_remote_code=options.trust_remote_code,
-                )
+            return build_model(config, tensors, scheme, options.kind, self.path)
         except StartupError:
             raise
         except Exception as error:
-            # mlx-lm lists missing and surplus tensors on the lines after the first.
+            # MLX lists missing and surplus tensors on the lines after the first.
             reason = one_line(ValueError(" ".join(str(error).split()) or repr(error)))
             if scheme:
                 raise unreadable(self.name, scheme, f"mlx-lm can't load the model: {reason}") from None
             raise StartupError(f"mlx-lm can't load {self.name}: {reason}.") from None
-        return model
 
-    def _headers(self) -> dict[str, tuple[str, list[int]]]:
+    def _headers(self) -> dict[str, _Entry]:
         return {name: entry for path in weight_files(self.path) for name, entry in _read_header(path).items()}
-
-
-def _classes_that_take(
-    tensors: dict[str, "mx.array"], config: JsonObject, kind: Kind
-) -> tuple[Callable[..., "nn.Module"], "ArgsClass"]:
-    """Return what builds a model that takes our converted tensors, in place of those that mlx-lm reads."""
-    from warmlm.models.checkpoint.formats.layers import settle
-    from warmlm.models.families.table import classes_for
-    from warmlm.models.weights import weights_of
-
-    build, args_class = classes_for(config, kind)
-
-    def build_taking(args: object) -> "nn.Module":
-        model = build(args)
-        rename = getattr(model, "sanitize", dict)
-
-        def sanitize_once(_: object) -> dict[str, "mx.array"]:
-            renamed = rename(tensors)
-            vars(model).pop("sanitize", None)  # so that no cycle keeps the model alive
-            return settle(renamed, weights_of(model))
-
-        model.sanitize = sanitize_once
-        return model
-
-    return build_taking, args_class
 
 
 def _read_config(folder: Path, overrides: Mapping[str, object]) -> ModelConfig:
@@ -169,26 +139,39 @@ def read_tensors(path: Path) -> dict[str, "mx.array"]:
     """Return the tensors of a safetensors file, as lazy arrays."""
     import mlx.core as mx
 
+    _read_header(path)  # its errors name the cause better than MLX's do
     try:
         tensors = mx.load(str(path), format="safetensors")
     except (RuntimeError, ValueError) as error:
-        if sample(path).startswith(b"version https://git-lfs"):
-            raise StartupError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder.") from None
         raise StartupError(f"can't load {path}, which is damaged or cut short: {one_line(error)}.") from None
     assert isinstance(tensors, dict)
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, tuple[str, list[int]]]:
-    """Return each tensor's type and shape. A damaged file gives none, and is reported when the model loads."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = file.read(min(length, _MAX_HEADER_BYTES))
+def _read_header(path: Path) -> dict[str, _Entry]:
+    """Return a safetensors file's tensors by name. Raise `StartupError` unless the file is long enough for them."""
     try:
-        entries = {name: entry for name, entry in json.loads(header).items() if name != "__metadata__"}
-        return {name: (str(entry["dtype"]), list(map(int, entry["shape"]))) for name, entry in entries.items()}
-    except (ValueError, TypeError, AttributeError, KeyError, OverflowError, RecursionError):
-        return {}
+        with path.open("rb") as file:
+            if file.peek().startswith(b"version https://git-lfs"):
+                raise StartupError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder.")
+            file_bytes = os.fstat(file.fileno()).st_size
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = file.read(header_bytes) if header_bytes <= min(file_bytes, _MAX_HEADER_BYTES) else b""
+    except OSError as error:
+        raise StartupError(f"can't read {path}: {one_line(error)}.") from None
+    damaged = f"can't load {path}, which is damaged or cut short"
+    try:
+        entries = {
+            name: _Entry(str(entry["dtype"]), math.prod(map(int, entry["shape"])), int(entry["data_offsets"][1]))
+            for name, entry in json.loads(header).items()
+            if name != "__metadata__"
+        }
+    except (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError):
+        raise StartupError(f"{damaged}: its header is not valid; copy or download it again.") from None
+    needed = 8 + header_bytes + max((entry.end for entry in entries.values()), default=0)
+    if file_bytes < needed:
+        raise StartupError(f"{damaged}: it has {file_bytes} of {needed} bytes; copy or download it again.")
+    return entries
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -206,9 +189,22 @@ def weight_files(folder: Path) -> list[Path]:
     return [] if shard and len(found) < int(shard[1]) else found
 
 
+def check_whole(name: str, folder: Path) -> None:
+    """Raise `StartupError` unless the folder has a config and all of its weights. Only the headers are read."""
+    paths = weight_files(folder)
+    if not (paths and (folder / "config.json").is_file()):
+        raise StartupError(f"{name} lacks config.json or its model*.safetensors files, so MLX can't load it.")
+    for path in paths:
+        _read_header(path)
+
+
 def is_whole(folder: Path) -> bool:
-    """Return whether the folder has a configuration and all of its weights."""
-    return (folder / "config.json").is_file() and bool(weight_files(folder))
+    """Return whether `check_whole` accepts the folder."""
+    try:
+        check_whole(folder.name, folder)
+    except StartupError:
+        return False
+    return True
 
 
 def folder_fingerprint(folder: Path) -> bytes:

@@ -15,7 +15,7 @@ from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.gguf import names as gguf_names
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.checkpoint.modelfile import Modelfile
-from warmlm.models.checkpoint.safetensors import FolderCheckpoint, is_whole
+from warmlm.models.checkpoint.safetensors import FolderCheckpoint, check_whole, is_whole
 from warmlm.models.store import copies, hub, ollama
 from warmlm.settings import Settings
 
@@ -115,7 +115,7 @@ def _open_path(name: str, path: Path, overrides: Mapping[str, object] | None, we
     if files:
         return _open_gguf(name, path / files[0], overrides)
     if weights:
-        raise StartupError(f"{name} lacks config.json or its model*.safetensors files, so MLX can't load it.")
+        check_whole(name, path)  # says what is wrong
     return FolderCheckpoint(name, path, overrides)
 
 

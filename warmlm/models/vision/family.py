@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from transformers import CONFIG_MAPPING, BaseImageProcessor
 
+from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.language import ImageInputs
 from warmlm.models.vision.weights import load_weights
@@ -72,7 +73,9 @@ class Family(ABC):
 
     def load_image_processor(self, kind: type[BaseImageProcessor]) -> Any:
         """Return an image processor of transformers', with the checkpoint's settings. Its options are not typed."""
-        if not any(self.checkpoint.path.glob("*processor_config.json")):
+        folder = self.checkpoint.path
+        nested = read_json(folder / "processor_config.json").get("image_processor")
+        options = nested or read_json(folder / "preprocessor_config.json")
+        if not options:
             raise ValueError("it has no preprocessor_config.json or processor_config.json")
-        with self.checkpoint.tokenizer_folder() as folder:
-            return kind.from_pretrained(folder)
+        return kind.from_dict(options)

@@ -171,8 +171,8 @@ def test_gemma_3_without_its_manifest_has_its_turns_and_no_token_past_its_embedd
         "<start_of_turn>user\nBye<end_of_turn>\n<start_of_turn>model\n"
     )
     assert len(tokenizer.vocabulary) == 96
-    with GGUFCheckpoint("gemma3:1b", path, modelfile=Modelfile(template="{{ .Prompt }}!")).tokenizer_folder() as folder:
-        assert '"chat_template": null' in (folder / "tokenizer_config.json").read_text()
+    files = GGUFCheckpoint("gemma3:1b", path, modelfile=Modelfile(template="{{ .Prompt }}!")).tokenizer_files()
+    assert b'"chat_template": null' in files["tokenizer_config.json"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from warmlm.models.checkpoint.gguf.checkpoint import GGUFCheckpoint
 from warmlm.models.checkpoint.gguf.compat import standard_source
-from warmlm.models.checkpoint.gguf.tokenizer import algorithms, write_tokenizer
+from warmlm.models.checkpoint.gguf.tokenizer import algorithms, tokenizer_files
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.settings import Settings
 
@@ -73,13 +73,13 @@ def test_the_tokens_that_a_file_suppresses_are_in_its_generation_config(tmp_path
     assert GGUFCheckpoint("model", path).config.generation["suppress_tokens"] == [7, 9]
 
 
-def test_ollamas_gemma_4_merges_as_it_states_and_adds_no_space(tmp_path):
+def test_ollamas_gemma_4_merges_as_it_states_and_adds_no_space():
     tokens = ["<pad>", "<eos>", "<bos>", "▁", "a", "b", "c", "ab", "bc"]
     keys = {"model": "llama", "pre": "gemma4", "tokens": tokens, "scores": list(map(float, range(9)))}
     keys |= {"merges": ["a b", "b c"], "bos_token_id": 2, "eos_token_id": 1, "add_bos_token": False}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"general.architecture": "gemma4"}
-    write_tokenizer(standard_source(metadata, {}).metadata, tmp_path)
-    assert Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("abc a").ids == [2, 7, 6, 3, 4]
+    files = tokenizer_files(standard_source(metadata, {}).metadata)
+    assert Tokenizer.from_buffer(files["tokenizer.json"]).encode("abc a").ids == [2, 7, 6, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,9 @@ def scheme_of(config: JsonObject) -> Scheme | None:
     try:
         method = _method_of(stated)
         family = str(config.get("model_type")).removesuffix("_text")
-        if method in _MLX_LM_METHODS or method in _MLX_LM_FAMILIES.get(family, ()) or config.get("model_file"):
+        # A model's own code may read any layout, but leaves AWQ and GPTQ to the loader.
+        has_own_reader = config.get("model_file") and method not in ("awq", "gptq")
+        if method in _MLX_LM_METHODS or method in _MLX_LM_FAMILIES.get(family, ()) or has_own_reader:
             return Scheme(method, "mlx-lm", int(stated.get("bits", 0)))
         return _READERS[method](stated) if method in _READERS else _unsupported(method)
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError):

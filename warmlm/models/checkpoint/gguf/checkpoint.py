@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -82,14 +81,11 @@ class GGUFCheckpoint:
             read = [load(Tensor.in_file(info).floats(), lambda rows: {"": rows}, do_nothing)[""] for info in dense]
         return {info.name: array for info, array in zip(dense, read, strict=True)}
 
-    @contextmanager
-    def tokenizer_folder(self) -> Iterator[Path]:
-        from warmlm.models.checkpoint.gguf.tokenizer import write_tokenizer
+    def tokenizer_files(self) -> dict[str, bytes]:
+        from warmlm.models.checkpoint.gguf.tokenizer import tokenizer_files
 
-        with tempfile.TemporaryDirectory() as folder:
-            with self._explained():
-                write_tokenizer(self._metadata, Path(folder), for_encoder=is_encoder(self.config))
-            yield Path(folder)
+        with self._explained():
+            return tokenizer_files(self._metadata, for_encoder=is_encoder(self.config))
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
         from warmlm.models.checkpoint.gguf.model import Builder

@@ -1,13 +1,11 @@
 """Loads a model's tokenizer and its chat template."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from mlx_lm.utils import load_tokenizer as load_wrapper
 
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.templates.template import FALLBACK, Template
@@ -17,6 +15,7 @@ from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.checkpoint.tokenizer.ollama_template import ollama_template
+from warmlm.models.checkpoint.tokenizer.pretrained import load_pretrained
 from warmlm.models.checkpoint.tokenizer.turn_ends import end_tokens
 from warmlm.models.store.resolver import open_checkpoint
 from warmlm.settings import Settings
@@ -35,7 +34,7 @@ class Tokenizer:
 def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
     """Load the checkpoint's tokenizer and template, or those that --tokenizer and --chat-template name."""
     source = open_checkpoint(settings.tokenizer, weights=False) if settings.tokenizer else checkpoint
-    wrapper = _read_tokenizer(source, settings.trust_remote_code, settings.tokenizer_config)
+    wrapper = load_pretrained(source, settings.trust_remote_code, settings.tokenizer_config)
     template = _load_template(wrapper, settings.chat_template, source.path)
     if checkpoint.kind is Kind.CHAT and not (settings.chat_template or settings.tokenizer):
         template = ollama_template(checkpoint, template, _start_token(wrapper))
@@ -51,30 +50,12 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
 
 def check_draft_tokenizer(draft: Checkpoint, target: Vocabulary, settings: Settings) -> None:
     """Raise `StartupError` unless a draft model's tokens mean what the target's do."""
-    wrapper = _read_tokenizer(draft, settings.trust_remote_code, {})
+    wrapper = load_pretrained(draft, settings.trust_remote_code, {})
     own = Vocabulary(wrapper._tokenizer, ())
     # Sizes of one family may differ in their added control tokens, and in nothing else.
     plain = set(range(max(len(own), len(target)))) - set(own.added.values()) - set(target.added.values())
     if any(own.bytes_of(token) != target.bytes_of(token) for token in plain):
         raise StartupError(f"--draft {draft.name} has another tokenizer; pick a small model of the same family.")
-
-
-def _read_tokenizer(source: Checkpoint, trust_remote_code: bool, options: Mapping[str, object]) -> TokenizerWrapper:
-    """Return mlx-lm's wrapper of the tokenizer, which also knows the templates that are written in Python."""
-    with source.tokenizer_folder() as folder:
-        try:
-            wrapper = load_wrapper(folder, {"trust_remote_code": trust_remote_code, **options})
-        except Exception as error:
-            if "trust_remote_code" in str(error):
-                raise StartupError(
-                    "the tokenizer brings its own Python code; pass --trust-remote-code if you trust it."
-                ) from None
-            for name in ("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"):
-                read_json(source.path / name)  # names the file, if one is not JSON
-            raise StartupError(f"can't load the tokenizer in {source.path}: {one_line(error)}.") from None
-    if len(wrapper) <= len(wrapper.added_tokens_decoder) + 1:  # transformers makes an empty one from no files
-        raise StartupError(f"there is no tokenizer in {source.path}; name one with --tokenizer.")
-    return wrapper
 
 
 def _start_token(wrapper: TokenizerWrapper) -> str:
@@ -89,8 +70,6 @@ def _load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Pat
         return Template(partial(wrapper.apply_chat_template, tokenize=False), "")
     if source is None:
         source = read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(source, str):
-        source = source.removeprefix("\ufeff")  # transformers keeps a chat_template.jinja's byte order mark
     try:
         template = Template.from_jinja(source, wrapper.special_tokens_map)
         if override and _PROBE not in template.apply(Conversation((Message("user", _PROBE),))):

@@ -6,6 +6,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from transformers import Idefics3ImageProcessorPil, PreTrainedConfig, SmolVLMImageProcessorPil
 
+from warmlm.models.checkpoint.files import read_file
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.families.siglip import Siglip, cut_patches
 from warmlm.models.vision.family import Family, Prepared, Tile
@@ -21,8 +22,7 @@ class Idefics3(Family):
         super().__init__(checkpoint)
         is_smolvlm = self.config.model_type == "smolvlm"
         self._process = self.load_image_processor(SmolVLMImageProcessorPil if is_smolvlm else Idefics3ImageProcessorPil)
-        with checkpoint.tokenizer_folder() as folder:
-            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = Tokenizer.from_buffer(read_file(checkpoint.path / "tokenizer.json"))
         self._tokenizer.no_truncation()
         self.placeholder = self.config.image_token_id
 

@@ -1,7 +1,6 @@
 """Rebuilds the tokenizer that a GGUF file describes, as files that transformers reads."""
 
 import json
-from pathlib import Path
 
 from tokenizers import Tokenizer, processors
 
@@ -20,8 +19,8 @@ _ALGORITHMS = {
 }
 
 
-def write_tokenizer(metadata: JsonObject, folder: Path, *, for_encoder: bool = False) -> None:
-    """Write tokenizer.json and tokenizer_config.json. Raise `ValueError` for a kind of tokenizer that we lack."""
+def tokenizer_files(metadata: JsonObject, *, for_encoder: bool = False) -> dict[str, bytes]:
+    """Return tokenizer.json and tokenizer_config.json. Raise `ValueError` for a kind of tokenizer that we lack."""
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind = keys.get("model")
     if kind not in _ALGORITHMS:
@@ -31,13 +30,12 @@ def write_tokenizer(metadata: JsonObject, folder: Path, *, for_encoder: bool = F
     tokenizer.add_tokens(whole_tokens(tokens, keys))
     ids = _start_and_end(tokens, keys)
     _frame(tokenizer, tokens, ids, _added_roles(keys, for_encoder) & ids.keys(), doubles_end=kind != "bert")
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
     config: JsonObject = {f"{role}_token": tokens[index] for role, index in ids.items()}
     if kind == "bert":
         config |= {"cls_token": config["bos_token"], "sep_token": config["eos_token"]}
     config |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _templates(metadata)}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
 
 
 def _distinct(tokens: list[str]) -> list[str]:
