@@ -1,6 +1,6 @@
-"""Puts several LoRA adapters into one model, so that each token of a batch may use another.
+"""Puts LoRA adapters into a model: one for every request, or several of which each token of a batch picks one.
 
-A layer stacks the matrices of all the adapters, and a token's gate lets only its own adapter's ranks through.
+Call `apply_adapter` and `add_adapters` before the model's weights are repacked for the CPU kernels.
 """
 
 import threading
@@ -12,7 +12,9 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_unflatten
 
-from warmlm.models.lora import Adapter, LoRALinear, LoRAWeights
+from warmlm.errors import one_line
+from warmlm.models.lora import Adapter, LoRAWeights
+from warmlm.models.weights import weights_of
 
 _RANK_MULTIPLE = 32  # the CPU kernels take whole groups of inputs
 
@@ -26,7 +28,7 @@ _selection = _Selection()
 
 @contextmanager
 def selecting(adapters: mx.array | None) -> Iterator[None]:
-    """Give each token of the passes that are built meanwhile an adapter, numbered from 1. 0 or None is no adapter."""
+    """Set each token's adapter for the forward passes in the block. Adapters count from 1, and 0 or None is none."""
     _selection.adapters = adapters
     try:
         yield
@@ -34,40 +36,89 @@ def selecting(adapters: mx.array | None) -> Iterator[None]:
         _selection.adapters = None
 
 
-def add_adapters(model: nn.Module, adapters: Sequence[Adapter]) -> None:
-    """Change the model so that `selecting` chooses among these adapters. Call it before the weights are repacked."""
-    by_adapter = [adapter.layers_for(model) for adapter in adapters]
-    modules = dict(model.named_modules())
-    replacements = []
-    for path in dict.fromkeys(path for layers in by_adapter for path in layers):
-        updates = {number: layers[path] for number, layers in enumerate(by_adapter, 1) if path in layers}
-        replacements.append((path, MultiLoRALinear(modules[path], updates, len(adapters))))
-    model.update_modules(tree_unflatten(replacements))
-    model.eval()
+class LoRALinear(nn.Module):
+    """A linear layer plus a low-rank update. Its matrices are linear layers too, so that the CPU kernels run them.
 
+    With `gates`, the matrices stack several adapters. Row n of the gates has adapter n's scale at that adapter's
+    ranks, and 0 at the others.
+    """
 
-class MultiLoRALinear(LoRALinear):
-    """A linear layer with the updates of several adapters, by their numbers."""
-
-    def __init__(self, linear: nn.Module, updates: dict[int, LoRAWeights], count: int) -> None:
-        down = mx.concatenate([update.down for update in updates.values()], axis=0)
-        up = mx.concatenate([update.up for update in updates.values()], axis=1)
-        padding = -len(down) % _RANK_MULTIPLE
-        gates = np.zeros((1 + count, len(down) + padding), np.float32)
-        start = 0
-        for number, update in updates.items():
-            gates[number, start : start + len(update.down)] = update.scale
-            start += len(update.down)
-
-        stacked = LoRAWeights(mx.pad(down, [(0, padding), (0, 0)]), mx.pad(up, [(0, 0), (0, padding)]), scale=1.0)
-        super().__init__(linear, stacked)
-        self.gates = nn.Embedding(*gates.shape)
-        self.gates.weight = mx.array(gates)
+    def __init__(self, linear: nn.Module, weights: LoRAWeights, gates: mx.array | None = None) -> None:
+        super().__init__()
+        self.linear = linear
+        self.down = _with_weight(nn.Linear(1, 1, bias=False), weights.down)
+        self.up = _with_weight(nn.Linear(1, 1, bias=False), weights.up)
+        self.scale = weights.scale
+        self.gates = None if gates is None else _with_weight(nn.Embedding(*gates.shape), gates)
 
     def __call__(self, x: mx.array) -> mx.array:
         output: mx.array = self.linear(x)
-        if _selection.adapters is None:
+        if self.gates is None:
+            update: mx.array = self.scale * self.up(self.down(x))
+        elif _selection.adapters is None:
             return output
-        gates = self.gates(_selection.adapters).reshape(*x.shape[:-1], -1)
-        update: mx.array = self.up(self.down(x) * gates)
+        else:
+            gates = self.gates(_selection.adapters).reshape(*x.shape[:-1], -1)
+            update = self.up(self.down(x) * gates)
         return output + update.astype(output.dtype)
+
+
+def apply_adapter(model: nn.Module, adapter: Adapter) -> None:
+    """Change the model so that every request gets this adapter."""
+    if adapter.from_mlx_lm and adapter.extra:
+        _apply_with_mlx_lm_layers(model, adapter)
+    else:
+        modules = dict(model.named_modules())
+        adapted = [(path, LoRALinear(modules[path], weights)) for path, weights in adapter.layers_for(model).items()]
+        model.update_modules(tree_unflatten(adapted))
+    model.eval()
+
+
+def add_adapters(model: nn.Module, adapters: Sequence[Adapter]) -> None:
+    """Change the model so that `selecting` chooses among these adapters."""
+    by_adapter = [adapter.layers_for(model) for adapter in adapters]
+    modules = dict(model.named_modules())
+    adapted = []
+    for path in dict.fromkeys(path for layers in by_adapter for path in layers):
+        updates = {number: layers[path] for number, layers in enumerate(by_adapter, 1) if path in layers}
+        adapted.append((path, LoRALinear(modules[path], *_stacked(updates, len(adapters)))))
+    model.update_modules(tree_unflatten(adapted))
+    model.eval()
+
+
+def _stacked(updates: dict[int, LoRAWeights], count: int) -> tuple[LoRAWeights, mx.array]:
+    """Return one layer's updates as a single pair of matrices, and the gates for adapters 0 to `count`."""
+    down = mx.concatenate([update.down for update in updates.values()], axis=0)
+    up = mx.concatenate([update.up for update in updates.values()], axis=1)
+    padding = -len(down) % _RANK_MULTIPLE
+    gates = np.zeros((1 + count, len(down) + padding), np.float32)
+    start = 0
+    for number, update in updates.items():
+        gates[number, start : start + len(update.down)] = update.scale
+        start += len(update.down)
+    stacked = LoRAWeights(mx.pad(down, [(0, padding), (0, 0)]), mx.pad(up, [(0, 0), (0, padding)]), scale=1.0)
+    return stacked, mx.array(gates)
+
+
+def _apply_with_mlx_lm_layers(model: nn.Module, adapter: Adapter) -> None:
+    """Apply what else mlx-lm trains: DoRA, LoRA on experts or embeddings, or a full fine-tune."""
+    from mlx_lm.tuner.utils import linear_to_lora_layers  # slow to import
+
+    config = adapter.config
+    method = config.get("fine_tune_type", "lora")
+    try:
+        if method != "full":
+            linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"], use_dora=method == "dora")
+    except Exception as error:  # mlx-lm checks nothing in the config
+        raise adapter.misfit(one_line(error)) from None
+    weights = weights_of(model)
+    for name, tensor in adapter.tensors.items():
+        is_trained = method == "full" or name.endswith((".lora_a", ".lora_b", ".m"))
+        if not (is_trained and name in weights and weights[name].shape == tensor.shape):
+            raise adapter.misfit(f"it has {name} of the shape {tensor.shape}, and the model does not")
+    model.load_weights(list(adapter.tensors.items()), strict=False)
+
+
+def _with_weight(layer: nn.Module, weight: mx.array) -> nn.Module:
+    layer.weight = weight
+    return layer

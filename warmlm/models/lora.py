@@ -7,8 +7,6 @@ from pathlib import Path
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_unflatten
-from mlx_lm.utils import load_adapters
 
 from warmlm.errors import StartupError, one_line
 from warmlm.json_types import JsonObject
@@ -36,6 +34,8 @@ class LoRAWeights:
 @dataclass(frozen=True)
 class Adapter:
     path: Path
+    config: JsonObject
+    tensors: dict[str, mx.array]
     layers: dict[str, LoRAWeights]  # by the layer's path in the model that was trained
     from_mlx_lm: bool
     extra: str | None  # what it holds besides low-rank updates of linear layers
@@ -44,7 +44,7 @@ class Adapter:
         return folder_fingerprint(self.path)
 
     def layers_for(self, model: nn.Module) -> dict[str, LoRAWeights]:
-        """Return the updates by the paths of this model's linear layers. Call it before the weights are repacked."""
+        """Return the updates by the paths of this model's linear layers."""
         if self.extra:
             raise StartupError(f"the adapter in {self.path} has {self.extra}; merge it into the model, and serve that.")
         # transformers and mlx-lm nest the language model of a multimodal checkpoint in different ways.
@@ -53,14 +53,14 @@ class Adapter:
         for trained, weights in self.layers.items():
             path, layer = modules.get(_WRAPPERS.sub("", trained), ("", None))
             if not isinstance(layer, nn.Linear | nn.QuantizedLinear):
-                raise self._misfit(f"the model has no linear layer {trained}")
+                raise self.misfit(f"the model has no linear layer {trained}")
             shape = (weights.up.shape[0], weights.down.shape[1])
             if shape != _shape_of(layer):
-                raise self._misfit(f"{trained} is {shape} in the adapter, and {_shape_of(layer)} in the model")
+                raise self.misfit(f"{trained} is {shape} in the adapter, and {_shape_of(layer)} in the model")
             fitted[path] = weights
         return fitted
 
-    def _misfit(self, reason: str) -> StartupError:
+    def misfit(self, reason: str) -> StartupError:
         return StartupError(f"the adapter in {self.path} does not fit this model: {reason}.")
 
 
@@ -90,7 +90,7 @@ def _read_mlx_lm(folder: Path, config: JsonObject) -> Adapter:
         elif match[2] == "a":
             scale = float(config["lora_parameters"]["scale"])
             layers[match[1]] = _checked(match[1], tensor.T, tensors[f"{match[1]}.lora_b"].T, scale)
-    return Adapter(folder, layers, from_mlx_lm=True, extra=extra)
+    return Adapter(folder, config, tensors, layers, from_mlx_lm=True, extra=extra)
 
 
 def _read_peft(folder: Path, config: JsonObject) -> Adapter:
@@ -104,7 +104,9 @@ def _read_peft(folder: Path, config: JsonObject) -> Adapter:
         elif match[2] == "A":
             scale = _peft_scale(config, match[1], rank=tensor.shape[0])
             layers[match[1]] = _checked(match[1], tensor, tensors[name.replace(".lora_A", ".lora_B")], scale)
-    return Adapter(folder, layers, from_mlx_lm=False, extra=extra or (None if layers else "no tensors"))
+    return Adapter(
+        folder, config, tensors, layers, from_mlx_lm=False, extra=extra or (None if layers else "no tensors")
+    )
 
 
 def _peft_scale(config: JsonObject, path: str, rank: int) -> float:
@@ -124,39 +126,3 @@ def _shape_of(layer: nn.Module) -> tuple[int, int]:
     """Return a linear layer's outputs and inputs."""
     outputs, stored = layer.weight.shape
     return outputs, getattr(layer, "gguf_columns", stored * 32 // getattr(layer, "bits", 32))
-
-
-def apply_adapter(model: nn.Module, adapter: Adapter) -> None:
-    """Change the model so that every request gets this adapter."""
-    if adapter.from_mlx_lm and adapter.extra:  # DoRA, experts, embeddings or a full fine-tune: mlx-lm has the layers
-        try:
-            load_adapters(model, str(adapter.path))
-        except Exception as error:
-            raise StartupError(f"the adapter in {adapter.path} does not fit this model: {one_line(error)}.") from None
-    else:
-        modules = dict(model.named_modules())
-        adapted = [(path, LoRALinear(modules[path], weights)) for path, weights in adapter.layers_for(model).items()]
-        model.update_modules(tree_unflatten(adapted))
-    model.eval()
-
-
-class LoRALinear(nn.Module):
-    """A linear layer and its update. The two matrices are linear layers too, so that the CPU kernels can take them."""
-
-    def __init__(self, linear: nn.Module, weights: LoRAWeights) -> None:
-        super().__init__()
-        self.linear = linear
-        self.down = _linear(weights.down)
-        self.up = _linear(weights.up)
-        self.scale = weights.scale
-
-    def __call__(self, x: mx.array) -> mx.array:
-        update = self.scale * self.up(self.down(x))
-        output: mx.array = self.linear(x) + update.astype(x.dtype)
-        return output
-
-
-def _linear(weight: mx.array) -> nn.Module:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False)
-    layer.weight = weight
-    return layer

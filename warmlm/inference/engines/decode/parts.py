@@ -24,10 +24,10 @@ from warmlm.inference.request import GenerateRequest
 from warmlm.inference.runners.base import LocalRunner, Runner, Span
 from warmlm.inference.runners.choose import choose_runner
 from warmlm.kernels.backend import Backend, WeightsKey
-from warmlm.models.adapters import add_adapters
+from warmlm.models.adapters import add_adapters, apply_adapter
 from warmlm.models.checkpoint.base import Checkpoint, Fingerprinted, files_digest
 from warmlm.models.checkpoint.kinds import Kind
-from warmlm.models.lora import apply_adapter, read_adapter
+from warmlm.models.lora import read_adapter
 from warmlm.models.mtp import load_mtp_head
 from warmlm.models.vision.language import accept_images
 from warmlm.models.weights import bytes_of
