@@ -38,9 +38,9 @@ void check_attention(int size, Float type) {
   }
 }
 
-// Many queries may take another kernel than one does. A key may have its last part apart.
+// A query gets the same bits among many as alone. A key may have its last part apart.
 void check_prefill_attention(int count, int size, int end_size, Float type, Scoring scoring) {
-  const int keys = 2 * kPrefillKeyBlock + count + 3;
+  const int keys = count + 67;
   const int query_size = size + end_size;
   const auto q = numbers(count * query_size);
   const auto k = stored(numbers(keys * size), type), v = stored(numbers(keys * size), type);

@@ -1,6 +1,5 @@
 """Packed layers against MLX's own, in every weight format and on each tier that this CPU runs."""
 
-import hashlib
 import os
 
 import gguf
@@ -216,38 +215,6 @@ def test_the_largest_products_do_not_overflow(tier, bits, group, word):
     expected = np.array(layer(x))
     repack(layer, tier, lambda: None)
     close(layer(x), expected)
-
-
-# Of the results that the first release's kernels gave. Conversations that it stored stay warm only while these hold.
-RELEASED_DIGESTS = {"avx2": "0ed49ef7b8783085", "avx512": "cd0d51c067776925"}
-
-
-def digest_of_results(tier):
-    random = np.random.default_rng(5)
-    digest = hashlib.sha256()
-
-    def noise(*shape):
-        return mx.array((random.random(shape) - 0.5).astype(np.float32))
-
-    for bits in (0, 4, 8):
-        for group, dtype in GROUPS:
-            layer = nn.QuantizedEmbedding(45, 256, group, bits) if bits else nn.Embedding(45, 256)
-            if bits:
-                layer.weight = mx.array(random.integers(0, 2**32, layer.weight.shape, np.uint32))
-                layer.scales = noise(*layer.scales.shape).astype(dtype)
-                layer.biases = noise(*layer.biases.shape).astype(dtype)
-            else:
-                layer.weight = noise(45, 256).astype(dtype)
-            repack(layer, tier, lambda: None)
-            digest.update(np.array(layer.as_linear(noise(20, 256))).tobytes())
-            digest.update(np.array(layer(mx.arange(45))).tobytes())
-    return digest.hexdigest()[:16]
-
-
-def test_the_first_releases_formats_keep_their_bits(tier):
-    if tier.name not in RELEASED_DIGESTS:
-        pytest.skip("no digest was taken on this architecture")
-    assert digest_of_results(tier) == RELEASED_DIGESTS[tier.name]
 
 
 @pytest.mark.parametrize("form", SOME_FORMATS, ids=str)

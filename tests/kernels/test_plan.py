@@ -83,7 +83,10 @@ def test_a_rejected_draft_leaves_no_trace(name, accepted, passes):
     assert np.array_equal(np.concatenate(logits), plan_logits(runner, TOKENS)[7 + accepted :])
 
 
-@pytest.mark.parametrize(("name", "wide"), [("qwen3_5", {"head_dim": 136}), ("glm4_moe_lite", {"kv_lora_rank": 128})])
+@pytest.mark.parametrize(
+    ("name", "wide"),
+    [("qwen3", {"head_dim": 128}), ("qwen3_5", {"head_dim": 136}), ("glm4_moe_lite", {"kv_lora_rank": 128})],
+)
 def test_wide_heads_round_alike_in_prefill_and_decode(name, wide):
     """These run in bf16 where the CPU has that. The tokens fill more than one of its blocks of keys."""
     tokens = TOKENS * 10
@@ -121,9 +124,11 @@ def test_a_recurrent_state_refuses_to_go_back_past_its_mark():
         state.rewind(2, mark)
 
 
-def test_only_a_plan_with_new_kernels_changes_the_disk_caches_identity():
-    assert [runner_for(name).arithmetic for name in ("llama", "qwen3", "gemma3_text")] == ["", "", ""]
-    assert all(runner_for(name).arithmetic for name in FAMILIES)
+def test_stored_kv_is_filed_under_the_arithmetics_version_and_the_forward_path(monkeypatch):
+    graph = GraphRunner(build_family("llama"), backend(TIERS[0]))
+    assert graph.arithmetic != runner_for("llama").arithmetic == runner_for("mamba").arithmetic
+    monkeypatch.setattr("warmlm.inference.runners.graph.ARITHMETIC_VERSION", -1)
+    assert plan_for(build_family("llama")).arithmetic != PlanRunner(graph).arithmetic
 
 
 class Wrapped(nn.Module):

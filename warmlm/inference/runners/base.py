@@ -62,7 +62,7 @@ class LocalRunner(Runner, Protocol):
 
     model: nn.Module
     weight_bytes: int
-    arithmetic: str = ""  # names the kernels and corrections that are new since the first release, for the disk cache
+    arithmetic: str  # what decides the KV's bits, beside the weights and the back end; the disk cache files KV under it
 
     def footprint(self, probe: SequenceCache) -> Footprint:
         """Return the memory that a sequence takes. `probe` is one of this runner's states."""

@@ -23,6 +23,7 @@ from warmlm.kernels.backend import Backend
 from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
 from warmlm.models.families.patching import modules_with
+from warmlm.version import ARITHMETIC_VERSION
 
 SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its own
 
@@ -60,7 +61,7 @@ class GraphRunner(LocalRunner):
         self.lazy = backend.tier is None
         self.xp = mx if self.lazy else np
         self.max_rows = 2048 if backend.on_gpu else 256
-        self.arithmetic = " ".join(sorted({module.arithmetic for module in modules_with(model, "arithmetic")}))
+        self.arithmetic = _arithmetic_of(model, backend)
         self._sharded = sharded
         self._overrides = with_stand_ins(_lazy_overrides(kv_bits) if self.lazy else overrides_for(backend.tier))
         self._unfused_heads = 0  # the most heads in a layer whose attention stores its scores
@@ -212,6 +213,15 @@ class GraphRunner(LocalRunner):
                 sizes.append(state.nbytes)
         per_token = -(-max(0, sizes[1] - sizes[0]) // _MEASURED_TOKENS)
         return Footprint(2 * per_token, 2 * sizes[0])  # twice, since it may grow by copying itself
+
+
+def _arithmetic_of(model: nn.Module, backend: Backend) -> str:
+    parts = [str(ARITHMETIC_VERSION)]
+    if backend.tier and backend.tier.has_bf16_attention:  # the one variant whose bits differ from its tier's
+        parts.append("bf16")
+    if modules_with(model, "has_short_factors"):
+        parts.append("short-rope")
+    return " ".join(parts)
 
 
 def _lazy_overrides(kv_bits: int | None) -> hooks.Overrides:

@@ -41,11 +41,11 @@ class PlanRunner(LocalRunner):
         self.width = graph.width
         self.max_rows = graph.max_rows
         recorded = record_plan(graph.backend.tier, *self._trace())
-        if "ElementwiseScan" in recorded.arithmetic and not self._starts_from_zeros():
+        if recorded.has_scan and not self._starts_from_zeros():
             raise PlanRefused("it treats a sequence's first token differently")
         self._plan = recorded.plan
         self._recurrences = recorded.recurrences
-        self.arithmetic = f"{recorded.arithmetic} {graph.arithmetic}".strip()
+        self.arithmetic = f"{graph.arithmetic} plan"
         self.weight_bytes = graph.weight_bytes + recorded.packed_bytes
 
     def new_state(self) -> SequenceCache:

@@ -17,7 +17,6 @@ from warmlm.kernels.plan.program import Addresses, Op
 from warmlm.kernels.plan.recorder import Recorder, numbers_of
 
 _HIDDEN = -1e4  # a mask that gives a score this or less hides its key
-_VECTOR_MULTIPLE = 16  # the first release left other head sizes to MLX
 _BF16_HEAD_SIZE = 128  # heads this wide make attention most of a long prefill
 
 
@@ -53,7 +52,6 @@ def record_attention(recorder: Recorder, node: Node) -> Addresses:
     if not is_latent or rope.keys.inputs != latents.inputs or rope.cap or sinks:
         _refuse()
     joined = np.concatenate([_scaled_queries(recorder, each).reshape(heads, -1) for each in (scores, rope)], axis=1)
-    recorder.kernels.add("LatentAttention")
     op = _attention_op(recorder, _Scores(queries, latents, window=rope.window), has_sinks=False, latent=True)
     return recorder.program.step(op, [joined], node.shape)
 
@@ -69,8 +67,6 @@ def record_weighted_values(recorder: Recorder, node: Node) -> Addresses:
 def _attend(recorder: Recorder, scores: _Scores, values: Node, sinks: list[Node], output: Node) -> Addresses:
     if (scores.keys.name, values.name) != ("Keys", "Values") or scores.keys.inputs != values.inputs:
         _refuse()
-    if scores.keys.shape[-1] % _VECTOR_MULTIPLE or values.shape[-1] % _VECTOR_MULTIPLE:
-        recorder.kernels.add("AnyHeadSize")
     op = _attention_op(recorder, scores, has_sinks=bool(sinks), latent=False)
     return recorder.program.step(op, [recorder.addresses(each) for each in (scores.queries, *sinks)], output.shape)
 
@@ -136,11 +132,8 @@ def _window_of(mask: Node) -> int:
 def _attention_op(recorder: Recorder, scores: _Scores, *, has_sinks: bool, latent: bool) -> Op:
     layer, cache_window = map(int, scores.keys.parameters)
     window = min((each for each in (cache_window, scores.window) if each), default=0)
-    # A model whose other kernels give the first release's bits keeps them here too, so its disk cache stays warm.
-    may_round = recorder.kernels and recorder.tier.has_bf16_attention and scores.keys.shape[-1] >= _BF16_HEAD_SIZE
-    in_bf16 = bool(may_round and not (window or scores.cap or has_sinks))
-    if in_bf16:
-        recorder.kernels.add("Bf16Attention")
+    is_plain = not (window or scores.cap or has_sinks)  # the bf16 kernel has none of these
+    in_bf16 = is_plain and recorder.tier.has_bf16_attention and scores.keys.shape[-1] >= _BF16_HEAD_SIZE
     return native().plan.attend(recorder.tier, layer, window, scores.scale, scores.cap, in_bf16, latent)
 
 

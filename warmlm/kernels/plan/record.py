@@ -68,19 +68,12 @@ OPERATIONS: dict[str, Callable[[Recorder, Node], Addresses]] = {
 # These write to a sequence's caches, so they run for every token, and not only for those that need logits.
 _STATEFUL = {"Convolution", "ElementwiseScan", "LinearAttention", "Store"}
 
-# These give the same bits in a plan as they did in any forward path of the first release.
-_UNCHANGED = {
-    *LAYOUTS,
-    *("Add", "Multiply", "Divide", "Gather", "SiLU", "SwiGLU", "GELUTanh"),
-    *("Attention", "Input", "Keys", "Mask", "RowKernel", "Store", "Substitute", "Sum AllReduce", "Values"),
-}
-
 
 @dataclass(frozen=True)
 class Recorded:
     plan: Any  # the `Plan` of src/plan/plan.h
     recurrences: list[Recurrence]  # for each slot of recurrent state
-    arithmetic: str  # names the kernels whose results are new since the first release
+    has_scan: bool  # whether a recurrent layer is an elementwise scan, as in Mamba 1
     packed_bytes: int  # of the weights that only the plan has packed
 
 
@@ -95,13 +88,13 @@ def record_plan(tier: Any, logits: mx.array, stores: list[mx.array], new_states:
     late = in_order([logits_node], done=set(early))
 
     recorder = Recorder(tier, early, late)
-    recorder.kernels |= {node.name for node in (*early, *late) if node.varies} - _UNCHANGED
     _record_nodes(recorder, early, kept=cache_nodes)
     cache_steps = len(recorder.program.steps)
     _record_nodes(recorder, late, kept=[logits_node])
     recurrences = recurrence.check_states(recorder, state_nodes)
     plan = _assemble(recorder, recorder.addresses(logits_node), cache_steps)
-    return Recorded(plan, recurrences, " ".join(sorted(recorder.kernels)), recorder.packed_bytes)
+    has_scan = any(node.name == "ElementwiseScan" for node in stateful)
+    return Recorded(plan, recurrences, has_scan, recorder.packed_bytes)
 
 
 def _record_nodes(recorder: Recorder, nodes: list[Node], kept: list[Node]) -> None:

@@ -40,7 +40,6 @@ class Recorder:
         self.values: dict[Node, Addresses] = {}
         self.integers: dict[bytes, Addresses] = {}  # the int32 copies made so far, by their source's addresses
         self.states: dict[int, StateUpdate] = {}  # by slot
-        self.kernels: set[str] = set()  # those in use whose results are new since the first release
         self.packed_bytes = 0  # of the weights that only the plan has packed
         self.group_steps = 0  # after this many steps, no other machine is involved
 

@@ -12,35 +12,17 @@ namespace {
 // The exact kernel keeps a score for every key, and the bf16 kernel only for a block of them.
 constexpr int kQueriesATask = 24;
 constexpr int kBf16QueriesATask = 192;
-constexpr int kInt16QueriesATask = 1024;   // each task rounds all of the keys and values
-constexpr int kFewestPrefillQueries = 16;  // with fewer, too many lanes would be idle
-
-bool suits_prefill_kernel(const Tier& tier, const KeysAndValues& kv, std::span<Query> queries) {
-  if (!tier.attend_in_prefill || queries.size() < kFewestPrefillQueries) return false;
-  if (kv.keys.bits || queries[0].allowed || queries[0].score_bias) return false;
-  const int lanes = kNarrowLanes;
-  if (kv.keys.size % lanes || kv.key_ends.size % lanes || kv.values.size % lanes) return false;
-  const int widest = std::max(kv.keys.size + kv.key_ends.size, kv.values.size);
-  return widest + tier.lanes <= kPrefillRowStride;
-}
+constexpr int kInt16QueriesATask = 1024;  // each task rounds all of the keys and values
 
 int last_key(const AttentionJob& job) {
   return std::ranges::max(std::span(job.queries, job.count), {}, &Query::end).end;
-}
-
-void attend_in_prefill(const Tier& tier, AttentionJob job, Scratch& scratch) {
-  const size_t each_query =
-      job.kv.keys.size + job.kv.key_ends.size + job.kv.values.size + last_key(job) + kScorePadding;
-  const size_t block = kPrefillKeyBlock * kPrefillRowStride;
-  job.scores = scratch.get<float>(block + each_query * kPrefillVectors * tier.lanes);
-  tier.attend_in_prefill(job);
 }
 
 void attend_exactly(const Tier& tier, AttentionJob job, Scratch& scratch) {
   // An odd number of cache lines, so that the rows don't fall into the same cache sets.
   job.score_stride = (divide_up(last_key(job) + kScorePadding, 16) | 1) * 16;
   job.scores = scratch.get<float>(job.count * job.score_stride);
-  (job.kv.keys.bits && tier.attend_quantized ? tier.attend_quantized : tier.attend)(job);
+  tier.attend(job);
 }
 
 void attend_in_bf16(const Tier& tier, AttentionJob job, Scratch& scratch) {
@@ -62,9 +44,6 @@ void attend_plainly(const Tier& tier, const AttentionJob& job) {
   thread_local Scratch scratch;
   if (job.scoring.in_bf16) return attend_in_bf16(tier, job, scratch);
   if (job.scoring.in_int16) return attend_in_int16(tier, job, scratch);
-  if (suits_prefill_kernel(tier, job.kv, std::span(job.queries, job.count))) {
-    return attend_in_prefill(tier, job, scratch);
-  }
   attend_exactly(tier, job, scratch);
 }
 
@@ -88,10 +67,9 @@ void attend_rotated(const Tier& tier, AttentionJob job) {
   }
 }
 
-int most_queries_a_task(const Tier& tier, Head& head, Scoring scoring) {
+int most_queries_a_task(Scoring scoring) {
   if (scoring.in_bf16) return kBf16QueriesATask;
   if (scoring.in_int16) return kInt16QueriesATask;
-  if (suits_prefill_kernel(tier, head.kv, head.queries)) return kPrefillVectors * tier.lanes;
   return kQueriesATask;
 }
 
@@ -104,10 +82,9 @@ void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
     for (const Query& query : head.queries) work += size_t(query.end - query.first) * 32;
   }
   // Large tasks read the keys fewer times, but every thread needs one.
-  const int share = divide_up(queries, thread_count());
+  const int size = std::min<int>(divide_up(queries, thread_count()), most_queries_a_task(scoring));
   std::vector<AttentionJob> jobs;
   for (Head& head : heads) {
-    const int size = std::min(share, most_queries_a_task(tier, head, scoring));
     for (int first = 0, count = head.queries.size(); first < count; first += size) {
       jobs.push_back(
           {head.kv, &head.queries[first], std::min(size, count - first), scoring, {}, 0, {}});

@@ -13,7 +13,7 @@ struct Head {
   std::vector<Query> queries;
 };
 
-// It may change the heads' queries.
+// Computes the output of every query. It may modify the `Query` structs.
 void attention(const Tier& tier, std::span<Head> heads, Scoring scoring);
 
 }  // namespace warmlm

@@ -6,11 +6,17 @@ find_package(Threads REQUIRED)
 # different tiles, and a token's result would depend on its batch.
 set(arithmetic -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall)
 
-include(${here}/plan.cmake)
-set(core_sources pool.cpp weights/gguf_formats.cpp weights/inputs.cpp weights/matmul.cpp
-                 weights/memory.cpp weights/mlx_formats.cpp weights/ops.cpp weights/pack.cpp
-                 weights/principal.cpp weights/weights.cpp ${row_sources})
-set(module_sources module.cpp weights/bindings.cpp ${row_module_sources})
+set(core_sources
+    attention.cpp pool.cpp row_ops.cpp
+    plan/cached_attention.cpp plan/elementwise.cpp plan/indexing.cpp plan/plan.cpp
+    plan/products.cpp plan/recurrence.cpp plan/reductions.cpp
+    weights/gguf_formats.cpp weights/inputs.cpp weights/matmul.cpp weights/memory.cpp
+    weights/mlx_formats.cpp weights/ops.cpp weights/pack.cpp weights/principal.cpp
+    weights/weights.cpp)
+# These need MLX and Python, and are part of the Python module.
+set(module_sources
+    module.cpp primitives.cpp row_bindings.cpp
+    plan/all_sum.cpp plan/bindings.cpp plan/nodes.cpp weights/bindings.cpp)
 list(TRANSFORM core_sources PREPEND ${here}/)
 list(TRANSFORM module_sources PREPEND ${here}/)
 

@@ -13,8 +13,8 @@ int thread_count();
 
 void run_tasks(int count, void (*task)(const void* context, int index), const void* context);
 
-// Foretells a job of `count` tasks, each of which streams through memory from `start_of(index)`.
-// While the workers wait, they prefetch the start of their first tasks.
+// Announces the next job, of `count` tasks, each of which streams through memory from
+// `start_of(index)`. While the workers wait, they prefetch the start of their first tasks.
 void expect_tasks(int count, const void* (*start_of)(const void* context, int index),
                   const void* context);
 

@@ -43,12 +43,6 @@ struct Scoring {
 constexpr int kScorePadding = 32;
 constexpr int kBf16KeyBlock = 128;
 
-// The sizes of tier/wide_attention.cpp. A row fits a latent key, in an odd number of cache lines.
-constexpr int kNarrowLanes = 8;     // which must divide the size of each vector
-constexpr int kPrefillVectors = 3;  // of queries, in a job
-constexpr int kPrefillKeyBlock = 32;
-constexpr int kPrefillRowStride = 592;
-
 // Queries that share one head's keys and values.
 struct AttentionJob {
   KeysAndValues kv;

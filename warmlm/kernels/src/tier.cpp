@@ -30,9 +30,8 @@ std::vector<const Tier*> supported_tiers() {
 #else
 
 extern const RowKernels avx2_rows, avx512_rows;
-extern const MatmulKernels avx2_matmul, avx2_vnni_matmul, avx2_wide_matmul, avx512_matmul;
+extern const MatmulKernels avx2_matmul, avx2_vnni_matmul, avx512_plain_matmul, avx512_matmul;
 extern const Kernel avx512_bf16_dot;
-void avx2_wide_attention(const AttentionJob& job);
 
 // Not every compiler's `__builtin_cpu_supports` knows this extension.
 static bool has_avx_vnni() {
@@ -40,23 +39,10 @@ static bool has_avx_vnni() {
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
 }
 
-// AVX2's bits from AVX-512's registers: these kernels add across lanes in AVX2's order, or never.
-// Only a quantised KV cache, which release 0.1 lacked, is read in AVX-512's order.
-static Tier widened_avx2() {
-  Tier tier = {avx2_rows, &avx2_wide_matmul, "avx2", "avx2_wide"};
-  tier.lanes = avx512_rows.lanes;
-  tier.elementwise = avx512_rows.elementwise;
-  tier.convolve = avx512_rows.convolve;
-  tier.attend_linearly = avx512_rows.attend_linearly;
-  tier.attend_in_prefill = avx2_wide_attention;
-  tier.attend_quantized = avx512_rows.attend;
-  return tier;
-}
-
 std::vector<const Tier*> supported_tiers() {
   static const Tier avx2 = {avx2_rows, &avx2_matmul, "avx2", "avx2_fma"};
   static const Tier avx2_vnni = {avx2_rows, &avx2_vnni_matmul, "avx2", "avx2_vnni"};
-  static const Tier avx2_wide = widened_avx2();
+  static const Tier avx512_plain = {avx512_rows, &avx512_plain_matmul, "avx512", "avx512_plain"};
   static const Tier avx512 = {avx512_rows, &avx512_matmul, "avx512", "avx512_vnni"};
   static const Tier avx512_bf16 = {avx512_rows,   &avx512_matmul,   "avx512",
                                    "avx512_bf16", &avx512_bf16_dot, true};
@@ -67,8 +53,8 @@ std::vector<const Tier*> supported_tiers() {
     if (__builtin_cpu_supports("avx512bf16")) tiers.push_back(&avx512_bf16);
     tiers.push_back(&avx512);
   }
+  if (__builtin_cpu_supports("avx512bw")) tiers.push_back(&avx512_plain);
   if (has_avx_vnni()) tiers.push_back(&avx2_vnni);
-  if (__builtin_cpu_supports("avx512bw")) tiers.push_back(&avx2_wide);
   tiers.push_back(&avx2);
   return tiers;
 }

@@ -17,15 +17,11 @@ struct MatmulKernels;
 struct Tier : RowKernels {
   const MatmulKernels* matmul;
   // Tiers of one name differ only in the extensions that they use. They compute the same bits,
-  // except with `bf16_dot` or `attend_quantized`.
+  // except with `bf16_dot` or `has_bf16_attention`.
   const char* name;
   const char* variant;
   const Kernel* bf16_dot = nullptr;  // a quicker kernel for bf16 weights, which rounds activations
   bool has_bf16_attention = false;   // whether it can run `Scoring::in_bf16`
-  // A quicker kernel for many queries, with the same bits. `scores` is its working memory.
-  void (*attend_in_prefill)(const AttentionJob&) = nullptr;
-  // A quicker `attend` for a quantised KV cache, with bits of its own.
-  void (*attend_quantized)(const AttentionJob&) = nullptr;
 };
 
 // Returns the tiers that this CPU can run, the fastest first.

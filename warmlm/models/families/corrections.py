@@ -43,7 +43,6 @@ def _rope_pairs(model: nn.Module, config: JsonObject) -> None:
 def _ernie_moe(model: nn.Module, config: JsonObject) -> None:
     for block in modules_with(model, "switch_mlp"):
         block.selection_bias = mx.zeros(len(block.gate.weight))
-        block.arithmetic = "SelectionBias"  # the first tokens may get the same experts without it
         mix_in(block, blocks.ErnieExperts)
 
 
@@ -51,7 +50,6 @@ def _falcon_h1(model: nn.Module, config: JsonObject) -> None:
     """mlx-lm folds the multipliers into the weights, but looks for the keys' under a name that no tensor has."""
     for attention in modules_with(model, "k_proj"):
         attention.scale *= config["key_multiplier"]
-        attention.arithmetic = "KeyMultiplier"
     for norm in modules_with(model, "variance_epsilon"):
         if norm.n_groups > 1:
             norm.eps = norm.variance_epsilon
@@ -83,7 +81,6 @@ def _glm_latent(model: nn.Module, config: JsonObject) -> None:
 
 def _jamba(model: nn.Module, config: JsonObject) -> None:
     for block in modules_with(model, "router"):
-        block.arithmetic = "JambaRouting"
         mix_in(block, blocks.JambaExperts)
 
 

@@ -44,7 +44,7 @@ def choose_long_rope(model: nn.Module, config: JsonObject, context: int) -> None
         if length == "short":
             periods = config.get("rope_theta", 10000.0) ** (mx.arange(0, rope.dim, 2, dtype=mx.float32) / rope.dim)
             rope._freqs = mx.array(scaling["short_factor"], mx.float32) * periods
-            rope.arithmetic = "ShortRope"  # the first tokens' KV may not tell the two sets of factors apart
+            rope.has_short_factors = True  # the disk cache keeps the KV of each set of factors apart
 
 
 def _add_scaling(model: nn.Module, scaling: JsonObject, context: int | None) -> None:

@@ -32,8 +32,8 @@ struct RecurrentCache {
   float* state;
   float* journal;  // one row of inputs for each token
   int journaled;   // the tokens in the journal, which come between the state and this pass
-  bool settles;    // whether those can no longer be undone; the journal then starts again
-  bool undoable;   // whether this pass's tokens can be; if not, `settles` must be set
+  bool settles;    // whether the journal is final; it is then applied and emptied
+  bool undoable;   // whether this pass's tokens can be undone; if not, `settles` must be set
 };
 
 // Positions that attend to each other both ways, such as an image's.

@@ -20,7 +20,7 @@ inline void measure_group(const float* x, BlockTail& tail) {
   F32 sum = splat(0);
   for (int i = 0; i < Group; i += kLanes) {
     largest = max(largest, abs(load(x + i)));
-    sum = accumulate(sum, load(x + i));
+    sum += load(x + i);
   }
   tail = {max_of(largest) / 127, sum_of(sum), 0, 0};
 }
@@ -39,7 +39,7 @@ inline void round_group(const float* x, int8_t* codes, BlockTail& tail) {
   tail.start = Dot::start(-Offset * (quad[0] + quad[1]), -Offset * (quad[2] + quad[3]));
 }
 
-// Each step of a group waits for the last. In two passes, the CPU overlaps more groups.
+// Rounding a group needs its scale. With a pass for each, the CPU overlaps more groups.
 template <int Group, class Dot, int Offset>
 void quantize_row(const float* row, int columns, uint8_t* blocks) {
   struct Block {

@@ -96,7 +96,7 @@ template <class T, int Rows, int Size>
   }
 }
 
-// Size is the head size, or 0 for any. At 64 the loop is so short that its upkeep shows.
+// Size is the head size, or 0 for any. At 64 the loop is so short that its overhead shows.
 template <class T, int Rows, int Size>
 [[gnu::noinline]] void score_tile(const AttentionJob& job, int row, Range keys) {
   const KeysAndValues kv = job.kv;
@@ -213,7 +213,7 @@ void attend_over(const AttentionJob& job) {
   for (Query* query = job.queries; query < job.queries + job.count; ++query) {
     __builtin_memset(query->output, 0, job.kv.values.size * sizeof(float));
     if (!query->allowed) continue;
-    // A mask that spells out a window must give the same bits as the window itself.
+    // A mask that describes a sliding window must give the same bits as the window itself.
     while (query->first < query->end && !query->allowed[query->first]) ++query->first;
     while (query->first < query->end && !query->allowed[query->end - 1]) --query->end;
   }

@@ -121,11 +121,6 @@ inline I32 with_signs_of(I32 signs, I32 bytes) {
   return (I32)_mm512_mask_sub_epi8((__m512i)bytes, negative, __m512i{}, (__m512i)bytes);
 }
 
-// This variant gives AVX2's bits, so it keeps a sum in eight lanes.
-inline F32 accumulate(F32 sum, F32 x) {
-  return sum + _mm512_maskz_mov_ps(0xff, x) + _mm512_maskz_shuffle_f32x4(0xff, x, x, 0xee);
-}
-
 }  // namespace
 
 #include "byte_dot.h"

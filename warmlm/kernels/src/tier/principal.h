@@ -14,7 +14,7 @@ F32 take_out(const float* directions, const float* row, int columns, float* amou
   F32 sums[kDirectionsAtOnce] = {};
   for (int i = 0; i < columns; i += kLanes) {
     WARMLM_UNROLL for (int d = 0; d < Count; ++d) {
-      sums[d] = accumulate(sums[d], load(row + i) * load(directions + d * columns + i));
+      sums[d] = fma(load(row + i), load(directions + d * columns + i), sums[d]);
     }
   }
   float found[kDirectionsAtOnce];
@@ -32,7 +32,7 @@ F32 take_out(const float* directions, const float* row, int columns, float* amou
       left = fma(negated[d], load(directions + d * columns + i), left);
     }
     store(rest + i, left);
-    lost = accumulate(lost, abs(whole) - abs(left));
+    lost += abs(whole) - abs(left);
   }
   return lost;
 }

@@ -67,7 +67,7 @@ template <int Rows>
   store_tile(job, first, Rows, results);
 }
 
-// A tile writes a little to each of several far-apart rows, which no CPU would foresee.
+// A tile writes a little to each of several far-apart rows, which hardware prefetchers miss.
 inline void prefetch_outputs(const PanelJob& job, int first, int end) {
   for (int row = first; row < end; ++row) {
     const float* out = job.outputs[row] + job.first_output;

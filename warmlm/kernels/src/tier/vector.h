@@ -80,7 +80,6 @@ inline void store(T* p, F32 x, int count) {
 }
 
 #ifndef WARMLM_WITHOUT_VNNI
-inline F32 accumulate(F32 sum, F32 x) { return sum + x; }
 constexpr bool kPrefetchesToL1 = false;
 #endif
 

@@ -37,7 +37,7 @@ float round_to_words(const float* vector, int size, int16_t* codes) {
   F32 squares = splat(0);
   for (int i = 0; i < size; i += kLanes) {
     const F32 x = load(vector + i, size - i);
-    squares = accumulate(squares, x * x);
+    squares = fma(x, x, squares);
   }
   const float scale = scale_for(sum_of(squares));
   const F32 inverse = splat(1 / scale);

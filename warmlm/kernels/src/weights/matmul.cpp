@@ -127,7 +127,7 @@ class Multiplication {
   }
 
   static inline std::atomic<uint64_t> calls_ = 0;
-  const uint64_t call_ = ++calls_;  // tells a thread that what it kept is another call's
+  const uint64_t call_ = ++calls_;  // lets a thread see that its workspace is stale
   const std::span<const Product> products_;
   const std::span<const Slot> slots_;
   const PreparedInput& input_;

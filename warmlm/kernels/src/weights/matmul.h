@@ -21,7 +21,7 @@ struct Product {
 // quicker than a call for each, since the input is quantised once and the threads meet once.
 void matmul(std::span<const Product> products, Rows input, int rows);
 
-// Foretells the next `matmul`, so that idle threads can start to read its weights. It needs only
+// Announces the next `matmul`, so that idle threads can start to read its weights. It needs only
 // the products' `weights`.
 void expect_matmul(std::span<const Product> products, int rows);
 
