@@ -14,7 +14,7 @@ from warmlm.chat.formats.description import (
     pieces,
 )
 from warmlm.chat.formats.literals import MAX_DEPTH, LiteralReader, unescape
-from warmlm.chat.formats.values import Expected
+from warmlm.chat.formats.values import NOT_A_STRING, Expected
 from warmlm.json_types import Json
 
 _KEYWORD = re.compile(r"""[^=,()"'\n]+""")
@@ -115,7 +115,7 @@ class _TagReader:
             return key, expected.from_text(text)
         if fields["$type"] == self._syntax.types["string"]:
             return key, expected.coerce(text)
-        return key, expected.coerce(Expected({"type": list(self._syntax.types)[1:]}, {}).from_text(text))
+        return key, expected.coerce(NOT_A_STRING.from_text(text))
 
     def _read_head(self) -> dict[str, str]:
         fields = {}

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from warmlm.chat.formats.description import CallFormat, KeywordArguments, ObjectArguments, TaggedArguments
+from warmlm.chat.formats.values import JSON_TYPES
 
-_JSON_TYPES = ("string", "number", "boolean", "null", "object", "array")
 _JSON_CALL = '{"name": "$name", "arguments": $arguments}'
 
 HERMES = CallFormat("hermes", "<tool_call>\n$calls\n</tool_call>", _JSON_CALL, between_blocks="\n")
@@ -57,7 +57,7 @@ _DSML = CallFormat(
     '<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>',
     TaggedArguments(
         '<｜DSML｜parameter name="$key" string="$type">$value</｜DSML｜parameter>\n',
-        types={kind: "true" if kind == "string" else "false" for kind in _JSON_TYPES},
+        types={kind: "true" if kind == "string" else "false" for kind in JSON_TYPES},
     ),
     separator="\n",
 )
@@ -162,7 +162,7 @@ CALL_FORMATS = (
         '<|open|>call tool="$name" index="$index"<|sep|>$arguments<|close|>call<|sep|>',
         TaggedArguments(
             '<|open|>argument key="$key" type="$type"<|sep|>$value<|close|>argument<|sep|>',
-            types={kind: kind for kind in _JSON_TYPES},
+            types={kind: kind for kind in JSON_TYPES},
         ),
         separator="",
         first_index=1,

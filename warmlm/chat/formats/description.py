@@ -6,7 +6,7 @@ A pattern is the text that a model writes, with placeholders such as `$name` for
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 
 from warmlm.chat.markers import common_length
 
@@ -14,7 +14,7 @@ _PLACEHOLDER = re.compile(r"(\$(?:calls|name|id|index|arguments|key|type|value))
 _SHORTEST_MARKER = 8  # Shorter text is too common in prose to suggest a call.
 
 
-@cache
+@lru_cache(maxsize=256)  # Some patterns have a client's tool name filled in.
 def pieces(pattern: str) -> tuple[str, ...]:
     """Splits a pattern into its literal texts and placeholders."""
     return tuple(piece for piece in _PLACEHOLDER.split(pattern) if piece)

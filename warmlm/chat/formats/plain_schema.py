@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from warmlm.chat.formats.values import type_of, types_in
+from warmlm.chat.schema.document import Document
 from warmlm.json_types import Json, JsonObject
 
 _MAX_PROPERTIES = 128  # of one object
@@ -46,8 +47,8 @@ def listed_properties(schema: JsonObject) -> tuple[JsonObject, frozenset[str]]:
 class PlainSchemas:
     """Follows the references and unions of one tool's schema, within limits on their depth and number."""
 
-    def __init__(self, root: JsonObject) -> None:
-        self._root = root
+    def __init__(self, document: Document) -> None:
+        self._document = document
         self._depth = 0
         self._visited = 0
 
@@ -65,7 +66,7 @@ class PlainSchemas:
 
     def _options(self, schema: JsonObject) -> list[JsonObject]:
         if schema.keys() == {"$ref"}:
-            return self._options_of_all([self._target(schema["$ref"])])
+            return self._options_of_all([self._document.target_or_none(schema)])
         if schema.keys() == {"anyOf"} and schema["anyOf"]:
             return self._options_of_all(schema["anyOf"])
         if schema.keys() & _LOGIC_KEYWORDS or not types_in(schema):
@@ -78,12 +79,6 @@ class PlainSchemas:
             with self.options(schema) as options:
                 found += options
         return found
-
-    def _target(self, reference: Json) -> Json:
-        steps = str(reference).split("/")
-        if len(steps) != 3 or steps[0] != "#" or not isinstance(self._root.get(steps[1]), dict):
-            raise NotPlain
-        return self._root[steps[1]].get(steps[2])
 
 
 def _of_type(schema: JsonObject, kind: str) -> JsonObject:

@@ -25,6 +25,7 @@ class CallReader:
     def __init__(self, form: CallFormat, tools: Sequence[Tool]) -> None:
         self._format = form
         self._tools = {tool.name: tool for tool in tools}
+        self._expected_by_tool: dict[str, Expected] = {}  # An unfinished call is read again for each token.
         self._patterns = [each for each in dict.fromkeys([form.call, *form.variants]) if not each.startswith("{")]
 
     def block(self, cursor: Cursor) -> list[ToolCall]:
@@ -69,7 +70,11 @@ class CallReader:
         return ToolCall("", name, self._expected(name).coerce(arguments))
 
     def _expected(self, name: str) -> Expected:
-        return Expected.of_arguments(self._tools[name].parameters if name in self._tools else {})
+        if name not in self._tools:
+            return Expected.of_arguments({})
+        if name not in self._expected_by_tool:
+            self._expected_by_tool[name] = Expected.of_arguments(self._tools[name].parameters)
+        return self._expected_by_tool[name]
 
     def _another_follows(self, cursor: Cursor, listed: bool) -> bool:
         """Moves to the block's next call, or past the block's end."""

@@ -14,16 +14,16 @@ from warmlm.chat.formats.description import (
     pieces,
 )
 from warmlm.chat.formats.plain_schema import NotPlain, PlainSchemas, listed_properties
-from warmlm.chat.formats.values import Expected
+from warmlm.chat.formats.values import JSON_TYPES, Expected
 from warmlm.chat.formats.writing import type_label
 from warmlm.chat.messages import Tool
 from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.chat.schema import SchemaError, arguments_schema, blaming, fits, json_rule, property_schema, text_terminal
+from warmlm.chat.schema.document import Document
 from warmlm.json_types import Json, JsonObject
 
 ANY_TEXT = "/(?s:.*)/"
 _FILLERS = {"$id": "/[A-Za-z0-9_]{1,24}/", "$index": "/[0-9]{1,4}/"}
-_JSON_TYPES = ("string", "number", "boolean", "null", "object", "array")
 
 
 def literal(text: str) -> str:
@@ -104,7 +104,8 @@ class _ArgumentRules:
         self._rules = rules
         self._syntax = form.arguments
         self._schema = schema
-        self._plain = PlainSchemas(schema)
+        self._document = Document(schema)
+        self._plain = PlainSchemas(self._document)
 
     def arguments(self) -> str:
         syntax = self._syntax
@@ -143,7 +144,7 @@ class _ArgumentRules:
                 return self._nested_member(key, schema)
         whole = property_schema(self._schema, key)
         if isinstance(syntax, TaggedArguments):
-            return self._tagged_argument(syntax, key, whole, Expected(schema, self._schema).types)
+            return self._tagged_argument(syntax, key, whole, Expected(schema, self._document).types)
         if isinstance(syntax, KeywordArguments):
             constants = [literal(str(each)) for each in (True, False, None) if fits(each, whole)]
             value = self._rules.rule(self._rules.rule(json_rule(whole)), *constants)
@@ -153,7 +154,7 @@ class _ArgumentRules:
 
     def _tagged_argument(self, syntax: TaggedArguments, key: str, schema: JsonObject, types: frozenset[str]) -> str:
         options = []
-        for kind in sorted(types) or _JSON_TYPES:
+        for kind in sorted(types) or JSON_TYPES:
             with suppress(SchemaError):  # The schema as a whole has passed, so no value of this type fits it.
                 options.append(self._tagged(syntax, key, kind, {**schema, "type": kind}))
         if not options:

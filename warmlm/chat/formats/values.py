@@ -6,7 +6,8 @@ from decimal import Decimal
 from functools import cached_property
 
 from warmlm.chat.formats.cursor import Mismatch
-from warmlm.chat.formats.literals import parse_literal
+from warmlm.chat.formats.literals import MAX_DEPTH, parse_literal
+from warmlm.chat.schema.document import Document
 from warmlm.json_types import Json, JsonObject
 
 _TYPE_NAMES = {
@@ -18,6 +19,7 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+JSON_TYPES = ("string", "number", "boolean", "null", "object", "array")
 _MAX_HOPS = 16  # through references and unions, for one value
 
 
@@ -38,15 +40,15 @@ def types_in(schema: JsonObject) -> list[str]:
 class Expected:
     """Tells what a tool's schema expects at one place in the arguments. It takes any schema, however malformed."""
 
-    def __init__(self, schema: Json, root: JsonObject) -> None:
+    def __init__(self, schema: Json, document: Document) -> None:
         self._schema = schema
-        self._root = root
+        self._document = document
 
     @classmethod
     def of_arguments(cls, parameters: JsonObject) -> "Expected":
         combines = parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf"} and "properties" not in parameters
         own = {key: value for key, value in parameters.items() if key != "type"}
-        return cls(own if combines else {**own, "type": "object"}, parameters)
+        return cls(own if combines else {**own, "type": "object"}, Document(parameters))
 
     @cached_property
     def options(self) -> list[JsonObject]:
@@ -101,16 +103,17 @@ class Expected:
         kind = type_of(value)
         return kind in self.types or (kind == "integer" and "number" in self.types)
 
-    def coerce(self, value: Json) -> Json:
+    def coerce(self, value: Json, depth: int = 0) -> Json:
         """Converts a value that has none of the schema's types, if that loses nothing."""
-        if self.types and not self.allows(value):
+        # A converted string may hold more strings of JSON, so the parser's limit alone does not bound the depth.
+        if self.types and not self.allows(value) and depth < MAX_DEPTH:
             value = self._converted(value)
         if isinstance(value, float | Decimal):
             return int(value) if "integer" in self.types and value == int(value) else float(value)
         if isinstance(value, dict):
-            return {key: self.member(key).coerce(member) for key, member in value.items()}
+            return {key: self.member(key).coerce(member, depth + 1) for key, member in value.items()}
         if isinstance(value, list):
-            return [self.item.coerce(member) for member in value]
+            return [self.item.coerce(member, depth + 1) for member in value]
         return value
 
     def from_text(self, text: str) -> Json:
@@ -149,17 +152,17 @@ class Expected:
         return [option for option in self.options if kind in (types_in(option) or [kind])]
 
     def _any_of(self, schemas: list[Json]) -> "Expected":
-        return Expected(schemas[0] if len(schemas) == 1 else {"anyOf": schemas}, self._root)
+        return Expected(schemas[0] if len(schemas) == 1 else {"anyOf": schemas}, self._document)
 
     def _branches(self, schema: JsonObject) -> list[Json]:
-        reference = schema.get("$ref")
-        if isinstance(reference, str):
-            target: Json = self._root
-            for name in reference.split("/")[1:]:
-                target = target.get(name) if isinstance(target, dict) else None
-            return [target]
+        if isinstance(schema.get("$ref"), str):
+            return [self._document.target_or_none(schema)]
         parts = schema.get("allOf")
         if isinstance(parts, list) and len(parts) == 1:
             return parts
         members = schema.get("anyOf") or schema.get("oneOf")
         return members if isinstance(members, list) else []
+
+
+# A value that a format's markup says is not a string.
+NOT_A_STRING = Expected({"type": list(JSON_TYPES[1:])}, Document({}))

@@ -6,7 +6,7 @@ from functools import cached_property
 from urllib.parse import unquote, urldefrag, urljoin
 
 from warmlm.chat.schema.limits import SchemaError
-from warmlm.json_types import JsonObject
+from warmlm.json_types import Json, JsonObject
 
 _ROOT_URI = "https://schema.invalid/root"  # relative ids need a base, which is never fetched
 
@@ -98,7 +98,7 @@ class Document:
         """Returns the subschema that the node's `$ref` points to."""
         reference = node.text("$ref")
         bases, resources = self._index
-        uri = _join(bases.get(id(node.schema), _ROOT_URI), reference)
+        uri = _join(bases.get(id(node.schema), bases[id(self.root)]), reference)
         if uri in resources:
             return Node(resources[uri])
         address, _, pointer = uri.partition("#")
@@ -106,6 +106,13 @@ class Document:
             return Node(_follow(resources[address], unquote(pointer)))
         except (LookupError, ValueError):
             raise SchemaError(f"$ref {reference!r:.200} points to nothing inside the schema") from None
+
+    def target_or_none(self, schema: JsonObject) -> Json:
+        """Returns what a subschema's `$ref` points to, or None if the reference is broken."""
+        try:
+            return self.target(Node(schema)).schema
+        except SchemaError:
+            return None
 
     @cached_property
     def _index(self) -> tuple[dict[int, str], dict[str, object]]:

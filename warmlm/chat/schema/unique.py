@@ -9,8 +9,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from warmlm.chat.schema.document import Document
 from warmlm.chat.schema.writer import UNIQUE
-from warmlm.json_types import JsonObject
+from warmlm.json_types import Json, JsonObject
 
 # Says whether the grammar allows some bytes, from a point in the reply that it remembers.
 Allows = Callable[[bytes], bool]
@@ -39,16 +40,14 @@ def add_probes(grammar: str, probe_token: int) -> tuple[str, list[JsonObject]]:
 
 @dataclass(frozen=True)
 class _Part:
-    """A subschema of a flat schema."""
+    """A subschema of a flat schema: a `$ref`, `{}` or `false`."""
 
-    root: JsonObject
-    schema: object
+    document: Document
+    schema: Json
 
-    def options(self) -> Iterator[JsonObject]:
-        definitions = self.root["$defs"]
-        if isinstance(self.schema, Mapping) and self.schema and isinstance(definitions, Mapping):
-            definition = definitions[self.schema["$ref"].rpartition("/")[2]]
-            yield from definition.get("anyOf", [definition]) if definition else []
+    def options(self) -> list[JsonObject]:
+        definition = self.document.target_or_none(self.schema) if self.schema else None
+        return definition.get("anyOf", [definition]) if definition else []
 
     def members(self, key: str | int) -> Iterator["_Part"]:
         for option in self.options():
@@ -56,10 +55,10 @@ class _Part:
             named = option.get("properties")
             patterns = option.get("patternProperties")
             if isinstance(key, int) and isinstance(prefix, list):
-                yield _Part(self.root, prefix[key] if key < len(prefix) else option["items"])
+                yield _Part(self.document, prefix[key] if key < len(prefix) else option["items"])
             elif isinstance(key, str) and isinstance(named, Mapping) and isinstance(patterns, Mapping):
                 schemas = [named[key]] if key in named else [*patterns.values(), option["additionalProperties"]]
-                yield from (_Part(self.root, schema) for schema in schemas)
+                yield from (_Part(self.document, schema) for schema in schemas)
 
 
 @dataclass
@@ -78,7 +77,7 @@ class UniqueItems:
     """Reads one JSON value, a byte at a time, and says what must not come next."""
 
     def __init__(self, schemas: list[JsonObject]) -> None:
-        self._roots = [_Part(schema, schema) for schema in schemas]
+        self._roots = [_Part(Document(schema), schema) for schema in schemas]
         self._text = bytearray()
         self._open: list[_Container] = []
         self._in_string = False

@@ -11,6 +11,7 @@ from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.messages import Message, Tool, ToolCall, as_function, join_parts
 from warmlm.chat.prompts.history import SYSTEM_ROLES
 from warmlm.chat.prompts.key_order import in_usual_order
+from warmlm.chat.schema.document import Document
 from warmlm.json_types import Json
 
 # Small models need the example, and a line after the results: without them they call again, or repeat the markup.
@@ -82,25 +83,26 @@ def simplified(tool: Tool) -> Tool:
     listed = tool.parameters.get("properties")
     properties = listed if isinstance(listed, Mapping) else {}
     required = tool.parameters.get("required")
+    document = Document(tool.parameters)
     parameters = {
         "type": "object",
-        "properties": {key: _simplified_parameter(schema, tool) for key, schema in properties.items()},
+        "properties": {key: _simplified_parameter(schema, document) for key, schema in properties.items()},
         "required": required if isinstance(required, list) else [],
     }
     rest = {key: value for key, value in tool.parameters.items() if key not in (*parameters, "additionalProperties")}
     return replace(tool, description=_with_schema(tool.description, rest) or tool.name, parameters=parameters)
 
 
-def _simplified_parameter(schema: Json, tool: Tool) -> Json:
+def _simplified_parameter(schema: Json, document: Document) -> Json:
     rest = dict(schema) if isinstance(schema, Mapping) else {}
     description = rest.pop("description", "")
     if isinstance(rest.get("type"), str):
         del rest["type"]
-    expected = Expected(schema, tool.parameters)
+    expected = Expected(schema, document)
     simple = {"type": _main_type(expected), "description": _with_schema(str(description), rest)}
-    return (
-        {**simple, "items": {"type": _main_type(expected.item, but="array")}} if simple["type"] == "array" else simple
-    )
+    if simple["type"] == "array":
+        return {**simple, "items": {"type": _main_type(expected.item, but="array")}}
+    return simple
 
 
 def _main_type(expected: Expected, but: str = "") -> str:
