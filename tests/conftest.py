@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
-from warmlm.models.upstream import import_mlx_lm
+from warmlm.upstream import import_mlx_lm
 
 TEMPLATES = "WARMLM_TEST_TEMPLATES"
 

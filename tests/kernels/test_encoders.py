@@ -4,7 +4,7 @@ from mlx import nn
 from support.engines import TIERS, backend
 
 from warmlm.kernels import hooks
-from warmlm.kernels.encoders import repack_encoder
+from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
 from warmlm.kernels.plan.nodes import in_order, read_graph
 
@@ -12,8 +12,6 @@ LAYERS = {
     "norm": lambda: nn.LayerNorm(37),
     "norm without bias": lambda: nn.LayerNorm(37, bias=False),
     **{kind: lambda kind=kind: nn.GELU(kind) for kind in ("none", "precise", "fast")},
-    "patches": lambda: nn.Conv2d(37, 20, (2, 3), stride=(2, 3)),
-    "overlapping": lambda: nn.Conv2d(37, 20, 3, stride=2),
 }
 
 
@@ -25,9 +23,8 @@ def test_an_encoders_layer_gives_what_mlxs_does(tier, name):
     layer.apply(lambda weight: mx.random.normal(weight.shape) / 4)
     with hooks.uncompiled():
         expected = layer(x)
-    repack_encoder(layer, backend(tier).tier, lambda: layer(x))
+    repack(layer, backend(tier).tier, lambda: layer(x))
     with hooks.building(mx.Device(mx.cpu), overrides_for(backend(tier).tier)):
         output = layer(x)
-    is_ours = any(node.name.endswith("Kernel") or "GELU" in node.name for node in in_order(read_graph([output])))
-    assert is_ours == (name != "overlapping")
+    assert any(node.name.endswith("Kernel") or "GELU" in node.name for node in in_order(read_graph([output])))
     assert mx.allclose(output, expected, atol=1e-4, rtol=1e-5)

@@ -55,7 +55,7 @@ from warmlm.kernels import hooks
 gc.callbacks.append(lambda *_: sys.modules.setdefault(f"another_{len(sys.modules)}", sys))
 pairs = [(n, n) for n in range(5000)]  # uses up the spare tuples, which start no collection
 gc.set_threshold(1)
-with hooks.uncompiled():
+with hooks.overriding({"rope": print}):
     gc.callbacks.clear()
 """
 
@@ -64,3 +64,19 @@ def test_the_hooks_are_installed_while_another_thread_imports():
     """Another thread can run whenever garbage is collected, so here each collection adds a module."""
     result = subprocess.run([sys.executable, "-c", IMPORTING_MEANWHILE], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+ON_A_GPU = """
+import mlx.core as mx
+from warmlm.kernels import hooks
+def functions():
+    return mx.fast.scaled_dot_product_attention, mx.fast.rms_norm, mx.fast.rope, type(mx.compile(abs)).__call__
+before = functions()
+with hooks.building(mx.Device(mx.gpu), {hooks.ATTENTION: print}):
+    print([old is new for old, new in zip(before, functions())])
+"""
+
+
+def test_a_back_end_hooks_only_the_functions_that_it_overrides():
+    result = subprocess.run([sys.executable, "-c", ON_A_GPU], capture_output=True, text=True)
+    assert result.stdout == "[False, True, True, True]\n", result.stderr

@@ -15,8 +15,8 @@ from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import EmbedRequest, GenerateRequest, Request, ScoreRequest
 from warmlm.models.checkpoint.kinds import Kind
-from warmlm.models.upstream import import_mlx_lm
 from warmlm.settings import Settings
+from warmlm.upstream import import_mlx_lm
 
 if TYPE_CHECKING:
     from warmlm.inference.instance import ModelInstance

@@ -1,9 +1,11 @@
-"""The one place where functions of MLX and mlx-lm are replaced. Other threads, and other code, get the originals."""
+"""Replaces functions of MLX and mlx-lm, for the calling thread only. Other threads get the originals.
 
-import gc
+A function is hooked when a back end first overrides it, so a GPU keeps all but attention as they are.
+"""
+
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 import mlx.core as mx
@@ -11,11 +13,14 @@ from mlx import nn
 from mlx.nn.layers import activations as nn_activations
 from mlx_lm.models import activations, gated_delta, ssm
 
+from warmlm.upstream import UnsupportedVersion, source_of_compiled
+
 Function = Callable[..., object]
 # Each takes the arguments of the function that it is named for. Returning None leaves the call to the original.
 Overrides = Mapping[str, Function]
 
 ATTENTION = "scaled_dot_product_attention"
+_COMPILED_CALLS = "compile"
 _HOMES = {
     ATTENTION: mx.fast,
     "layer_norm": mx.fast,
@@ -39,7 +44,7 @@ class _ThreadState(threading.local):
 
 _thread = _ThreadState()
 _installing = threading.Lock()
-_installed = threading.Event()
+_installed: set[str] = set()
 
 
 @contextmanager
@@ -52,7 +57,7 @@ def building(device: mx.Device, overrides: Overrides) -> Iterator[None]:
 @contextmanager
 def overriding(overrides: Overrides) -> Iterator[None]:
     """Send this thread's calls of the hooked functions to `overrides`."""
-    _install()
+    _install(overrides)
     outer = _thread.overrides
     _thread.overrides = {**outer, **overrides}
     try:
@@ -68,7 +73,7 @@ def uncompiled() -> Iterator[None]:
     On a CPU, `mx.compile` runs a C++ compiler for each new graph, which a user's machine may not have.
     `mx.disable_compile` would not do, since it is one switch for all threads.
     """
-    _install()
+    _install([_COMPILED_CALLS])
     outer = _thread.compiles
     _thread.compiles = False
     try:
@@ -77,54 +82,42 @@ def uncompiled() -> Iterator[None]:
         _thread.compiles = outer
 
 
-def _install() -> None:
+def _install(names: Iterable[str]) -> None:
     with _installing:
-        if not _installed.is_set():
-            _hook_functions()
-            _hook_compiled_calls()
-            _installed.set()
+        for name in set(names) - _installed:
+            if name == _COMPILED_CALLS:
+                _hook_compiled_calls()
+            else:
+                _hook_function(name)
+            _installed.add(name)
 
 
-def _hook_functions() -> None:
-    modules = sys.modules.copy()  # in one step, since another thread may be importing
-    # A module that is already imported holds its own reference to each function.
-    users = [module for name, module in modules.items() if name.startswith("mlx_lm.models.")]
-    for name, home in _HOMES.items():
-        original = getattr(home, name)
-        hooked = _hook(name, original)
-        for module in (home, nn_activations, *users):
-            if getattr(module, name, None) is original:
-                setattr(module, name, hooked)
+def _hook_function(name: str) -> None:
+    original = getattr(_HOMES[name], name)
 
-
-def _hook(name: str, original: Function) -> Function:
     def hooked(*args: object, **kwargs: object) -> object:
         override = _thread.overrides.get(name)
         result = override(*args, **kwargs) if override else None
         return original(*args, **kwargs) if result is None else result
 
-    return hooked
+    modules = sys.modules.copy()  # in one step, since another thread may be importing
+    # A module that is already imported holds its own reference to the function.
+    users = [module for path, module in modules.items() if path.startswith("mlx_lm.models.")]
+    for module in (_HOMES[name], nn_activations, *users):
+        if getattr(module, name, None) is original:
+            setattr(module, name, hooked)
 
 
 def _hook_compiled_calls() -> None:
     """Hook the class of MLX's transformed functions, which reaches those that were compiled before now too."""
-    kind: type = type(mx.compile(abs))
+    compiled = mx.compile(abs)
+    if source_of_compiled(compiled) is not abs:
+        raise UnsupportedVersion("mlx", "way to reach the source of a compiled function")
+    kind: type = type(compiled)
     call_transformed = kind.__call__
 
     def call(transformed: Function, /, *args: object, **kwargs: object) -> object:
-        plain = None if _thread.compiles else _source_of_compiled(transformed)
+        plain = None if _thread.compiles else source_of_compiled(transformed)
         return plain(*args, **kwargs) if plain else call_transformed(transformed, *args, **kwargs)
 
     kind.__call__ = call  # type: ignore[method-assign]
-
-
-def _source_of_compiled(transformed: Function) -> Function | None:
-    """Return the function that `mx.compile` was given, or None for another transform, such as `mx.grad`.
-
-    MLX has no attribute for it, but shows the garbage collector its class, captured inputs and outputs, and source.
-    """
-    match gc.get_referents(transformed):
-        case [_, None, None, source]:
-            plain: Function = source
-            return plain
-    return None

@@ -19,8 +19,8 @@ from warmlm.inference.distributed.link import Link, LinkError
 from warmlm.jsonl import Message
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.store.resolver import open_checkpoint
-from warmlm.models.upstream import import_mlx_lm
 from warmlm.settings import Settings
+from warmlm.upstream import import_mlx_lm
 
 if TYPE_CHECKING:
     from warmlm.inference.distributed.shard import Shard

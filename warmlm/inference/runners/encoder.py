@@ -7,11 +7,11 @@ from typing import TypeVar
 import mlx.core as mx
 from mlx import nn
 
-from warmlm.inference.kv.arrays import arrays_in
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import Backend
-from warmlm.kernels.encoders import repack_encoder
+from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
+from warmlm.models.weights import bytes_of
 
 _T = TypeVar("_T")
 Sliced = Generator[None, None, _T]  # each `next` does a little of the work
@@ -31,27 +31,27 @@ class Slicer:
         self._overrides = overrides_for(backend.tier, may_round=may_round) if backend.tier else {}
         packed_bytes = 0
         if backend.tier:
-            packed_bytes = repack_encoder(model, backend.tier, lambda: self._build(rehearse), may_round)
+            packed_bytes = repack(model, backend.tier, lambda: self._build(rehearse), may_round=may_round)
         mx.eval(model.parameters())
-        self.weight_bytes = packed_bytes + sum(array.nbytes for array in arrays_in(model.parameters()))
+        self.weight_bytes = packed_bytes + bytes_of(model)
 
     def run(self, build: Callable[[], _T]) -> Sliced[_T]:
         """Compute the arrays that `build` returns."""
-        result, milestones = self._build(build)
-        while milestones:
-            mx.eval(milestones.popleft())
+        result, queries_by_layer = self._build(build)
+        while queries_by_layer:
+            mx.eval(queries_by_layer.popleft())
             yield
         mx.eval(result)
         return result
 
     def _build(self, build: Callable[[], _T]) -> tuple[_T, deque[mx.array]]:
-        """Return what `build` does, and the queries of each attention layer."""
-        milestones: deque[mx.array] = deque()
+        """Return the result of `build`, and the queries of each attention layer."""
+        queries_by_layer: deque[mx.array] = deque()
         inner = self._overrides.get(hooks.ATTENTION)
 
         def attention(queries: mx.array, *others: object, **options: object) -> object:
-            milestones.append(queries)
+            queries_by_layer.append(queries)
             return inner(queries, *others, **options) if inner else None
 
         with hooks.building(self._device, {**self._overrides, hooks.ATTENTION: attention}):
-            return build(), milestones
+            return build(), queries_by_layer

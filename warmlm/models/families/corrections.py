@@ -1,4 +1,7 @@
-"""Corrects mlx-lm's models where they ignore a setting that transformers honours, and no spelling of it would help."""
+"""Corrects mlx-lm's models where they ignore a setting that transformers honours, whatever its config key.
+
+A correction finds its modules by their attributes, so `upstream.FAMILY_NAMES` must list those.
+"""
 
 from collections.abc import Callable
 
@@ -13,7 +16,7 @@ from warmlm.models.families.patching import mix_in, modules_with
 
 def correct(model: nn.Module, config: JsonObject) -> None:
     """Change a newly built model in place, or raise if it can't be right. `config` is the normalised configuration."""
-    family, text = _language_model_of(config)
+    family, text = language_model_of(config)
     require_fixed_settings(model, family, text)
     if family in _CORRECTIONS:
         _CORRECTIONS[family](model, text)
@@ -23,12 +26,12 @@ def correct(model: nn.Module, config: JsonObject) -> None:
 
 def fit_to_context(model: nn.Module, config: JsonObject, context: int) -> None:
     """Make the corrections that depend on how long a context is served."""
-    family, text = _language_model_of(config)
+    family, text = language_model_of(config)
     rope.choose_long_rope(model, text, context)
     windows.require_window(model, family, text, context)
 
 
-def _language_model_of(config: JsonObject) -> tuple[str, JsonObject]:
+def language_model_of(config: JsonObject) -> tuple[str, JsonObject]:
     """Return the language model's family and its part of the configuration."""
     text = config.get("text_config") or config
     return str(text.get("model_type") or config["model_type"]).removesuffix("_text"), text

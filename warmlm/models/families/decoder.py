@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from mlx_lm.utils import _get_classes as mlx_lm_classes
 
+from warmlm import upstream
 from warmlm.models.families.corrections import correct
 from warmlm.models.families.layers import Attend, Config, Ints
 from warmlm.models.families.layouts import Tensors, renamed
@@ -20,7 +20,7 @@ class DecoderEmbedder(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         config.require(is_causal=(True,), use_bidirectional_attention=(False,))
-        model_class, args_class = mlx_lm_classes(config)
+        model_class, args_class = upstream.model_classes(config)
         self.model = model_class(args_class.from_dict({"tie_word_embeddings": False, **config})).model
         correct(self, config)
 

@@ -7,6 +7,7 @@ import numpy as np
 from mlx import nn
 from mlx_lm.models.rope_utils import SuScaledRoPE, YarnRoPE, initialize_rope
 
+from warmlm import upstream
 from warmlm.json_types import JsonObject
 
 _SCALED_TYPES = ("linear", "llama3", "longrope", "yarn")
@@ -40,17 +41,19 @@ def choose_long_rope(model: nn.Module, config: JsonObject, context: int) -> None
     for rope in model.modules():
         if type(rope) is not SuScaledRoPE:
             continue
-        rope._scale = stated_scale or usual_scale
+        upstream.set_long_rope_scale(rope, stated_scale or usual_scale)
         if length == "short":
             periods = config.get("rope_theta", 10000.0) ** (mx.arange(0, rope.dim, 2, dtype=mx.float32) / rope.dim)
-            rope._freqs = mx.array(scaling["short_factor"], mx.float32) * periods
+            upstream.set_rope_periods(rope, mx.array(scaling["short_factor"], mx.float32) * periods)
             rope.has_short_factors = True  # the disk cache keeps the KV of each set of factors apart
 
 
 def _add_scaling(model: nn.Module, scaling: JsonObject, context: int | None) -> None:
     """Some families, such as Qwen3's mixture of experts, build plain RoPE whatever `rope_scaling` says."""
     layers = [module for module in model.modules() if isinstance(module.get("rope"), nn.Module)]
-    if not all(type(layer.rope) is nn.RoPE and layer.rope.scale == 1 for layer in layers):
+    if not layers and any(map(_is_plain, model.modules())):
+        raise upstream.UnsupportedVersion("mlx-lm", "`rope` attribute to scale in this family's attention")
+    if not all(_is_plain(layer.rope) for layer in layers):
         return
     for layer in layers:
         plain = layer.rope
@@ -59,17 +62,19 @@ def _add_scaling(model: nn.Module, scaling: JsonObject, context: int | None) -> 
         layer.rope = initialize_rope(plain.dims, plain.base, plain.traditional, scaling, context)
 
 
+def _is_plain(module: nn.Module) -> bool:
+    return type(module) is nn.RoPE and module.scale == 1
+
+
 def _complete_yarn(model: nn.Module, scaling: JsonObject, base: float | None) -> None:
     """mlx-lm's YaRN lacks `attention_factor`, and `truncate: false`, which gpt-oss sets."""
-    for rope in model.modules():
-        if not hasattr(rope, "mscale") or not hasattr(rope, "_freqs"):  # DeepSeek V2 has a class of its own
-            continue
+    for rope in filter(upstream.is_yarn, model.modules()):
         if "attention_factor" in scaling:
             rope.mscale = scaling["attention_factor"]
         elif not (scaling.get("mscale") and scaling.get("mscale_all_dim")):  # transformers reads both or neither
             rope.mscale = 0.1 * math.log(max(scaling["factor"], 1)) + 1.0
         if type(rope) is YarnRoPE and base and scaling.get("truncate") is False:
-            rope._freqs = _untruncated_yarn_periods(rope.dims, base, scaling)
+            upstream.set_rope_periods(rope, _untruncated_yarn_periods(rope.dims, base, scaling))
 
 
 def _untruncated_yarn_periods(dims: int, base: float, scaling: JsonObject) -> mx.array:

@@ -5,15 +5,15 @@ from functools import partial
 from typing import Protocol, cast
 
 from mlx import nn
-from mlx_lm.utils import _get_classes as mlx_lm_classes
 
+from warmlm import upstream
 from warmlm.errors import StartupError
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families import idefics3
 from warmlm.models.families.bert import Bert, BertCrossEncoder, MaskedBert
 from warmlm.models.families.bert_types import BERT_TYPES
-from warmlm.models.families.corrections import correct
+from warmlm.models.families.corrections import correct, language_model_of
 from warmlm.models.families.decoder import DECODER_TYPES, DecoderEmbedder, DecoderReranker
 from warmlm.models.families.dflash import DFlash, DFlashConfig
 from warmlm.models.families.embedding_gemma import EmbeddingGemma
@@ -44,6 +44,8 @@ def classes_for(config: JsonObject, kind: Kind) -> tuple[Callable[..., nn.Module
     """Return what builds the model, and the class whose `from_dict` makes its argument."""
     if kind is Kind.DRAFTER:
         return DFlash, DFlashConfig
+    family, _ = language_model_of(config)
+    upstream.require_family(family)
     if kind is Kind.CHAT and config["model_type"] in idefics3.MODEL_TYPES:
         return idefics3.Model, idefics3.ModelArgs
     own = _OWN_FAMILIES.get((config["model_type"], kind))
@@ -52,7 +54,7 @@ def classes_for(config: JsonObject, kind: Kind) -> tuple[Callable[..., nn.Module
     if kind is not Kind.CHAT:
         known = ", ".join(name for name, job in _OWN_FAMILIES if job is kind)
         raise StartupError(f"warmlm has no {config['model_type']} {kind.value}; the families that it has are {known}.")
-    model_class, args_class = mlx_lm_classes(config)
+    model_class, args_class = upstream.model_classes(config)
     return partial(_build_corrected, model_class, config), args_class
 
 

@@ -24,6 +24,7 @@ from warmlm.models.checkpoint.gguf.tensors import FLOAT_TYPES, Arrays, Tensor
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.table import classes_for
 from warmlm.models.weights import weights_of
+from warmlm.upstream import set_rope_periods
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +148,7 @@ class Builder:
             plain = layer.get("rope")
             if type(plain) is nn.RoPE:
                 layer.rope = Llama3RoPE(plain.dims, base=plain.base, scaling_config={"factor": 1.0})
-                layer.rope._freqs = plain.base ** (mx.arange(0, plain.dims, 2) / plain.dims) * factors
+                set_rope_periods(layer.rope, plain.base ** (mx.arange(0, plain.dims, 2) / plain.dims) * factors)
 
 
 def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

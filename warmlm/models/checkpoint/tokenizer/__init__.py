@@ -19,6 +19,7 @@ from warmlm.models.checkpoint.tokenizer.pretrained import load_pretrained
 from warmlm.models.checkpoint.tokenizer.turn_ends import end_tokens
 from warmlm.models.store.resolver import open_checkpoint
 from warmlm.settings import Settings
+from warmlm.upstream import unwrap_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
             "%s has no chat template, so chats are written as plain text; if it is a chat model, pass --chat-template",
             source.name,
         )
-    vocabulary = Vocabulary(wrapper._tokenizer, end_tokens(wrapper, checkpoint, template))
+    vocabulary = Vocabulary(unwrap_tokenizer(wrapper), end_tokens(wrapper, checkpoint, template))
     vocabulary.memory_limit = settings.memory_limit
     return Tokenizer(vocabulary, template)
 
@@ -51,7 +52,7 @@ def load_tokenizer(checkpoint: Checkpoint, settings: Settings) -> Tokenizer:
 def check_draft_tokenizer(draft: Checkpoint, target: Vocabulary, settings: Settings) -> None:
     """Raise `StartupError` unless a draft model's tokens mean what the target's do."""
     wrapper = load_pretrained(draft, settings.trust_remote_code, {})
-    own = Vocabulary(wrapper._tokenizer, ())
+    own = Vocabulary(unwrap_tokenizer(wrapper), ())
     # Sizes of one family may differ in their added control tokens, and in nothing else.
     plain = set(range(max(len(own), len(target)))) - set(own.added.values()) - set(target.added.values())
     if any(own.bytes_of(token) != target.bytes_of(token) for token in plain):

@@ -1,0 +1,175 @@
+"""Lists the internals of MLX and mlx-lm that warmlm relies on, and checks them when a model loads.
+
+Python lets us assign to an attribute that nothing reads, or search for one that no module has. So without the check,
+a release that renames one would give wrong logits and no error. Names with an underscore are used only in this module.
+Importing this module is cheap: it imports neither library.
+"""
+
+import dis
+import gc
+import resource
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import version
+from pkgutil import resolve_name
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from warmlm.errors import StartupError
+from warmlm.json_types import JsonObject
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+    from mlx import nn
+
+# Each module or class that any model needs, with the names in it. A class's names include its instances' attributes.
+COMMON_NAMES = {
+    "mlx.nn:QuantizedLinear": "bits group_size mode",
+    "mlx.nn:RMSNorm": "eps",
+    "mlx.nn:RoPE": "base dims scale traditional",
+    "mlx.nn.layers.activations": "gelu gelu_approx gelu_fast_approx silu",
+    "mlx_lm.utils": "_get_classes",
+    "mlx_lm.tokenizer_utils:TokenizerWrapper": "_tokenizer",
+    "mlx_lm.models.activations": "swiglu",
+    "mlx_lm.models.base": "create_attention_mask create_causal_mask",
+    "mlx_lm.models.bitlinear_layers": "bitnet_quantize",
+    "mlx_lm.models.cache": "make_prompt_cache",
+    "mlx_lm.models.cache:ArraysCache": "cache",
+    "mlx_lm.models.cache:CacheList": "caches",
+    "mlx_lm.models.cache:ChunkedKVCache": "chunk_size maybe_trim_front start_position",
+    "mlx_lm.models.cache:KVCache": "keys make_mask offset update_and_fetch values",
+    "mlx_lm.models.cache:RotatingKVCache": "keep max_size",
+    "mlx_lm.models.gated_delta": "gated_delta_ops",
+    "mlx_lm.models.mla": "MultiLinear QuantizedMultiLinear",
+    "mlx_lm.models.rope_utils": "initialize_rope",
+    "mlx_lm.models.rope_utils:Llama3RoPE": "_freqs",
+    "mlx_lm.models.rope_utils:SuScaledRoPE": "_freqs _scale dim",
+    "mlx_lm.models.rope_utils:YarnRoPE": "_freqs dims mscale traditional",
+    "mlx_lm.models.ssm": "compute_dt ssm_attn",
+    "mlx_lm.models.switch_layers": "SwiGLU SwitchLinear SwitchMLP",
+    "mlx_lm.models.switch_layers:QuantizedSwitchLinear": "global_scale",
+    # These stand for the conventions that all families follow.
+    "mlx_lm.models.llama:Attention": "rope",
+    "mlx_lm.models.llama:Model": "args make_cache sanitize shard",
+    "mlx_lm.models.llama:TransformerBlock": "use_sliding",
+    "mlx_lm.models.qwen3_moe:Model": "quant_predicate",
+}
+
+_QWEN3_5 = {"qwen3_5:Qwen3_5TextModel": "ssm_idx"}
+# The same for single families, by model type without "_text". The paths are inside `mlx_lm.models`.
+FAMILY_NAMES = {
+    "deepseek_v2": {"deepseek_v2:DeepseekV2YarnRotaryEmbedding": "_freqs mscale"},
+    "deepseek_v3": {"deepseek_v3:DeepseekV3Attention": "rope"},
+    "ernie4_5_moe": {"ernie4_5_moe:Ernie4_5_MoeMLP": "gate gate_act k shared_experts switch_mlp"},
+    "falcon_h1": {
+        "falcon_h1:FalconH1Attention": "k_proj scale",
+        "falcon_h1:FalconH1RMSNormGated": "n_groups norm_before_gate variance_epsilon",
+    },
+    "gemma": {"gemma:MLP": "gate_proj"},
+    "gemma3": {
+        "gemma3_text:Attention": "is_sliding n_heads n_kv_heads rope scale",
+        "gemma3_text:Gemma3Model": "window_size",
+    },
+    "gemma4": {"gemma4_text:Gemma4TextModel": "embed_scale"},
+    "glm": {"glm:GLMAttention": "head_dim rope"},
+    "glm4_moe_lite": {"glm4_moe_lite:Glm4MoeLiteAttention": "kv_a_layernorm rope"},
+    "gpt_bigcode": {"gpt_bigcode:MLP": "c_fc"},
+    "granitemoehybrid": {
+        "granitemoehybrid:GraniteMoeHybridMamba2Mixer": "n_groups norm",
+        "granitemoehybrid:GraniteMoeHybridRMSNormGated": "eps",
+    },
+    "jamba": {"jamba:JambaSparseMoeBlock": "num_experts_per_tok router switch_mlp"},
+    "mamba2": {"mamba2:Mamba2Block": "n_groups norm", "mamba2:MambaRMSNormGated": "eps"},
+    "ministral3": {"ministral3:TransformerBlock": "use_sliding"},
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "recurrent_gemma": {"recurrent_gemma:RMSNorm": "eps"},
+    "starcoder2": {"starcoder2:MLP": "c_fc"},
+}
+
+
+class UnsupportedVersion(StartupError):
+    """The installed MLX or mlx-lm lacks something that warmlm relies on."""
+
+    def __init__(self, package: str, missing: str) -> None:
+        super().__init__(
+            f"{package} {version(package)} has no {missing}, which warmlm relies on; "
+            f"install an earlier {package}, or a later warmlm."
+        )
+
+
+def import_mlx_lm() -> None:
+    """Import mlx-lm and check it. A plain import would set the process's open-file limit, and raise if it may not."""
+    real = resource.setrlimit
+    resource.setrlimit = lambda *_: None
+    try:
+        import_module("mlx_lm")
+    finally:
+        resource.setrlimit = real
+    for path, names in COMMON_NAMES.items():
+        _require(path, names)
+
+
+def require_family(family: str) -> None:
+    """Raise `UnsupportedVersion` unless mlx-lm has the names that warmlm uses for this family."""
+    for path, names in FAMILY_NAMES.get(family, {}).items():
+        _require(f"mlx_lm.models.{path}", names)
+
+
+def _require(path: str, names: str) -> None:
+    package = "mlx-lm" if path.startswith("mlx_lm") else "mlx"
+    dotted = path.replace(":", ".")
+    try:
+        owner = resolve_name(path)
+    except (ImportError, AttributeError):
+        raise UnsupportedVersion(package, dotted) from None
+    for name in names.split():
+        if not hasattr(owner, name) and not (isinstance(owner, type) and _assigns(owner, name)):
+            raise UnsupportedVersion(package, f"{dotted}.{name}")
+
+
+def _assigns(kind: type, attribute: str) -> bool:
+    """Return whether a method of the class sets this attribute. That needs no instance, and so no configuration."""
+    methods = [each for base in kind.__mro__ for each in vars(base).values() if isinstance(each, FunctionType)]
+    return any(
+        instruction.opname == "STORE_ATTR" and instruction.argval == attribute
+        for method in methods
+        if attribute in method.__code__.co_names
+        for instruction in dis.get_instructions(method)
+    )
+
+
+def model_classes(config: JsonObject) -> tuple[type, Any]:
+    """Return mlx-lm's `Model` and `ModelArgs` for a configuration."""
+    model_class, args_class = import_module("mlx_lm.utils")._get_classes(config)
+    return model_class, args_class
+
+
+def unwrap_tokenizer(wrapper: Any) -> Any:
+    """Return the transformers tokenizer inside mlx-lm's `TokenizerWrapper`."""
+    return wrapper._tokenizer
+
+
+def is_yarn(module: "nn.Module") -> bool:
+    return hasattr(module, "mscale") and hasattr(module, "_freqs")  # DeepSeek V2 has a class of its own
+
+
+def set_rope_periods(rope: "nn.Module", periods: "mx.array") -> None:
+    """Set a scaled RoPE's positions for each radian, for each pair of dimensions."""
+    rope._freqs = periods
+
+
+def set_long_rope_scale(rope: "nn.Module", scale: float) -> None:
+    rope._scale = scale
+
+
+def source_of_compiled(transformed: object) -> Callable[..., object] | None:
+    """Return the function that `mx.compile` was given, or None for another transform, such as `mx.grad`.
+
+    MLX has no attribute for it, but shows the garbage collector its class, captured inputs and outputs, and source.
+    """
+    match gc.get_referents(transformed):
+        case [_, None, None, source]:
+            plain: Callable[..., object] = source
+            return plain
+    return None
