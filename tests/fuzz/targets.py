@@ -38,9 +38,9 @@ from warmlm.cache import files
 from warmlm.chat.formats.reasoning import REASONING_FORMATS
 from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.messages import Message, ToolCall
+from warmlm.chat.templates.convention import Convention
 from warmlm.chat.templates.go import GoRenderer
 from warmlm.chat.templates.limits import TemplateLimit
-from warmlm.chat.templates.spelling import Spelling
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import dump_json, read_object
 from warmlm.httpcore.limits import Limits
@@ -135,8 +135,8 @@ class GoTemplate(Target):
         """A template renders, is stopped by a limit, or is refused with a line."""
         messages = [Message("user", "é"), Message("assistant", "a", tool_calls=tuple(_CALLS)), Message("tool", "b")]
         try:
-            spelling = Spelling(GoRenderer(data.decode(errors="replace")))
-            spelling.apply(messages, [TOOL], {}, generation_prompt=False)
+            convention = Convention(GoRenderer(data.decode(errors="replace")))
+            convention.apply(messages, [TOOL], {}, generation_prompt=False)
         except TemplateLimit:
             pass
         except ValueError as error:

@@ -50,7 +50,7 @@ def first_marker(text: str, markers: Iterable[str], *, final: bool) -> tuple[int
 
 
 def common_length(text: str, other: str) -> int:
-    """Returns how many characters two texts begin with alike."""
+    """Returns the length of two texts' common prefix."""
     return bisect_right(range(1, len(other) + 1), False, key=lambda length: not text.startswith(other[:length]))
 
 
@@ -85,7 +85,7 @@ class Trimmer:
         return gap + body
 
     def skip_blank_space(self) -> None:
-        """Drops the blank space that comes next. What is held is kept only to part earlier text from later."""
+        """Drops the blank space that comes next. Held space is kept only as a gap between two texts."""
         self._skipping = True
 
     def flush(self) -> str:

@@ -1,11 +1,12 @@
 """Defines a conversation, whichever dialect carried it."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from warmlm.chat.prompts.key_order import in_usual_order
-from warmlm.json_types import Json, JsonObject
+from warmlm.json_types import JsonObject
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
@@ -18,8 +19,8 @@ class Image:
     data: bytes = field(repr=False)  # the file
     low_detail: bool
     digest: bytes  # of the pixels
-    tokens: tuple[int, ...] = field(repr=False)  # that stand for it in a prompt
-    placeholder: int  # among those, the token whose embedding the encoder gives
+    tokens: tuple[int, ...] = field(repr=False)  # the tokens that the image becomes in a prompt
+    placeholder: int  # the token whose embeddings the vision encoder replaces
     marker: int | None = None  # the token that a template writes once for the image, if it is not the placeholder
     margin: str = ""  # text that goes on both sides of the marker, before the prompt is tokenised
     grid: tuple[int, int] | None = None  # rows and columns of its placeholders, for a model with M-RoPE
@@ -43,7 +44,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     images: tuple[Image, ...] = ()
-    has_unread_image: bool = False  # whether the content has a placeholder, since the model reads only text
+    has_unread_image: bool = False  # whether an image was replaced by a note, for a text-only model
     loaded_tools: tuple[str, ...] = ()  # the names of the deferred tools that this message makes available
 
 
@@ -63,7 +64,7 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     must_call: tuple[Tool, ...] = ()  # the reply has to call one of these
     parallel_calls: bool = True
-    schema: JsonObject | None = None  # that the reply's content has to fit
+    schema: JsonObject | None = None  # a JSON schema for the reply's content
     continues: bool = False  # the reply goes on from the last message, which is the assistant's
     truncate: bool = False  # old turns may be dropped to fit the context
 
@@ -73,7 +74,12 @@ def join_parts(parts: Iterable[str]) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def as_function(tool: Tool) -> dict[str, Json]:
+def as_function(tool: Tool) -> JsonObject:
     """Returns a tool's definition as templates expect it."""
     function = {"name": tool.name, "description": tool.description, "parameters": in_usual_order(tool.parameters)}
     return {"type": "function", "function": function}
+
+
+def as_json_lines(tools: Iterable[Tool]) -> str:
+    """Returns the tools' definitions as text for a prompt, one to a line."""
+    return "\n".join(json.dumps(as_function(tool), ensure_ascii=False) for tool in tools)

@@ -12,15 +12,15 @@ Place = Literal["start", "thinking", "content"]
 @dataclass(frozen=True)
 class ReplyFormat:
     reasoning: ReasoningFormat | None = None
-    begins_in: Place = "start"  # where the prompt leaves off
+    begins_in: Place = "start"  # the part of the reply in which the prompt ends
     opened_with: str = ""  # markup that the prompt ends with, and that the reply is read as beginning with
     ignored: tuple[str, ...] = ()  # markup that is no part of the content
-    drops_first_space: bool = False  # SentencePiece spells a text's first word with a space that is not there.
+    drops_first_space: bool = False  # SentencePiece adds a space before a text's first word.
     stops: tuple[str, ...] = ()
     calls: CallFormat | None = None  # None when there are no tools
     tools: tuple[Tool, ...] = ()
     parallel_calls: bool = True
-    only_calls: bool = False  # whether a grammar allows no prose, so that any after a call ends the reply
+    only_calls: bool = False  # If set, a grammar guides the calls, and prose after a call ends the reply.
     json_content: bool = False  # A marker inside such content is part of a string.
 
     @property

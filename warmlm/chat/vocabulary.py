@@ -11,11 +11,11 @@ from warmlm.errors import ContextOverflow, RequestError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _REPLACEMENT = "\ufffd"
-_CHARACTERS_A_TOKEN = 8  # more than most text has
-_SAMPLE_MARGIN = 256  # tokens by which a sample must pass the limit, for the whole text to be refused unread
-# Tokenising takes up to 400 bytes for each of the text's, so long texts go one at a time, and have a limit.
+_CHARACTERS_PER_TOKEN = 8  # more than most text has
+_SAMPLE_MARGIN = 256  # A text is refused unread if a sample of it is this many tokens over the limit.
+# Tokenising takes up to 400 bytes of memory per byte of text, so long texts go one at a time, and have a limit.
 _LONG_TEXT_BYTES = 2**16
-_MEMORY_LIMIT_A_BYTE = 3072
+_MEMORY_LIMIT_PER_BYTE = 3072
 _long_text = threading.Lock()
 
 
@@ -36,7 +36,7 @@ class Vocabulary:
         self.special = frozenset(index for index, token in added.items() if token.special) | self.eos
         self._bytes = _token_bytes(tokenizer, self.added)
         self._newline = self.encode("\n")
-        # SentencePiece spells a text's first word with a space, which its decoder takes away again.
+        # SentencePiece adds a space before a text's first word, and its decoder removes it.
         self.adds_space = b"".join(map(self.bytes_of, self.encode("a"))) == b" a"
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Vocabulary:
         size = len(text.encode())
         if size < _LONG_TEXT_BYTES:
             return list(encode())
-        most = self.memory_limit // _MEMORY_LIMIT_A_BYTE if self.memory_limit else size
+        most = self.memory_limit // _MEMORY_LIMIT_PER_BYTE if self.memory_limit else size
         if size > most:
             message = f"the text has {size} bytes, and the server's --memory-limit can tokenise {most} at once"
             raise RequestError(message, code="context_length_exceeded")
@@ -91,7 +91,7 @@ class Vocabulary:
     def refuse_if_far_over(self, text: str, maximum: int, param: str, why: str = "") -> None:
         """Raises `ContextOverflow` if the start of a text is already too long. Tokenising megabytes takes seconds."""
         enough = maximum + _SAMPLE_MARGIN
-        size = enough * _CHARACTERS_A_TOKEN
+        size = enough * _CHARACTERS_PER_TOKEN
         while 2 * size < len(text):
             count = len(self.encode(text[:size]))
             if count > enough:
@@ -106,7 +106,7 @@ def _token_bytes(tokenizer: Any, added: Mapping[str, int]) -> list[bytes]:
     table = [b""] * (max(ids.values()) + 1)
     partial_characters = []
     for piece, token in ids.items():
-        # A decoder treats a text's first token specially, so each one is decoded as a second.
+        # A decoder treats a text's first token specially, so each token is decoded after another.
         text = piece if piece in added else tokenizer.convert_tokens_to_string(["a", piece])[1:]
         table[token] = text.encode()
         if _REPLACEMENT in text and _REPLACEMENT not in piece:
@@ -120,5 +120,5 @@ def _token_bytes(tokenizer: Any, added: Mapping[str, int]) -> list[bytes]:
         small.decoder = tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else decoders.ByteLevel()
         reader = LLTokenizer(small.to_str(), eos_token=0, slices=[])
         for index, piece in enumerate(partial_characters):
-            table[ids[piece]] = reader.decode_bytes([index]) or b"\xff"  # It takes this byte for a mark of its own.
+            table[ids[piece]] = reader.decode_bytes([index]) or b"\xff"  # llguidance drops this byte as a marker.
     return table

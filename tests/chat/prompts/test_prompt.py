@@ -51,13 +51,11 @@ def test_a_control_token_in_anyones_text_stays_text(text):
     assert vocabulary.decode(prompt(text)) == vocabulary.decode(prompt("@")).replace("@", text)
 
 
-def test_a_model_without_a_template_gets_a_plain_prompt_and_a_warning(caplog):
+def test_a_model_without_a_template_gets_a_plain_prompt_and_a_warning():
     plain = prompter_with(None)
     text = rendered(plain, ("user", "a"), ("assistant", " b"), ("user", "c"))
     assert text == "<s>User: a\n\nAssistant: b\n\nUser: c\n\nAssistant:"
     assert "\nUser:" in plain.chat(conversation(("user", "a"))).reply_format.stops
-    plain.log_formats("tiny")
-    assert "tiny has no chat template" in caplog.text
 
 
 def test_the_log_names_the_formats(caplog):

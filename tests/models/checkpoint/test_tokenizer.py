@@ -1,9 +1,13 @@
 import codecs
+import gc
+import weakref
 
 import pytest
 from support.loaded import change_json
 from support.tiny import CHATML, write_tokenizer
 
+from warmlm.chat.messages import Conversation, Message, Tool
+from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.store.resolver import open_checkpoint
@@ -96,3 +100,15 @@ def test_a_checkpoint_without_a_template_is_reported(folder, caplog):
     (folder / "chat_template.jinja").touch()
     with pytest.raises(StartupError, match="empty"):
         tokenizer_of(folder)
+
+
+def test_nothing_global_keeps_a_tokenizer_or_its_template(folder):
+    tokenizer = tokenizer_of(folder)
+    prompter = Prompter(tokenizer.vocabulary, tokenizer.template, context=4096)
+    tool = Tool("f", "f", {"type": "object", "properties": {"a": {"type": "string", "pattern": "a+"}}}, strict=True)
+    assert prompter.chat(Conversation((Message("user", "ab"),), tools=(tool,))).grammar
+    parts = (tokenizer.vocabulary, tokenizer.vocabulary.tokenizer, tokenizer.template.traits.convention.render)
+    references = [weakref.ref(part) for part in parts]
+    del tokenizer, prompter, parts
+    gc.collect()
+    assert [reference() for reference in references] == [None, None, None]

@@ -67,7 +67,7 @@ class CallFormat:
     ignored: tuple[str, ...] = ()  # markup outside the blocks that is no part of the content
     first_index: int = 0
     call_id: str = "call_{index}"  # the id that the template is given for a past call
-    hints: tuple[str, ...] = ()  # text that gives the format away in a template that never writes a call
+    hints: tuple[str, ...] = ()  # text that identifies the format in a template that never writes a call
 
     @cached_property
     def start(self) -> str:
@@ -122,11 +122,11 @@ class ReasoningFormat:
     start: str
     end: str
     ignored: tuple[str, ...] = ()  # markup around the answer, which is no part of it
-    answer_starts: tuple[str, ...] = ()  # those of them that also end reasoning that was never closed
+    answer_starts: tuple[str, ...] = ()  # the ignored markers that also end unclosed reasoning
     anywhere: bool = False  # whether reasoning may open after the start of a reply
-    hint: str = ""  # text that gives the format away in a template or a vocabulary, if `end` does not
+    hint: str = ""  # text that identifies the format in a template or a vocabulary, if `end` does not
     channels: Channels | None = None
-    efforts: tuple[str, ...] = ()  # those that the model knows, if its template takes any word
+    efforts: tuple[str, ...] = ()  # the reasoning efforts of the model, if its template accepts any value
 
     @cached_property
     def markup(self) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ _ANNOTATIONS |= {"definitions", "readOnly", "writeOnly"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _LOGIC_KEYWORDS = {"$ref", "$dynamicRef", "$id", "allOf", "anyOf", "oneOf", "not", "if"}
-_PLAIN_KEY = re.compile(r"[\w.:/@-]+")  # Any other may clash with a format's own signs.
+_PLAIN_KEY = re.compile(r"[\w.:/@-]+")  # Any other may clash with a format's own syntax.
 
 
 class NotPlain(Exception):

@@ -16,7 +16,7 @@ _NAME = re.compile(r"[\w.:/-]+")
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args")
 _ENVELOPE_KEYS = (*_NAME_KEYS, *_ARGUMENTS_KEYS, "id", "tool_call_id", "type", "function")
-_STRAYS = ("```", "}", "]")  # Models close too much as often as too little.
+_STRAYS = ("```", "}", "]")  # extra closers, which models often write after a call
 
 
 class CallReader:

@@ -75,7 +75,7 @@ REASONING_FORMATS = (
 def reasoning_formats(template_text: str, added_tokens: Container[str]) -> list[ReasoningFormat]:
     """Returns the formats that a model may use, the likeliest first.
 
-    The template decides. The vocabulary only speaks for a model whose template does not mention reasoning.
+    The template decides. The vocabulary is searched only if the template has no reasoning markers.
     """
     in_template = [each for each in REASONING_FORMATS if (each.hint or each.end) in template_text]
     return in_template or [each for each in REASONING_FORMATS if not each.hint and each.end in added_tokens]

@@ -8,8 +8,8 @@ from warmlm.chat.messages import IMAGE, Conversation, Message, Tool, ToolCall
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.json_types import Json
 
-# A Unicode noncharacter. It goes inside each control token that a user wrote, and the text is tokenised
-# apart on its two sides, so the tokenizer never sees that token.
+# A Unicode noncharacter. It is put inside each control token that a client wrote. The text before it and the text
+# after it are tokenised separately, so the tokenizer never sees that token.
 _BREAK = "\ufdd0"
 
 
@@ -34,7 +34,7 @@ class Escaper:
         )
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:
-        """Tokenises text that has escaped parts. It `continues` other text if it must not gain a first space."""
+        """Tokenises text that has escaped parts. With `continues`, SentencePiece adds no leading space."""
         first, *rest = text.split(_BREAK)
         tokens = self._vocabulary.encode_continuation(first) if continues else self._vocabulary.encode(first)
         for piece in rest:

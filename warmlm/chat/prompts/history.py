@@ -1,12 +1,12 @@
-"""Takes out of a conversation the changes that a client made to it and that would only cost the prefix cache."""
+"""Undoes a client's edits to a conversation that don't change its meaning but would miss the prefix cache."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import takewhile
 
 from warmlm.chat.formats.values import Expected
-from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_function, join_parts
+from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_json_lines, join_parts
 from warmlm.chat.prompts.results import in_order_of_calls
 from warmlm.json_types import Json
 
@@ -23,6 +23,11 @@ def stable(conversation: Conversation) -> Conversation:
     tools = {tool.name: tool for tool in conversation.tools}
     messages = [_as_written(message, tools) for message in _without_volatile_lines(conversation.messages)]
     return _with_loaded_tools(replace(conversation, messages=tuple(in_order_of_calls(messages))))
+
+
+def system_length(messages: Iterable[Message]) -> int:
+    """Returns the number of system and developer messages at the start of a conversation."""
+    return len(list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages)))
 
 
 def _without_volatile_lines(messages: Iterable[Message]) -> Iterator[Message]:
@@ -70,12 +75,12 @@ def _with_loaded_tools(conversation: Conversation) -> Conversation:
     waiting = {tool.name: tool for tool in conversation.tools if tool.deferred}
     if not waiting:
         return conversation
-    if len(waiting) == len(conversation.tools):  # No tool is left that could load the others.
+    if len(waiting) == len(conversation.tools):  # With every tool deferred, the model could never load one.
         return replace(conversation, tools=tuple(replace(tool, deferred=False) for tool in conversation.tools))
     messages = []
     for message in conversation.messages:
         loaded = [waiting.pop(name) for name in message.loaded_tools if name in waiting]
-        definitions = "\n".join(json.dumps(as_function(tool), ensure_ascii=False) for tool in loaded)
+        definitions = as_json_lines(loaded)
         if not loaded and message.loaded_tools:
             definitions = ", ".join(message.loaded_tools)
         content = join_parts([message.content, _LOADED + definitions]) if definitions else message.content

@@ -1,4 +1,4 @@
-"""Works out where a prompt leaves off, and so how its reply has to be read."""
+"""Works out whether a prompt ends inside reasoning or content, which decides how its reply is parsed."""
 
 from collections.abc import Sequence
 
@@ -44,5 +44,5 @@ def open_reply(
 
 def _ends_in_reasoning(rendered: Rendered, reasoning: ReasoningFormat) -> bool:
     is_open = rendered.opening.rfind(reasoning.start) > rendered.opening.rfind(reasoning.end)
-    # Some templates open the reply whether or not they are asked to, and then the opening is not known.
+    # Some templates ignore add_generation_prompt, so `opening` is empty and only the text's end can tell.
     return is_open or (not rendered.opening and rendered.text.rstrip().endswith(reasoning.start))

@@ -7,8 +7,8 @@ from itertools import accumulate
 from warmlm.chat.messages import IMAGE, Message
 from warmlm.chat.vocabulary import Vocabulary
 
-_RECENT_MESSAGES = 2  # whose starts are likely places to resume from
-_MAX_MISSES = 256  # messages that may be looked for in vain, each through the whole prompt
+_RECENT_MESSAGES = 2  # A client is likely to edit or retry one of this many last messages.
+_MAX_MISSES = 256  # Each message that is not found costs a search of the whole prompt.
 
 
 class Places:
@@ -20,12 +20,12 @@ class Places:
         self._token_ends = list(accumulate(map(len, pieces)))  # in bytes
         self.starts: list[int | None] = []  # None for a message whose text was not found
         self.ends: list[int] = []
-        spelled = b"".join(pieces)
+        prompt_bytes = b"".join(pieces)
         searched = 0
         misses = 0
         for message in messages:
             content = max(message.content.split(IMAGE), key=len).strip().encode(errors="replace")
-            found = spelled.find(content, searched) if content and misses < _MAX_MISSES else -1
+            found = prompt_bytes.find(content, searched) if content and misses < _MAX_MISSES else -1
             if found >= 0:
                 searched = found + len(content)
             elif content:
@@ -46,7 +46,7 @@ class Places:
         return tuple(ranges)
 
     def checkpoints(self, opening: str) -> tuple[int, ...]:
-        """Returns where a later prompt is likely to part from this one, whose reply opens with `opening`."""
+        """Returns the positions at which a later prompt is likely to diverge. `opening` is the generation prompt."""
         pairs = zip(self.starts, self._messages, strict=True)
         questions = [start for start, message in pairs if start and message.role in ("user", "tool")]
         history_end = self._token_at(self._token_ends[-1] - len(opening.encode(errors="replace")))

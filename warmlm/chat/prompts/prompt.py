@@ -7,7 +7,7 @@ from functools import cached_property
 from warmlm.chat.prompts.images import Placed
 from warmlm.chat.reply import ReplyFormat
 
-_IMAGE_IDS = 2**30  # The cache's names for an image's tokens start here, past any vocabulary.
+_IMAGE_IDS = 2**30  # The prefix cache's ids for an image's tokens start here, past any vocabulary.
 
 
 @dataclass(frozen=True)
@@ -15,17 +15,17 @@ class Prompt:
     tokens: list[int]
     message_ends: tuple[int, ...] = ()
     replies: tuple[range, ...] = ()  # around each assistant message
-    checkpoints: tuple[int, ...] = ()  # ascending: where a later prompt is likely to part from this one
+    checkpoints: tuple[int, ...] = ()  # ascending: where a later prompt is likely to diverge from this one
     reply_format: ReplyFormat = ReplyFormat()  # noqa: RUF009  (it is frozen)
     grammar: str | None = None
     begun: str = ""  # text that the reply continues, and that the grammar covers too
     images: tuple[Placed, ...] = ()
-    dropped_messages: int = 0  # that truncation took from a chat
-    dropped_tokens: int = 0  # that truncation took from a text
+    dropped_messages: int = 0  # by truncation, from a chat
+    dropped_tokens: int = 0  # by truncation, from a text
 
     @cached_property
     def key(self) -> list[int]:
-        """The tokens, with each image's placeholders named after its content, so that no other image matches."""
+        """The prefix cache's key: the tokens, with each image's placeholders replaced by ids from its digest."""
         key = list(self.tokens) if self.images else self.tokens
         for placed in self.images:
             names = hashlib.shake_256(placed.image.digest).digest(4 * len(placed.places))

@@ -1,18 +1,17 @@
-"""Turns a conversation or a text into a prompt, in the way of one model."""
+"""Turns a conversation or a text into a prompt, with one model's template and tokenizer."""
 
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import takewhile
 
 from warmlm.chat.formats.calls import GENERIC
 from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.grammar import reply_grammar
 from warmlm.chat.messages import Conversation, Image, Message
 from warmlm.chat.prompts.escaping import Escaper
-from warmlm.chat.prompts.history import SYSTEM_ROLES, stable
+from warmlm.chat.prompts.history import stable, system_length
 from warmlm.chat.prompts.images import Placed, with_images, with_margins
 from warmlm.chat.prompts.infill import infill_format, infill_parts
 from warmlm.chat.prompts.opening import open_reply
@@ -20,7 +19,7 @@ from warmlm.chat.prompts.places import Places
 from warmlm.chat.prompts.prompt import Prompt
 from warmlm.chat.prompts.truncation import Truncator, cut_before
 from warmlm.chat.reply import ReplyFormat
-from warmlm.chat.templates.template import FALLBACK, Template
+from warmlm.chat.templates.template import Template
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import ContextOverflow, RequestError
 
@@ -65,8 +64,6 @@ class Prompter:
 
     def log_formats(self, model: str) -> None:
         """Logs how a model that has just loaded is prompted."""
-        if self.template.source == FALLBACK:
-            log.warning("%s has no chat template, so a chat is plain text; --chat-template gives it one", model)
         calls = self.template.call_format
         tools = "taught in the system prompt" if calls is GENERIC else "its own"
         reasoning = f"opens with {self._reasoning[0].start.strip()}" if self._reasoning else "has no markers"
@@ -118,7 +115,7 @@ class Prompter:
         return replace(prompt, grammar=reply_grammar(conversation, prompt.reply_format))
 
     def next_turn_prefix(self, conversation: Conversation, reply: Message) -> Prompt | None:
-        """Returns how the next turn's prompt will begin, if the template is going to rewrite what the cache holds."""
+        """Returns the start of the next turn's prompt, or None unless the template will rewrite the cached tokens."""
         if conversation.continues:
             return None
         messages = (*conversation.messages, reply, _NEXT_QUESTION)
@@ -148,9 +145,9 @@ class Prompter:
         if conversation.continues and not messages[-1].content:
             messages = messages[:-1]
             conversation = replace(conversation, continues=False)
-        if self.system and not any(message.role in SYSTEM_ROLES for message in messages[:1]):
+        if self.system and not system_length(messages):
             messages = (Message("system", self.system), *messages)
-        start = sum(1 for _ in takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+        start = system_length(messages)
         return replace(conversation, messages=(*messages[:start], *self.examples, *messages[start:]))
 
     def _fitting(self, conversation: Conversation) -> Prompt:
@@ -161,7 +158,7 @@ class Prompter:
             if not conversation.truncate or error.code != _TOO_LONG:
                 raise
             overflow = error
-        cuts = self._truncator.cuts(conversation, self._roomy_maximum)
+        cuts = self._truncator.cuts(conversation, self._truncated_maximum)
         if not cuts:
             raise overflow
 
@@ -172,7 +169,7 @@ class Prompter:
 
         def leaves_room(index: int) -> bool:
             try:
-                return len(cut_at(index).tokens) <= self._roomy_maximum
+                return len(cut_at(index).tokens) <= self._truncated_maximum
             except RequestError as error:
                 return error.code != _TOO_LONG
 
@@ -180,11 +177,12 @@ class Prompter:
         return cut_at(cuts[bisect_left(cuts[:-1], True, key=leaves_room)])
 
     @property
-    def _roomy_maximum(self) -> int:
+    def _truncated_maximum(self) -> int:
+        """The most tokens of a prompt that has been truncated."""
         return self.maximum - self.maximum // _REPLY_SHARE
 
     def _whole(self, conversation: Conversation) -> Prompt:
-        # Every template shows these, so a chat that is far too long is refused before the template's own loops run.
+        # Every template renders these messages, so a chat that is far too long is refused before rendering.
         asked = "\n".join(message.content for message in conversation.messages if message.role != "assistant")
         self.vocabulary.refuse_if_far_over(asked, self.maximum, "messages", self._why_short)
         rendered = self.template.prompt_for(self._escaper.conversation(conversation))
@@ -212,8 +210,8 @@ class Prompter:
         if len(tokens) + frame_length <= self.maximum:
             return tokens
         start = tokens[:1] if tokens[0] == self.vocabulary.tokenizer.bos_token_id else []
-        step = max(1, self._roomy_maximum // 2)
-        excess = len(tokens) + frame_length - self._roomy_maximum
+        step = max(1, self._truncated_maximum // 2)
+        excess = len(tokens) + frame_length - self._truncated_maximum
         dropped = -(-excess // step) * step
         return start + tokens[len(start) + dropped :]
 
@@ -230,7 +228,7 @@ class Prompter:
         return tokens, placed
 
     def _document_start(self) -> list[int]:
-        """With nothing to go on from, a model starts a document."""
+        """Returns the tokens for an empty prompt: the model's start token, or else an end token."""
         start = self.vocabulary.tokenizer.bos_token_id
         tokens = sorted(self.vocabulary.eos)[:1] if start is None else [start]
         if not tokens:

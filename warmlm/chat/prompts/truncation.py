@@ -9,10 +9,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
 from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_function
-from warmlm.chat.prompts.history import SYSTEM_ROLES
+from warmlm.chat.prompts.history import system_length
 from warmlm.chat.templates.template import Template
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError
@@ -35,11 +35,11 @@ class Truncator:
         self._template = template
 
     def cuts(self, conversation: Conversation, maximum: int) -> list[int]:
-        """Returns the messages before which to try a cut, in order. They are about half the free context apart."""
-        system_length = len(_system_of(conversation))
-        history = conversation.messages[system_length:]
+        """Returns the indexes of the messages before which to try a cut, about half the free context apart."""
+        start = system_length(conversation.messages)
+        history = conversation.messages[start:]
         texts = [json.dumps(as_function(tool)) for tool in conversation.tools if not tool.deferred]
-        texts += [message.content for message in _system_of(conversation)]
+        texts += [message.content for message in conversation.messages[:start]]
         room = max(maximum - sum(map(self._estimate, texts)), maximum // 8)
         step = max(1, room // 2)
         questions = _questions(history)
@@ -57,7 +57,7 @@ class Truncator:
         for index in possible:
             first_in_step.setdefault(offsets[index] // step, index)
         first_in_step.pop(0, None)
-        return [system_length + index for index in sorted({*first_in_step.values(), *possible[-1:]})]
+        return [start + index for index in sorted({*first_in_step.values(), *possible[-1:]})]
 
     def _size(self, message: Message, *, is_past: bool) -> int:
         overheads = self._overheads
@@ -96,16 +96,12 @@ def cut_before(conversation: Conversation, index: int) -> Conversation:
     """Drops the messages between the system prompt and `index`. An agent's loop keeps the question that began it."""
     messages = conversation.messages
     begun_by = [] if messages[index].role == "user" else _questions(messages[:index])[-1:]
-    kept = (*_system_of(conversation), *(messages[each] for each in begun_by), *messages[index:])
+    kept = (*messages[: system_length(messages)], *(messages[each] for each in begun_by), *messages[index:])
     return replace(conversation, messages=kept)
 
 
-def _system_of(conversation: Conversation) -> tuple[Message, ...]:
-    return tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, conversation.messages))
-
-
 def _questions(messages: Sequence[Message]) -> list[int]:
-    """Returns where turns begin. What follows a result in the user's name, as agents' reminders do, begins none."""
+    """Returns the indexes of the user messages that begin turns. An agent's reminder after a tool result does not."""
     return [
         index
         for index, message in enumerate(messages)

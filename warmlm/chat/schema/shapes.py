@@ -32,22 +32,22 @@ class Shape:
     min_size: int = 0  # in characters, items or properties
     max_size: float = math.inf
 
-    # A number's. The flag is set if the bound is exclusive, so that the tighter bound is the greater tuple.
+    # For numbers. The flag is set if the bound is exclusive, so that the tighter bound is the greater tuple.
     minimum: tuple[float, bool] = (-math.inf, False)
     negated_maximum: tuple[float, bool] = (-math.inf, False)
     integer: bool = False
     multiples: tuple[float, ...] = ()
 
-    # A string's.
+    # For strings.
     patterns: tuple[str, ...] = ()
     format: str | None = None  # as a pattern
 
-    # An array's.
+    # For arrays.
     prefix: tuple[Nodes, ...] = ()
     items: Nodes = ()
     unique: bool = False
 
-    # An object's.
+    # For objects.
     properties: Mapping[str, Nodes] = field(default_factory=dict)
     required: tuple[str, ...] = ()
     key_rules: tuple[KeyRule, ...] = ()
@@ -95,7 +95,7 @@ class Shape:
 
     @property
     def all_patterns(self) -> tuple[str, ...]:
-        """Leaves the format out beside `values` or a pattern, which say more exactly what the author means."""
+        """The patterns to match. The format counts only without `values` and patterns, which are more exact."""
         stands_alone = self.format is not None and self.values is None and not self.patterns
         return (str(self.format),) if stands_alone else self.patterns
 
@@ -154,7 +154,7 @@ def scalars(values: Iterable[object], kind: Kind) -> list[Scalar]:
 
 
 def constant_schema(value: object) -> Node:
-    """Spells out the schema that only this array or object fits."""
+    """Returns the schema that only this array or object fits."""
     if isinstance(value, Mapping):
         properties = {name: {"const": member} for name, member in value.items()}
         return Node({"properties": properties, "required": list(value), "additionalProperties": False})

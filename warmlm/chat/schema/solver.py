@@ -26,7 +26,7 @@ _COMPARED_DEPTH = 3
 
 
 class Solver:
-    """With `loose`, it ignores whatever excludes values, so that its shapes cover every valid value and maybe more."""
+    """Solves one document. A `loose` solver ignores exclusions, so its shapes cover at least every valid value."""
 
     def __init__(self, document: Document, budget: Budget, strings: Strings, *, loose: bool = False) -> None:
         self._document = document
@@ -187,7 +187,7 @@ class Solver:
         return kept
 
     def _simplest(self, shape: Shape, node: Node) -> list[Shape]:
-        """An object loses next to nothing by going without a key that it does not name and the node requires."""
+        """Excludes the node by forbidding a key that it requires and the shape doesn't list, which loses few values."""
         if shape.kind == "object" and shape.properties:
             for name in node.names("required"):
                 if name not in shape.properties and name not in shape.required:

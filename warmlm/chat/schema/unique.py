@@ -82,7 +82,7 @@ class UniqueItems:
         self._open: list[_Container] = []
         self._in_string = False
         self._escaped = False
-        self.has_duplicate = False  # one slipped through, spelt differently from its twin
+        self.has_duplicate = False  # whether an item was repeated in another form, such as 1.0 after 1
 
     @property
     def is_complete(self) -> bool:

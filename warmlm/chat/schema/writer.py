@@ -185,7 +185,7 @@ class Writer:
         return by_name, (NOTHING,)
 
     def _counted(self, shape: Shape) -> Iterator[Shape]:
-        """Spells out which optional keys an object has, since llguidance can count only keys without names."""
+        """Yields a shape for each allowed set of optional keys, since llguidance can count only unnamed keys."""
         if shape.kind != "object" or not shape.size_keywords("Properties"):
             yield shape
             return

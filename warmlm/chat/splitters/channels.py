@@ -33,7 +33,7 @@ class ChannelSplitter:
         self._body = ""  # of the call so far
         self._drops_space = False
         self._has_content = False
-        self._parts_content = False  # whether the next content follows that of an earlier message
+        self._needs_gap = False  # whether the next content follows that of an earlier message
         self._is_first_header = True
 
     @property
@@ -100,7 +100,7 @@ class ChannelSplitter:
         self._is_first_header = False
         # A tokenizer that puts a space after each control token shows it in the header too.
         self._drops_space = "<|channel|> " in header
-        self._parts_content = self._has_content
+        self._needs_gap = self._has_content
         recipients = _RECIPIENT.findall(header)
         tools = [name for prefix, name in recipients if prefix or name not in _NOT_TOOLS]
         if tools:
@@ -121,8 +121,8 @@ class ChannelSplitter:
             yield self._as_content(text)
 
     def _as_content(self, text: str) -> str:
-        gap = "\n\n" if self._parts_content else ""
-        self._parts_content = False
+        gap = "\n\n" if self._needs_gap else ""
+        self._needs_gap = False
         self._has_content = True
         return gap + text
 

@@ -7,7 +7,7 @@ _DELIMITER = re.compile(r"`+|^[ \t]*~~~+")
 
 
 class CodeTracker:
-    """Follows code fences and inline code. No split of the text changes what it says."""
+    """Follows code fences and inline code. The result is the same however the text is split."""
 
     def __init__(self) -> None:
         self._fence = ""  # the delimiter that was open when the current line began

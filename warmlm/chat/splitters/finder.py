@@ -1,6 +1,6 @@
 """Decides whether text that opens like a tool call is one.
 
-A call in the model's own format, in prose, is taken at its word. Trained models also borrow other families' markers,
+A call in the model's own format, outside code, always counts. Trained models also borrow other families' markers,
 leave the markers out, and put calls in code fences. Those count only if they name the request's tools, and where they
 could be an example, only if the reply ends with them.
 """

@@ -17,7 +17,7 @@ class Meter:
     """Counts the work of one rendering."""
 
     def __init__(self) -> None:
-        self._earliest_end = time.monotonic() + MAX_SECONDS  # This clock is the quicker to read.
+        self._earliest_end = time.monotonic() + MAX_SECONDS  # This clock is cheaper, so it is read first.
         self._deadline = time.thread_time() + MAX_SECONDS
         self._steps = 0
         self._characters = 0

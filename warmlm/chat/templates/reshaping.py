@@ -6,14 +6,14 @@ from itertools import chain, count, groupby, takewhile
 
 from warmlm.chat.formats.description import CallFormat
 from warmlm.chat.messages import Message, ToolCall, join_parts
-from warmlm.chat.prompts.history import SYSTEM_ROLES
+from warmlm.chat.prompts.history import SYSTEM_ROLES, system_length
 from warmlm.chat.templates.traits import Traits
 
 _FIRST_QUESTION = Message("user", "Go on.")
 
 
 def numbered(messages: Iterable[Message], form: CallFormat) -> Iterator[Message]:
-    """Gives calls the ids that the template wants. Clients' own would also make each dialect's prompt differ."""
+    """Replaces the client's call ids with those that the template expects, so every dialect gives the same prompt."""
     renamed: dict[str | None, ToolCall] = {}
     indexes = count()
     for message in messages:
@@ -30,7 +30,7 @@ def numbered(messages: Iterable[Message], form: CallFormat) -> Iterator[Message]
 
 def opened_by_user(messages: list[Message], traits: Traits) -> list[Message]:
     """Adds a first message from the user, where the template needs one. An agent's compaction may have left none."""
-    start = sum(1 for _ in takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+    start = system_length(messages)
     before_user = list(takewhile(lambda message: message.role != "user", messages[start:]))
     has_calls = any(message.tool_calls or message.role == "tool" for message in before_user)
     is_taken = traits.takes_reply_first and (traits.takes_calls_first or not has_calls)
@@ -40,7 +40,7 @@ def opened_by_user(messages: list[Message], traits: Traits) -> list[Message]:
 
 
 def with_known_roles(messages: Iterable[Message], traits: Traits) -> list[Message]:
-    """Gives system and developer messages roles that the template shows where they stand."""
+    """Changes the role of each system or developer message that the template would refuse, drop or move."""
     adapted: list[Message] = []
     opening_parts: list[str] = []  # of system messages that are joined to the first
     for message in messages:
@@ -110,7 +110,7 @@ def last_exchange(messages: Sequence[Message]) -> list[Message]:
 
 
 def _without_stray_results(messages: Iterable[Message]) -> Iterator[Message]:
-    """Gives the user a result whose call the client dropped from the history."""
+    """Turns a tool result into a user message if the client dropped its call from the history."""
     follows_calls = False
     for message in messages:
         if message.role == "assistant":
@@ -145,7 +145,7 @@ def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _system_in_last_question(messages: list[Message]) -> list[Message]:
-    """Puts the system prompt where Mistral Nemo's template had it while that question was the last message."""
+    """Moves the system prompt into the last user message. Mistral Nemo's template drops it once a result follows."""
     questions = [index for index, message in enumerate(messages) if message.role == "user"]
     if not questions or messages[0].role != "system" or messages[-1].role == "user":
         return messages

@@ -13,9 +13,9 @@ from warmlm.chat.messages import Conversation, Message, Tool
 from warmlm.chat.prompts.history import stable
 from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.chat.templates import reshaping, tool_text
+from warmlm.chat.templates.convention import Render
 from warmlm.chat.templates.jinja import JinjaRenderer
 from warmlm.chat.templates.limits import TemplateLimit
-from warmlm.chat.templates.spelling import Render
 from warmlm.chat.templates.traits import accepts, probe
 from warmlm.chat.templates.variables import template_variables
 from warmlm.errors import RequestError, one_line
@@ -45,7 +45,7 @@ _RESERVED = frozenset({
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    opening: str  # the end of the text, which opens the reply
+    opening: str  # the generation prompt: the end of the text, which opens the reply
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class _Shape:
 
     messages: Sequence[Message]
     tools: Sequence[Tool]
-    fallback: str = ""  # what was given up for it, for the log
+    fallback: str = ""  # how this shape degrades the prompt, for the log
 
 
 class Template:
@@ -143,13 +143,13 @@ class Template:
         raise RequestError(f"the model's chat template refused the messages: {refusal}", "messages")
 
     def _render_shape(self, shape: _Shape, variables: JsonObject, generation_prompt: bool) -> Rendered:
-        render = partial(self.traits.spelling.apply, tools=shape.tools, variables=variables)
+        render = partial(self.traits.convention.apply, tools=shape.tools, variables=variables)
         messages = reshaping.with_known_turns(list(shape.messages), self.traits)
         text = render(messages, generation_prompt=generation_prompt)
         if not generation_prompt:
             return Rendered(text, "")
         if len(messages) > _SHORT_HISTORY:
-            # Some templates are quadratic, so a long history is not rendered twice if its end shows the opening.
+            # Some templates take quadratic time, so the generation prompt is found from the last exchange alone.
             with suppress(Exception):
                 last = reshaping.last_exchange(messages)
                 opening = _added(render(last, generation_prompt=True), render(last, generation_prompt=False))
@@ -158,19 +158,18 @@ class Template:
         return Rendered(text, _added(text, render(messages, generation_prompt=False)))
 
     def _shapes(self, conversation: Conversation) -> Iterator[_Shape]:
-        """Yields ever plainer shapes. All keep the model's own call format, and are stable from turn to turn."""
+        """Yields the shapes to try, the most faithful first. All keep the model's call format, and are cacheable."""
         traits = self.traits
         form = self.call_format
         history = reshaping.opened_by_user(list(reshaping.numbered(conversation.messages, form)), traits)
         tools = [tool for tool in conversation.tools if not tool.deferred]
-        # Some templates list the tools only beside a last question, which leaves an agent none for its next step.
+        # Some templates list the tools only if the last message is the user's, so an agent loses them after a result.
         drops_tools = not traits.keeps_tools_after_result and bool(history) and history[-1].role == "tool"
         shown = tools if traits.shows_tools and not drops_tools else []
         next_step = ""
         if tools and conversation.schema is not None:
-            next_step = tool_text.NEXT_STEP_IN_JSON + json.dumps(
-                in_usual_order(conversation.schema), ensure_ascii=False
-            )
+            schema = json.dumps(in_usual_order(conversation.schema), ensure_ascii=False)
+            next_step = tool_text.NEXT_STEP_IN_JSON + schema
 
         def as_text(*, calls: bool, results: bool, definitions: bool) -> list[Message]:
             messages = tool_text.calls_as_text(history, form) if calls else history
@@ -187,7 +186,7 @@ class Template:
         yield _Shape(reshaping.merged_neighbours(usual), shown)  # Many templates want the roles to alternate.
         if form is GENERIC:
             return
-        accepted = [tool if accepts(traits.spelling, [tool]) else tool_text.simplified(tool) for tool in shown]
+        accepted = [tool if accepts(traits.convention, [tool]) else tool_text.simplified(tool) for tool in shown]
         if accepted != shown:
             yield _Shape(usual, accepted, "it is shown simpler schemas for the tools")
         yield _Shape(reshaping.strict_exchanges(usual), accepted, "some messages are joined to their neighbours")
@@ -199,5 +198,5 @@ class Template:
 
 
 def _added(text: str, shorter: str) -> str:
-    """Returns the end of a text, from where it parts from the shorter one."""
+    """Returns what follows the common prefix of a text and a shorter one."""
     return text[common_length(text, shorter) :]

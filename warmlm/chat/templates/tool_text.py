@@ -8,7 +8,7 @@ from itertools import groupby
 from warmlm.chat.formats.description import CallFormat
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import write_calls
-from warmlm.chat.messages import Message, Tool, ToolCall, as_function, join_parts
+from warmlm.chat.messages import Message, Tool, ToolCall, as_json_lines, join_parts
 from warmlm.chat.prompts.history import SYSTEM_ROLES
 from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.chat.schema.document import Document
@@ -30,7 +30,7 @@ Assistant: The capital of Spain is Madrid."""
 _EXAMPLE_CALL = ToolCall("call_0", "get_time", {"city": "Rome"})
 _RESULT = "The result of {name} is: {content}"
 NEXT_STEP = "If the task is done, tell me the answer. If not, go on with its next step."
-# The grammar leaves a model that wants to answer in words only JSON or a call, so it has to know about the JSON.
+# With a schema, the grammar allows only JSON or a call. A model that is not told of the JSON keeps calling tools.
 NEXT_STEP_IN_JSON = "If the task is done, call no more functions, and give the answer as JSON that fits this schema: "
 
 
@@ -40,8 +40,7 @@ def tools_as_text(messages: Sequence[Message], tools: Sequence[Tool], form: Call
         return list(messages)
     has_system = bool(messages) and messages[0].role in SYSTEM_ROLES
     system = messages[0] if has_system else Message("system", "You are a helpful assistant.")
-    listed = "\n".join(json.dumps(as_function(tool), ensure_ascii=False) for tool in tools)
-    instructions = _TOOLS.format(tools=listed, call=write_calls(form, [_EXAMPLE_CALL]))
+    instructions = _TOOLS.format(tools=as_json_lines(tools), call=write_calls(form, [_EXAMPLE_CALL]))
     return [replace(system, content=join_parts([system.content, instructions])), *messages[has_system:]]
 
 

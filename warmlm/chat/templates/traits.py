@@ -14,8 +14,8 @@ from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.markers import common_length
 from warmlm.chat.messages import Message, Tool, ToolCall
+from warmlm.chat.templates.convention import Convention, Render
 from warmlm.chat.templates.limits import TemplateLimit
-from warmlm.chat.templates.spelling import Render, Spelling
 from warmlm.json_types import JsonObject
 
 _SYSTEM = Message("system", "PROBE-SYSTEM")
@@ -37,7 +37,7 @@ _RESULT = Message("tool", "PROBE-RESULT", name="probe", tool_call_id=_CALL.id)
 class Traits:
     """Says what one template does with each kind of message."""
 
-    spelling: Spelling
+    convention: Convention
     sample: str  # the template's source and some of its output, in which to look for markers
     shows_user: bool
     takes_system: bool
@@ -51,7 +51,7 @@ class Traits:
     shows_results: bool = False
     takes_calls_first: bool = True  # in a history with no message from the user
     takes_several_calls: bool = True
-    takes_stray_results: bool = True  # those that answer no call in the turn before them
+    takes_stray_results: bool = True  # results that answer no call in the turn before them
     takes_text_beside_reasoning: bool = True  # in a turn with calls
     takes_text_beside_calls: bool = True  # If not, such text closes the turn, and no reply is opened.
     keeps_system_after_result: bool = True
@@ -59,91 +59,93 @@ class Traits:
 
 
 def try_rendering(
-    spelling: Spelling, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: JsonObject | None = None
+    convention: Convention, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: JsonObject | None = None
 ) -> str:
     """Returns the prompt, or nothing if the template refuses."""
     try:
-        return spelling.apply(messages, tools, variables or {}, generation_prompt=True)
+        return convention.apply(messages, tools, variables or {}, generation_prompt=True)
     except TemplateLimit:
         raise
     except Exception:  # Templates raise all sorts.
         return ""
 
 
-def accepts(spelling: Spelling, tools: Sequence[Tool] = (), variables: JsonObject | None = None) -> bool:
+def accepts(convention: Convention, tools: Sequence[Tool] = (), variables: JsonObject | None = None) -> bool:
     """Says whether the template renders a short conversation with these tools and variables."""
-    return bool(try_rendering(spelling, [_USER], tools, variables))
+    return bool(try_rendering(convention, [_USER], tools, variables))
 
 
 def probe(render: Render, source: str) -> Traits:
-    spelling = _spelling_of(render)
-    opening = try_rendering(spelling, [_USER])
-    with_thinking = [try_rendering(spelling, [_USER], variables={"thinking": each}) for each in (True, False)]
+    convention = _convention_of(render)
+    opening = try_rendering(convention, [_USER])
+    with_thinking = [try_rendering(convention, [_USER], variables={"thinking": each}) for each in (True, False)]
     developer = replace(_SYSTEM, role="developer")
     traits = Traits(
-        spelling,
+        convention,
         sample=source + opening,
         shows_user=_USER.content in opening,
-        takes_system=_shows(spelling, [_SYSTEM, _USER], _SYSTEM.content),
+        takes_system=_shows(convention, [_SYSTEM, _USER], _SYSTEM.content),
         takes_late_system=_shows(
-            spelling, [_USER, _REPLY, _SYSTEM, _NEXT_USER], _REPLY.content, _SYSTEM.content, _NEXT_USER.content
+            convention, [_USER, _REPLY, _SYSTEM, _NEXT_USER], _REPLY.content, _SYSTEM.content, _NEXT_USER.content
         ),
-        takes_developer="developer" in source and _shows(spelling, [developer, _USER], developer.content),
-        takes_reply_first=_shows(spelling, [_REPLY, _NEXT_USER], _REPLY.content, _NEXT_USER.content),
+        takes_developer="developer" in source and _shows(convention, [developer, _USER], developer.content),
+        takes_reply_first=_shows(convention, [_REPLY, _NEXT_USER], _REPLY.content, _NEXT_USER.content),
         has_thinking_switch="enable_thinking" not in source and all(with_thinking) and len(set(with_thinking)) == 2,
     )
     return _with_tools(traits)
 
 
-def _shows(spelling: Spelling, messages: Sequence[Message], *texts: str) -> bool:
+def _shows(convention: Convention, messages: Sequence[Message], *texts: str) -> bool:
     """Says whether the template renders these texts, in this order. Some drop or move what they don't expect."""
     tools = [_TOOL] if any(message.tool_calls for message in messages) else []
-    return bool(re.search(".*".join(texts), try_rendering(spelling, messages, tools), re.DOTALL))
+    return bool(re.search(".*".join(texts), try_rendering(convention, messages, tools), re.DOTALL))
 
 
-def _first_showing(spellings: Sequence[Spelling], messages: Sequence[Message], text: str) -> Spelling:
-    return next((each for each in spellings if _shows(each, messages, text)), spellings[0])
+def _first_showing(conventions: Sequence[Convention], messages: Sequence[Message], text: str) -> Convention:
+    return next((each for each in conventions if _shows(each, messages, text)), conventions[0])
 
 
-def _spelling_of(render: Render) -> Spelling:
-    usual = Spelling(render)
+def _convention_of(render: Render) -> Convention:
+    usual = Convention(render)
     others = [
         replace(usual, content_as_parts=True),
         replace(usual, needs_tools=True),
         replace(usual, tools_variable="functions"),
     ]
-    spelling = _first_showing([usual, *others], [_USER], _USER.content)
-    needy = replace(spelling, needs_reasoning=True)
-    spelling = _first_showing([spelling, needy], [_USER, _REPLY, _NEXT_USER], _REPLY.content)
+    convention = _first_showing([usual, *others], [_USER], _USER.content)
+    with_reasoning = replace(convention, needs_reasoning=True)
+    convention = _first_showing([convention, with_reasoning], [_USER, _REPLY, _NEXT_USER], _REPLY.content)
     # A template that only prints the list of parts does not read them.
     reasoned = [_USER, replace(_REPLY, reasoning=_REASONING)]
-    with_part = replace(spelling, reasoning_as_part=True)
-    if not _shows(spelling, reasoned, _REASONING) and not _shows(with_part, reasoned, "'thinking'|\"thinking\""):
-        return _first_showing([spelling, with_part], reasoned, _REASONING)
-    return spelling
+    with_part = replace(convention, reasoning_as_part=True)
+    if not _shows(convention, reasoned, _REASONING) and not _shows(with_part, reasoned, "'thinking'|\"thinking\""):
+        return _first_showing([convention, with_part], reasoned, _REASONING)
+    return convention
 
 
 def _with_tools(traits: Traits) -> Traits:
-    spelling = traits.spelling
-    for candidate in (spelling, replace(spelling, tools_variable="xml_tools")):  # The second is SmolLM3's.
+    convention = traits.convention
+    for candidate in (convention, replace(convention, tools_variable="xml_tools")):  # The second is SmolLM3's.
         shows_tools = _TOOL.description in try_rendering(candidate, [_USER], [_TOOL])
         if shows_tools:
-            spelling = candidate
+            convention = candidate
             break
-    spelling, written_format = _written_format(spelling, traits.sample)
-    call_format = written_format or _mentioned_format(traits.sample + try_rendering(spelling, [_USER], [_TOOL]))
+    convention, written_format = _written_format(convention, traits.sample)
+    call_format = written_format or _mentioned_format(traits.sample + try_rendering(convention, [_USER], [_TOOL]))
     if call_format is None:
         return traits
     # A template that drops the calls of a turn with text is given them as text too.
-    writes_calls = bool(written_format) and _shows(spelling, [_USER, _TALKING_AND_CALLING, _RESULT], "Oslo")
+    writes_calls = bool(written_format) and _shows(convention, [_USER, _TALKING_AND_CALLING, _RESULT], "Oslo")
     calling = _CALLING if writes_calls else _REPLY
     exchange = [_USER, calling, _RESULT]
-    spelling = _first_showing([spelling, replace(spelling, result_role="tool_response")], exchange, _RESULT.content)
-    after_result = try_rendering(spelling, [_SYSTEM, *exchange], [_TOOL])
-    shows_results = _shows(spelling, exchange, _RESULT.content)
+    convention = _first_showing(
+        [convention, replace(convention, result_role="tool_response")], exchange, _RESULT.content
+    )
+    after_result = try_rendering(convention, [_SYSTEM, *exchange], [_TOOL])
+    shows_results = _shows(convention, exchange, _RESULT.content)
     traits = replace(
         traits,
-        spelling=spelling,
+        convention=convention,
         call_format=call_format,
         shows_tools=shows_tools,
         writes_calls=writes_calls,
@@ -155,21 +157,21 @@ def _with_tools(traits: Traits) -> Traits:
         return traits
     twice = Message("assistant", tool_calls=(_CALL, _SECOND_CALL))
     second_result = replace(_RESULT, tool_call_id=_SECOND_CALL.id)
-    with_text = try_rendering(spelling, [_USER, _TALKING_AND_CALLING, _RESULT], [_TOOL])
-    wordy = replace(_TALKING_AND_CALLING, reasoning=_REASONING)
+    with_text = try_rendering(convention, [_USER, _TALKING_AND_CALLING, _RESULT], [_TOOL])
+    with_both = replace(_TALKING_AND_CALLING, reasoning=_REASONING)
     return replace(
         traits,
-        takes_calls_first=_shows(spelling, [_CALLING, _RESULT], "Oslo", _RESULT.content),
-        takes_stray_results=_shows(spelling, [_USER, _REPLY, _RESULT], _RESULT.content),
-        takes_several_calls=_shows(spelling, [_USER, twice, _RESULT, second_result], "Oslo", "Lima"),
+        takes_calls_first=_shows(convention, [_CALLING, _RESULT], "Oslo", _RESULT.content),
+        takes_stray_results=_shows(convention, [_USER, _REPLY, _RESULT], _RESULT.content),
+        takes_several_calls=_shows(convention, [_USER, twice, _RESULT, second_result], "Oslo", "Lima"),
         takes_text_beside_calls=_REPLY.content not in with_text.partition(_RESULT.content)[2],
-        takes_text_beside_reasoning=_shows(spelling, [_USER, wordy, _RESULT], "Oslo"),
+        takes_text_beside_reasoning=_shows(convention, [_USER, with_both, _RESULT], "Oslo"),
     )
 
 
-def _written_format(spelling: Spelling, sample: str) -> tuple[Spelling, CallFormat | None]:
-    """Finds the format that reads back a call that the template wrote. One that would write the same text wins."""
-    for candidate in (spelling, replace(spelling, arguments_as_text=True)):
+def _written_format(convention: Convention, sample: str) -> tuple[Convention, CallFormat | None]:
+    """Finds the format that parses a call that the template wrote. Of several, the one that writes it alike wins."""
+    for candidate in (convention, replace(convention, arguments_as_text=True)):
         text = try_rendering(candidate, [_USER, _CALLING, _RESULT], [_TOOL])
         turn = text.rpartition(_USER.content)[2].partition(_RESULT.content)[0]
         if "Oslo" not in turn:
@@ -181,7 +183,7 @@ def _written_format(spelling: Spelling, sample: str) -> tuple[Spelling, CallForm
         readers = [each for each in CALL_FORMATS if _reads_back(each, turn, plain_turn)]
         if readers:
             return candidate, max(readers, key=partial(_likeness, turn))
-    return spelling, None
+    return convention, None
 
 
 def _likeness(turn: str, form: CallFormat) -> tuple[bool, int]:
@@ -204,7 +206,7 @@ def _reads_back(form: CallFormat, turn: str, plain_turn: str) -> bool:
 
 
 def _mentioned_format(sample: str) -> CallFormat | None:
-    """Finds the format of a template that has the client write past calls into the text."""
+    """Finds the format of a template that never writes past calls, from the markers that it mentions."""
     hinted = [form for form in CALL_FORMATS if any(hint in sample for hint in form.hints)]
     tagged = [form for form in CALL_FORMATS if form.start.startswith("<") and form.start.endswith(">")]
     return next(iter(hinted or [form for form in tagged if form.start in sample]), None)

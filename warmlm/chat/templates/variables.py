@@ -26,7 +26,7 @@ _NO_THINKING = {"thinking_budget": 0, "thinking_mode": "disabled"}
 
 
 def template_variables(conversation: Conversation, traits: Traits) -> JsonObject:
-    """Returns the request's variables, and those that say the same in this template's words."""
+    """Returns the request's variables, plus their equivalents under this template's own names."""
     stated = dict(conversation.variables)
     implied: dict[str, Json] = {}
     if any(message.reasoning for message in conversation.messages):
@@ -54,7 +54,7 @@ def _effort_variable(effort: str, traits: Traits) -> JsonObject:
     name = "thinking_effort" if has_own_name else "reasoning_effort"
     known = [word for each in reasoning_formats(traits.sample, ()) for word in each.efforts]
     for candidate in _nearest_first(effort):
-        if (candidate in known or not known) and accepts(traits.spelling, variables={name: candidate}):
+        if (candidate in known or not known) and accepts(traits.convention, variables={name: candidate}):
             if candidate != effort:
                 log.info("the chat template does not know the effort %.40r, so it gets %r", effort, candidate)
             return {name: candidate}
@@ -68,5 +68,5 @@ def _nearest_first(effort: str) -> Sequence[str]:
     if effort == "none":
         return [effort, _NO_EFFORT, *_EFFORTS[1:]]
     rank = _EFFORTS.index(effort)
-    # Of two that are as near, the higher comes first.
+    # Of two efforts that are equally near, the higher comes first.
     return sorted(_EFFORTS[:0:-1], key=lambda each: abs(_EFFORTS.index(each) - rank))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Slow work calls this between its steps, so that the thread that does it can also serve other models.
 BetweenSteps = Callable[[], object]
-# This is given the bytes of a model's weights and their bits, if quantised. It raises if they do not fit.
+# Takes the size of a model's weights in bytes, and their bits if quantised. It raises if they do not fit in memory.
 CheckSize = Callable[[int, int | None], object]
 
 
@@ -49,7 +49,7 @@ class Checkpoint(Fingerprinted, Protocol):
     reads_lazily: bool  # if not, `read_model` brings the weights into memory, and so checks their size itself
     stamp: Stamp  # of its files, from before any was read
     config: ModelConfig
-    modelfile: Modelfile  # It states nothing, except for a model in Ollama's store.
+    modelfile: Modelfile  # empty, except for a model in Ollama's store
 
     @property
     def kind(self) -> Kind:

@@ -26,7 +26,7 @@ class ModelConfig:
 
     @cached_property
     def values(self) -> JsonObject:
-        """The configuration with the overrides applied, spelled as mlx-lm's model classes read it."""
+        """The configuration with the overrides applied, under the config keys that mlx-lm's model classes read."""
         try:
             return normalize(self.stated, self.overrides)
         except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
@@ -108,7 +108,7 @@ class ModelConfig:
 
 
 def stated_context(text: JsonObject) -> int | None:
-    """Return the positions that a language model's normalised configuration says it has, with those of YaRN."""
+    """Return the context length that a language model's normalised config states, with YaRN's extension."""
     lengths = [text[key] for key in CONTEXT_KEYS if isinstance(text.get(key), int) and text[key] > 0]
     if not lengths:
         return None

@@ -8,6 +8,7 @@ from warmlm.errors import StartupError, one_line
 from warmlm.json_types import JsonObject
 
 _MAX_FILE_BYTES = 2**28  # the largest tokenizers have about 35 MB
+_MAX_TEXT_BYTES = 2**24  # of a template or a system prompt
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
 
@@ -37,14 +38,22 @@ def _parse(path: Path, absent: object) -> object:
         raise StartupError(f"can't read {path}: {one_line(error)}.") from None
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Path, limit: int = _MAX_FILE_BYTES) -> bytes:
     """Read a small file, without the byte order mark that Windows editors put before text."""
     try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError(f"it has over {_MAX_FILE_BYTES} bytes")
+        if path.stat().st_size > limit:
+            raise ValueError(f"it has over {limit} bytes")
         return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except (OSError, ValueError) as error:
         raise StartupError(f"can't read {path}: {one_line(error)}.") from None
+
+
+def read_text(path: Path) -> str:
+    """Read a small UTF-8 file. Line ends stay as they are."""
+    try:
+        return read_file(path, _MAX_TEXT_BYTES).decode()
+    except UnicodeError:
+        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
 
 
 def fingerprint(path: Path) -> bytes:

@@ -3,11 +3,14 @@
 from collections.abc import Collection
 from enum import Enum
 from pathlib import PurePath
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.config import ModelConfig
 from warmlm.models.families.bert_types import BERT_TYPES, PLAIN_BERT_TYPES
+
+if TYPE_CHECKING:
+    from warmlm.models.checkpoint.base import Checkpoint
 
 _DRAFTER_ARCHITECTURE = "DFlashDraftModel"
 _DIFFUSION_TYPES = ("llada",)
@@ -29,14 +32,6 @@ _ADVICE = {
     Kind.DIFFUSION: "a masked-diffusion model; serve it as MODEL",
     Kind.DRAFTER: "a drafter; pass it as --draft, beside the model that it was made for",
 }
-
-
-class _Described(Protocol):
-    name: str
-    config: ModelConfig
-
-    @property
-    def kind(self) -> Kind: ...
 
 
 def kind_of(name: str, config: ModelConfig, modules: Collection[str]) -> Kind:
@@ -63,7 +58,7 @@ def kind_of(name: str, config: ModelConfig, modules: Collection[str]) -> Kind:
     return Kind.CHAT
 
 
-def require_kind(checkpoint: _Described, wanted: Kind) -> None:
+def require_kind(checkpoint: "Checkpoint", wanted: Kind) -> None:
     """Raise `StartupError` unless the checkpoint can do this kind of job."""
     kind = checkpoint.kind
     config = checkpoint.config
@@ -90,5 +85,5 @@ def has_classifier(config: ModelConfig) -> bool:
 
 
 def _label_count(config: ModelConfig) -> int:
-    """transformers leaves the labels out when there are two."""
+    """Return a classifier's number of labels. transformers leaves them out of the config when there are two."""
     return len(config.stated.get("id2label") or ()) or int(config.stated.get("num_labels", 2))

@@ -4,16 +4,14 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from warmlm.chat.messages import Message
-from warmlm.errors import StartupError, one_line
+from warmlm.errors import StartupError
 from warmlm.json_types import JsonObject
-from warmlm.models.checkpoint.files import read_json, read_json_list
+from warmlm.models.checkpoint.files import read_json, read_json_list, read_text
 
 REPEAT_LAST_N = 64  # Ollama's default window for the penalties
 
-_MAX_TEXT_BYTES = 2**24
 # Ollama's names for the settings that generation_config.json has too.
 _GENERATION_KEYS = {
     **{key: key for key in ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")},
@@ -30,7 +28,7 @@ class Modelfile:
 
     template: str | None = None  # in Go's template language
     renderer: str = ""  # the name of a prompt format that is built into Ollama, and that replaces the template
-    parser: str = ""  # the name of Ollama's reader of replies
+    parser: str = ""  # the name of a reply parser that is built into Ollama
     system: str | None = None
     messages: tuple[Message, ...] = ()  # turns that come before every conversation
     generation: JsonObject = field(default_factory=dict)  # as generation_config.json would have them
@@ -63,14 +61,14 @@ def read_modelfile(name: str, layers: Mapping[str, Path], config: JsonObject) ->
     max_tokens = integer("num_predict", -1)
     context_length = integer("num_ctx", 0)
     window = max(-1, integer("repeat_last_n", REPEAT_LAST_N))
+    template = layers.get("template") or layers.get("prompt")
+    messages = read_json_list(layers["messages"]) if "messages" in layers else []
     return Modelfile(
-        template=_read_text(layers.get("template") or layers.get("prompt")),
+        template=read_text(template) if template else None,
         renderer=str(config.get("renderer") or ""),
         parser=str(config.get("parser") or ""),
-        system=_read_text(layers.get("system")),
-        messages=tuple(_message(name, each) for each in read_json_list(layers["messages"]))
-        if "messages" in layers
-        else (),
+        system=read_text(layers["system"]) if "system" in layers else None,
+        messages=tuple(_message(name, each) for each in messages),
         generation=_generation(parameters, window),
         seed=None if seed == -1 else seed,
         max_tokens=max_tokens if max_tokens > 0 else None,
@@ -86,19 +84,8 @@ def _generation(parameters: JsonObject, window: int) -> JsonObject:
     return stated | {"repetition_context_size": max(window, 0)}
 
 
-def _message(name: str, stated: Mapping[str, Any]) -> Message:
+def _message(name: str, stated: JsonObject) -> Message:
     match stated:
         case {"role": "system" | "user" | "assistant" as role, "content": str(content)}:
             return Message(role, content)
     raise StartupError(f"Ollama's {name} has a MESSAGE that is not a role and a text.")
-
-
-def _read_text(path: Path | None) -> str | None:
-    if path is None:
-        return None
-    try:
-        if path.stat().st_size > _MAX_TEXT_BYTES:
-            raise ValueError(f"it has over {_MAX_TEXT_BYTES} bytes")
-        return path.read_bytes().decode("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"can't read {path}: {one_line(error)}.") from None

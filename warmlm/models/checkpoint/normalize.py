@@ -1,6 +1,6 @@
 """Rewrites a configuration, as any version of transformers saves it, into the keys that mlx-lm reads.
 
-mlx-lm's classes ignore a key that they do not know and fall back to a default, so a new spelling gives a wrong model
+mlx-lm's classes ignore a key that they do not know and fall back to a default, so a renamed key gives a wrong model
 and no error. tests/models/test_families.py checks the result against transformers' logits.
 """
 
@@ -26,7 +26,7 @@ _POSITIVE_KEYS = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "layer_norm_ep
 
 
 def normalize(stated: JsonObject, overrides: Mapping[str, object]) -> JsonObject:
-    """Return a normalised copy of the configuration. An override wins over the file in either spelling."""
+    """Return a normalised copy of the configuration. An override wins, under an old key or a new one."""
     config: JsonObject = unquoted({**stated, **overrides})
     if "rope_parameters" in overrides:
         for key in {"rope_scaling", *_ROPE_VALUES} - overrides.keys():
@@ -59,7 +59,7 @@ def with_output_layer(config: JsonObject, tensor_names: Collection[str]) -> Json
 
 
 def unquoted(value: Any) -> Any:
-    """Copy a JSON value, with each number or boolean that was written as a string made one.
+    """Copy a JSON value, converting the numbers and booleans that were written as strings.
 
     People quote them when they edit a file, and transformers writes infinity as {"__float__": "Infinity"}.
     """
@@ -197,7 +197,7 @@ def _rotary_dim(config: JsonObject) -> None:
 
 
 def _gemma_4(config: JsonObject) -> None:
-    """What differs in the full-attention layers is listed by layer, where it once had keys of its own."""
+    """transformers lists the full-attention layers' sizes in `per_layer_config`, and mlx-lm reads `global_` keys."""
     for layer in (config.get("per_layer_config") or {}).values():
         if "head_dim" in layer:
             config.setdefault("global_head_dim", layer["head_dim"])

@@ -116,8 +116,8 @@ class Conversations:
 def facts_of(template):
     """Returns all that is probed of a template, but its own text and code, and a fault of Gemma's that ours lacks."""
     traits = template.traits
-    spelling = replace(traits.spelling, render=None)
-    return replace(traits, sample="", spelling=spelling, takes_text_beside_calls=True), reasoning_formats(
+    convention = replace(traits.convention, render=None)
+    return replace(traits, sample="", convention=convention, takes_text_beside_calls=True), reasoning_formats(
         traits.sample, ()
     )
 

@@ -1,7 +1,7 @@
 """Writes the prompts of Ollama's models that have no chat template, only the name of a renderer built into Ollama.
 
-Each format follows its family's published template, since the model was trained on that, but for the sentences
-around a list of tools.
+Each format follows its family's published template, on which the model was trained. Only the sentences around a list
+of tools differ.
 """
 
 from warmlm.chat.templates.builtin import gemma, glm, lfm, qwen

@@ -13,6 +13,7 @@ from warmlm.chat.templates.limits import join_within_limit
 from warmlm.json_types import Json, JsonObject
 
 _CALL_FORMATS = {form.name: form for form in CALL_FORMATS}
+_EXAMPLE = ToolCall("", "function_name", {"first_parameter": "its value", "second_parameter": "its value"})
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Chat:
 @dataclass(frozen=True)
 class PromptFormat:
     write: Callable[[Chat], Iterable[str]]
-    # Its variables and control tokens. They stand in for a template's source, which is searched for both: to learn
-    # which variables to set and how the model reasons, and which tokens to escape in a client's text.
+    # The format's variable names and control tokens. A Jinja template's source is searched for these, to learn which
+    # variables to set, how the model reasons and which tokens to escape. A built-in format has no source to search.
     words: str
 
     def render(self, messages: list[JsonObject], /, **variables: Json) -> str:
@@ -65,6 +66,16 @@ def as_text(value: Json) -> str:
 
 def calls_in(format_name: str, calls: Sequence[ToolCall]) -> str:
     return write_calls(_CALL_FORMATS[format_name], calls)
+
+
+def tool_instructions(definitions: Iterable[str], format_name: str) -> str:
+    """Lists tools in prose. The markup is the family's, but the sentences are ours, and not those of its training."""
+    listed = "\n".join(["<tools>", *definitions, "</tools>"])
+    return (
+        f"# Tools\n\nThese functions are available to you:\n\n{listed}\n\n"
+        "Answer directly when none of them helps. To call one, give all its required parameters, "
+        f"and end your reply with this markup:\n\n{calls_in(format_name, [_EXAMPLE])}"
+    )
 
 
 def chatml(role: str, text: str) -> str:

@@ -38,7 +38,7 @@ def _write(chat: Chat, *, has_empty_thought: bool) -> Iterator[str]:
                 raise ValueError("a tool's result must follow its call")
             yield from map(_result, turn)
         elif message.role == "assistant":
-            yield _unanswered(previous) if _is_models(previous) else "<|turn>model\n"
+            yield _unanswered(previous) if _in_model_turn(previous) else "<|turn>model\n"
             is_kept = is_current or (message.tool_calls and chat.variables.get("preserve_thinking"))
             if message.reasoning and is_kept:
                 yield f"{_THOUGHT}{message.reasoning}\n<channel|>"
@@ -55,18 +55,18 @@ def _write(chat: Chat, *, has_empty_thought: bool) -> Iterator[str]:
         yield "<|turn>model\n" + (f"{_THOUGHT}<channel|>" if has_empty_thought and not thinks else "")
 
 
-def _is_models(message: Message) -> bool:
+def _in_model_turn(message: Message) -> bool:
     return message.role in ("assistant", "tool")
 
 
 def _unanswered(message: Message) -> str:
-    """Returns the token with which the model stops to wait for results."""
+    """Returns the token that follows a message's calls when no result does."""
     return "<|tool_response>" if message.tool_calls else ""
 
 
 def _ending(message: Message) -> str:
     """Returns the end of the model's turn, if this message is the last in one."""
-    return _unanswered(message) or ("<turn|>\n" if _is_models(message) else "")
+    return _unanswered(message) or ("<turn|>\n" if _in_model_turn(message) else "")
 
 
 def _reply(reply: Message) -> str:

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 
-from warmlm.chat.templates.builtin import instructions
-from warmlm.chat.templates.builtin.chat import Chat, PromptFormat, as_json, calls_in, with_reasoning_apart
+from warmlm.chat.templates.builtin.chat import (
+    Chat,
+    PromptFormat,
+    as_json,
+    calls_in,
+    tool_instructions,
+    with_reasoning_apart,
+)
 
 
 def _write(chat: Chat) -> Iterator[str]:
     yield "[gMASK]<sop>"
     if chat.tools:
-        yield "<|system|>\n" + instructions.for_tools(map(as_json, chat.tools), "glm4.7")
+        yield "<|system|>\n" + tool_instructions(map(as_json, chat.tools), "glm4.7")
     if chat.system is not None:
         yield "<|system|>" + chat.system
     for turn, is_current in chat.turns():

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from warmlm.chat.messages import Message, ToolCall, join_parts
-from warmlm.chat.templates.builtin import instructions
 from warmlm.chat.templates.builtin.chat import (
     Chat,
     PromptFormat,
@@ -13,6 +12,7 @@ from warmlm.chat.templates.builtin.chat import (
     as_text,
     calls_in,
     chatml,
+    tool_instructions,
     with_reasoning_apart,
 )
 from warmlm.json_types import JsonObject
@@ -24,7 +24,7 @@ _THINKING_WORDS = f"{_WORDS} <think> </think>"
 def _turns(
     chat: Chat, system: str, write_reply: Callable[[Message, bool], str], results_end: str = ""
 ) -> Iterator[str]:
-    """Writes ChatML in which the user brings the tools' results, up to the start of the next reply."""
+    """Writes ChatML up to the start of the next reply. Tool results go into user messages."""
     if system or chat.system is not None:
         yield chatml("system", system)
     for turn, is_current in chat.turns():
@@ -53,7 +53,7 @@ def _write_vl(chat: Chat, *, thinks: bool) -> Iterator[str]:
             text = _thought((reply.reasoning or "").strip("\n")) + text.lstrip("\n")
         return text + gap + calls
 
-    tools = instructions.for_tools(map(as_json, chat.tools), "hermes") if chat.tools else ""
+    tools = tool_instructions(map(as_json, chat.tools), "hermes") if chat.tools else ""
     yield from _turns(chat, join_parts([chat.system or "", tools]), write_reply)
     if chat.opens_reply and thinks:
         yield "<think>\n"
@@ -72,7 +72,7 @@ def _write_3_5(chat: Chat, *, keeps_reasoning: bool = False) -> Iterator[str]:
     if "system" in roles or ("tool" in roles and "user" not in roles):
         raise ValueError("the system prompt must come first, and a tool's result needs a question before it")
     thinks = chat.variables.get("enable_thinking") is not False
-    tools = instructions.for_tools(map(as_json, chat.tools), "qwen3_coder") if chat.tools else ""
+    tools = tool_instructions(map(as_json, chat.tools), "qwen3_coder") if chat.tools else ""
     system = join_parts([tools, (chat.system or "").strip()])
     stripped = [replace(message, content=message.content.strip()) for message in chat.messages]
     yield from _turns(replace(chat, messages=stripped), system, write_reply)
@@ -88,7 +88,7 @@ def _write_coder(chat: Chat) -> Iterator[str]:
     system = chat.system or ""
     if chat.tools:
         definitions = [_coder_tool(**tool["function"]) for tool in chat.tools]
-        system = join_parts([system, instructions.for_tools(definitions, "qwen3_coder")])
+        system = join_parts([system, tool_instructions(definitions, "qwen3_coder")])
     return _turns(chat, system, write_reply, results_end="\n")
 
 

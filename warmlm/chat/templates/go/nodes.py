@@ -61,7 +61,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Fields:
-    """Is a chain such as `.Function.Name`."""
+    """A chain such as `.Function.Name`."""
 
     receiver: "Expression | None"  # None for the dot
     names: tuple[str, ...]
@@ -99,7 +99,7 @@ class Call:
 
 @dataclass(frozen=True)
 class ShortCircuit:
-    """Is `and` or `or`, which gives the first argument that decides it, or else the last."""
+    """`and` or `or`, which gives the first argument that decides it, or else the last."""
 
     stops_at: bool
     arguments: tuple["Expression", ...]
@@ -149,7 +149,7 @@ class Jump:
 
 @dataclass(frozen=True)
 class Branch:
-    """Is an `if` or a `with`, and each `else if` or `else with` that follows it."""
+    """An `if` or a `with`, and each `else if` or `else with` that follows it."""
 
     sets_dot: bool
     arms: tuple[tuple["Expression", "Body"], ...]

@@ -24,11 +24,11 @@ class Struct:
 
 
 class JsonMap(dict[str, Value]):
-    """Is a map that prints as JSON."""
+    """A map that prints as JSON."""
 
 
 class Slice:
-    """Is a view of a list. Templates slice the messages once for each message, so copies would be quadratic."""
+    """A view of a list. Templates slice the messages once for each message, so copies would be quadratic."""
 
     def __init__(self, items: Sequence[Value], indexes: range | None = None) -> None:
         self.items = items
@@ -48,7 +48,7 @@ class Slice:
 
 
 class JsonSlice(Slice):
-    """Is a slice that prints as JSON."""
+    """A slice that prints as JSON."""
 
 
 class TypeNames(Slice):

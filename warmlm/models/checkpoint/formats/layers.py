@@ -1,4 +1,4 @@
-"""Settles what a family's own renaming leaves undone when its layers were quantised by another library."""
+"""Fixes what a model's `sanitize` gets wrong for layers that another library has quantised."""
 
 import re
 from collections.abc import Collection

@@ -186,7 +186,7 @@ def qwen3_5(source: Source, config: JsonObject) -> None:
 
 
 def gemma2(source: Source, config: JsonObject) -> None:
-    """No key gives the attention's scale. It is the head's size, but in the 27B models, which their depth tells."""
+    """No key gives the attention's scale. It is the head size, except in the 27B models, known by their depth."""
     is_27b = config["num_hidden_layers"] == (46 if config["model_type"] == "gemma2" else 62)
     by_width = config["hidden_size"] // config["num_attention_heads"]
     config["query_pre_attn_scalar"] = by_width if is_27b else config["head_dim"]

@@ -10,9 +10,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.templates.template import FALLBACK, Template
 from warmlm.chat.vocabulary import Vocabulary
-from warmlm.errors import RequestError, StartupError, one_line
+from warmlm.errors import RequestError, StartupError
 from warmlm.models.checkpoint.base import Checkpoint
-from warmlm.models.checkpoint.files import read_json
+from warmlm.models.checkpoint.files import read_json, read_text
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.checkpoint.tokenizer.ollama_template import ollama_template
 from warmlm.models.checkpoint.tokenizer.pretrained import load_pretrained
@@ -66,7 +66,7 @@ def _start_token(wrapper: TokenizerWrapper) -> str:
 
 def _load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Path) -> Template:
     """Return the chat template. `folder` may have an image processor's, for a tokenizer that has none."""
-    source = _read_template(override) if override else wrapper.chat_template
+    source = read_text(override).replace("\r\n", "\n") if override else wrapper.chat_template
     if source is None and wrapper.has_chat_template:  # a template written in Python
         return Template(partial(wrapper.apply_chat_template, tokenize=False), "")
     if source is None:
@@ -80,12 +80,3 @@ def _load_template(wrapper: TokenizerWrapper, override: Path | None, folder: Pat
             raise StartupError(f"--chat-template {override} does not work: {error}.") from None
         raise StartupError(f"the chat template in {folder} does not work: {error}; pass --chat-template.") from None
     return template
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"can't read --chat-template {path}: {one_line(error)}.") from None
-    except UnicodeError:
-        raise StartupError(f"--chat-template {path} is not UTF-8 text; save it as UTF-8.") from None

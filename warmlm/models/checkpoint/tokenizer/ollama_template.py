@@ -1,4 +1,4 @@
-"""Chooses the chat template of an Ollama model as Ollama does: its Go template, its file's own, or a built-in one."""
+"""Chooses an Ollama model's chat template as Ollama does: the Go template, the GGUF file's, or a built-in one."""
 
 import logging
 from typing import NoReturn
@@ -14,7 +14,7 @@ _LARGE_GEMMA_PARAMETERS = 10**10  # E4B has 8 billion with its embeddings, and t
 
 
 def ollama_template(checkpoint: Checkpoint, own: Template, start_token: str) -> Template:
-    """Return a checkpoint's template. `own` is its tokenizer's, and `start_token` opens each of its texts."""
+    """Return a checkpoint's template. `own` is the one in its tokenizer, and `start_token` is its BOS text."""
     name = checkpoint.name
     modelfile = checkpoint.modelfile
     has_own = own.source != FALLBACK

@@ -45,7 +45,7 @@ INFILL_ENDS = (
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     *("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|plamo:file_separator|>"),
 )
-# Each of these is an end too, but not in a vocabulary that has one of the tokens beside it.
+# Each key is an end token too, unless the vocabulary also has one of the tokens listed for it.
 _ENDS_UNLESS = {
     "<|end|>": ("<|channel|>", "<|return|>", "<|content|>", "<|flush|>"),  # there it closes one message of a reply
     "</s>": ("<eos>", "<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="'),  # there it is HTML

@@ -39,7 +39,7 @@ def tokenizer_files(metadata: JsonObject, *, for_encoder: bool = False) -> dict[
 
 
 def _distinct(tokens: list[str]) -> list[str]:
-    """Rename the earlier ones of tokens that are spelled alike, since a vocabulary has one id for each spelling."""
+    """Rename all but the last of each set of duplicate tokens, since a vocabulary maps a text to one id."""
     last = {token: index for index, token in enumerate(tokens)}
     return [token if token and last[token] == index else f"[UNUSED{index}]" for index, token in enumerate(tokens)]
 
@@ -49,7 +49,7 @@ def _start_and_end(tokens: list[str], keys: JsonObject) -> dict[str, int]:
     ids = {"llama": {"bos": 1, "eos": 2}, "bert": {"bos": 101, "eos": 102}}.get(keys["model"], {})
     roles = {"bos": "bos", "eos": "eos"}
     if keys["model"] == "bert":
-        roles |= {"cls": "bos", "seperator": "eos"}  # the format spells it so
+        roles |= {"cls": "bos", "seperator": "eos"}  # GGUF's key has this typo
     for stated, role in roles.items():
         if 0 <= keys.get(f"{stated}_token_id", -1) < len(tokens):
             ids[role] = keys[f"{stated}_token_id"]

@@ -39,7 +39,7 @@ def sentence_piece(tokens: list[str], keys: JsonObject) -> Tokenizer:
 
 
 def word_pieces(keys: JsonObject) -> list[str]:
-    """Return BERT's tokens as WordPiece spells them. The file marks a word's first piece, and WordPiece the others."""
+    """Return BERT's tokens in WordPiece's form. GGUF marks a word's first piece, and WordPiece marks the others."""
     pieces = []
     for token, token_type in zip(keys["tokens"], keys["token_type"], strict=True):
         if token.startswith(_SPACE) and token != _SPACE:

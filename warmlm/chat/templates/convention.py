@@ -1,4 +1,4 @@
-"""Hands messages and tools to a template, spelled the way that it reads them."""
+"""Serialises messages and tools into the dicts and variables that one chat template expects."""
 
 import json
 import re
@@ -16,8 +16,8 @@ _AROUND_IMAGE = re.compile(f"(?:\n\n)?({IMAGE})(?:\n\n)?")
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """Renders with one template. The defaults are the spelling that most templates read."""
+class Convention:
+    """A template, and the form in which it expects its input. The defaults suit most templates."""
 
     render: Render
     content_as_parts: bool = False
@@ -43,7 +43,7 @@ class Spelling:
         return {self.tools_variable: functions} if functions or self.needs_tools else {}
 
     def _message(self, message: Message) -> JsonObject:
-        spelled: dict[str, Json] = {
+        fields: JsonObject = {
             "role": self.result_role if message.role == "tool" else message.role,
             "content": self._content(message),
         }
@@ -52,10 +52,10 @@ class Spelling:
             "tool_calls": [self._call(call) for call in message.tool_calls],
             "tool_call_id": message.tool_call_id,
         }
-        spelled.update({key: value for key, value in optional.items() if value})
+        fields.update({key: value for key, value in optional.items() if value})
         if message.reasoning or (self.needs_reasoning and message.role == "assistant"):
-            spelled.update(dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning or ""))
-        return spelled
+            fields.update(dict.fromkeys(("reasoning_content", "thinking", "reasoning"), message.reasoning or ""))
+        return fields
 
     def _content(self, message: Message) -> Json:
         has_reasoning_part = self.reasoning_as_part and bool(message.reasoning)
