@@ -21,6 +21,7 @@ from warmlm.errors import StartupError
 from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.listener import Listener
 from warmlm.inference.catalog import Catalog
+from warmlm.inference.info import ModelInfo
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
@@ -114,24 +115,24 @@ async def _bind(listener: Listener, settings: Settings) -> str:
 def _announce(catalog: Catalog, settings: Settings, url: str) -> None:
     if catalog.ready.exception():
         return
-    main = catalog.main
+    info = catalog.default.info if catalog.default else None
     if catalog.several:
-        log.info("serving on demand: %s", ", ".join(entry.name for entry in catalog.entries) or "no model yet")
-    elif main:
-        context = main.prompter.maximum + 1
-        about = f"kernels {main.kernels}, runner {main.runner}, mode {main.mode}, context {context}"
-        log.info("serving %s (%s)", main.name, about)
-    chats = catalog.several or (main is not None and main.generates)
+        names = [name for handle in catalog.handles for name in handle.spec.names]
+        log.info("serving on demand: %s", ", ".join(names) or "no model yet")
+    elif info:
+        about = f"kernels {info.kernels}, runner {info.runner}, mode {info.mode}, context {info.context}"
+        log.info("serving %s (%s)", info.name, about)
+    chats = catalog.several or (info is not None and "chat" in info.capabilities)
     if chats and not settings.unix_socket:
         log.info("chat in a browser at %s", url)
-    log.info("try: %s", _example(catalog, settings, url))
+    log.info("try: %s", _example(info, settings, url))
 
 
-def _example(catalog: Catalog, settings: Settings, url: str) -> str:
+def _example(info: ModelInfo | None, settings: Settings, url: str) -> str:
     """Return a curl command that this server answers."""
     target = f"--unix-socket {shlex.quote(str(settings.unix_socket))} http://localhost" if settings.unix_socket else url
     key = ' -H "Authorization: Bearer $WARMLM_API_KEY"' if settings.api_key else ""
-    if not catalog.main:
+    if not (info and info.capabilities):
         return f"curl {target}/v1/models{key}"
-    route, body = _EXAMPLES[catalog.main.capabilities[0]]
+    route, body = _EXAMPLES[info.capabilities[0]]
     return f"curl {target}/v1/{route}{key} -d '{body}'"

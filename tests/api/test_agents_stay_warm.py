@@ -143,7 +143,7 @@ def test_the_history_without_its_reasoning_is_prefilled_before_the_next_turn(age
     script.say(agent.served, "<think>\nHm</think>", answer)
     body = {"input": [question]} if path == RESPONSES else {"messages": [question], "max_tokens": 400}
     (agent.events if stream else agent.post)(path, **body)
-    wait_until(lambda: prefilled and max(map(max, script.passes)) > 100 and not agent.served.stats()["running"])
+    wait_until(lambda: prefilled and max(map(max, script.passes)) > 100 and not agent.catalog.stats()["running"])
     usage = agent.chat(messages=[question, assistant(answer), user("More")], max_tokens=1)["usage"]
     assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 25
 

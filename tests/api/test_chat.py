@@ -171,7 +171,7 @@ def test_a_client_that_leaves_stops_the_work_and_others_are_answered_meanwhile(c
     with open_request(client, stream=stream, ignore_eos=True):
         wait_until(lambda: len(script.passes) > 2)
         assert client.get("/v1/models")["data"][0]["id"] == client.served.name
-    wait_until(lambda: not client.served.stats()["running"], 5)
+    wait_until(lambda: not client.catalog.stats()["running"], 5)
     assert len(script.passes) < 100
 
 
@@ -189,7 +189,7 @@ def test_a_fault_fails_one_request_streamed_or_not(client, script):
     assert client.chat(max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
-def test_health_from_loading_to_a_dead_loop(tiny, script):
+def test_health_from_loading_to_an_engine_that_breaks_down_and_is_loaded_again(tiny, script):
     with in_process(tiny(), start=False) as own:
         assert (own.send("GET", "/health").status, own.get("/health")) == (503, {"status": "loading"})
         name = own.get("/v1/models")["data"][0]["id"]
@@ -206,7 +206,8 @@ def test_health_from_loading_to_a_dead_loop(tiny, script):
         }
         script.faults.append(SystemExit())
         own.chat(503)
-        wait_until(lambda: own.send("GET", "/health").status == 503)
+        own.chat(max_tokens=1)
+        assert own.get("/health") == health
 
 
 def test_an_idle_server_uses_no_cpu(client):

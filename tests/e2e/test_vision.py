@@ -39,7 +39,7 @@ def encoded(client):
 @needs_kernels
 def test_a_real_model_names_colours_reads_words_and_encodes_each_picture_once():
     with in_process(VISION_MODEL) as client:
-        assert client.served.runner == "plan"
+        assert client.served.info.runner == "plan"
         for data, colour, word in ((RED, "red", "hello"), (BLUE, "blue", "tiger")):
             first, second = ask(client, image(data), text(COLOUR)), ask(client, image(data), text(WORD))
             assert colour in said(first) and word in said(second)
@@ -171,7 +171,7 @@ from support.servers import in_process
 for folder in sys.argv[1:]:
     with in_process(folder) as client:
         assert client.chat(max_tokens=1)["usage"]["completion_tokens"] == 1
-        assert "pip install '.[vision]'" in client.served.why_no_images
+        assert "pip install '.[vision]'" in client.served.info.why_no_images
 """
 
 

@@ -174,7 +174,7 @@ class Validators(Target):
             body = read_object(data, Limits())
             route = str(body.get("route"))
             asks = {"embeddings": EmbedRequest, "rerank": ScoreRequest}.get(route, GenerateRequest)
-            served = self.catalog.find(None, asks).served
+            served = self.catalog.find(None, asks).model
             try:
                 result = self.routes.get(route, ChatExchange)(Fields(body), served)
                 json.loads(encode_json(result if isinstance(result, dict) else self._run(result, served)))
@@ -222,7 +222,7 @@ class BridgeReader(Target):
             "warmlm.api.bridge.session.Session.unload": lambda _: None,
             "warmlm.api.bridge.stdio.MAX_LINE_BYTES": 2000,
             "warmlm.models.store.resolver.open_model": mock.Mock(side_effect=StartupError("no model")),
-            "warmlm.inference.loaded.LoadedModel.configure_disk": lambda *_: 0,
+            "warmlm.inference.handle.ModelHandle.use_disk": lambda *_: 0,
             "pathlib.Path.is_file": lambda _: False,
         }
         for name, stand_in in stand_ins.items():

@@ -6,7 +6,7 @@ from support.servers import in_process, user
 
 from warmlm import machine
 from warmlm.errors import StartupError
-from warmlm.inference.budget import MemoryAccount
+from warmlm.inference.budget import MemoryBudget
 from warmlm.inference.engines.decode.parts import warm_up
 from warmlm.inference.engines.decode.sequence import Status
 from warmlm.inference.kv.footprint import Footprint
@@ -25,13 +25,13 @@ def cramped(monkeypatch, folder, tokens, kernels=BACKENDS[0], **settings):
     roomy = Driven(folder, kernels)
     runner = roomy.engine.runner
     pool = runner.footprint(warm_up(runner)[0]).of(tokens)
-    real = MemoryAccount.free.fget
+    real = MemoryBudget.free
 
-    def free(account):
-        is_cramped = account.weights and account is not roomy.instance.memory
-        return pool - account.reserved if is_cramped else real(account)
+    def free(budget, account):
+        is_cramped = account.weights and account is not roomy.handle.memory
+        return pool - account.reserved if is_cramped else real(budget, account)
 
-    monkeypatch.setattr(MemoryAccount, "free", property(free))
+    monkeypatch.setattr(MemoryBudget, "free", free)
     return roomy, Driven(folder, kernels, **settings), pool
 
 
@@ -83,7 +83,7 @@ def test_what_can_never_fit_is_refused_and_a_reply_ends_where_memory_does(tiny, 
 
 
 def test_a_model_that_is_too_large_is_refused_before_a_weight_is_read(tiny, monkeypatch):
-    monkeypatch.setattr("warmlm.inference.engines.decode.parts.choose_runner", None)
+    monkeypatch.setattr("warmlm.inference.loaders.decode.choose_runner", None)
     with pytest.raises(StartupError, match=r"--quantize 4.*--memory-limit"), in_process(tiny(), memory_limit=2**27):
         pass
 

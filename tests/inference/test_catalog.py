@@ -28,9 +28,9 @@ def test_a_request_picks_a_model_which_loads_on_demand_with_its_own_options(tiny
         ModelChoice(str(tiny("gpt_oss")), "experts"),
     )
     with in_process(tiny(), models=models, max_seq_len=100_000) as client:
-        assert [entry.loaded for entry in client.catalog.entries] == [True, False, False]
+        assert [bool(handle.model) for handle in client.catalog.handles] == [True, False, False]
         replies = {name: client.chat(model=name, **GREEDY) for name in ("hybrid", "dense")}
-        assert [entry.loaded for entry in client.catalog.entries] == [True, True, False]
+        assert [bool(handle.model) for handle in client.catalog.handles] == [True, True, False]
         assert [reply["model"] for reply in replies.values()] == ["hybrid", "dense"]
         assert text(replies["hybrid"]) != text(replies["dense"]) == text(client.chat(**GREEDY))
         assert replies["dense"]["usage"]["prompt_tokens"] > replies["hybrid"]["usage"]["prompt_tokens"] + 9

@@ -1,20 +1,32 @@
 """Several models on one thread and within one memory budget. The tests turn the loop themselves."""
 
+import gc
 import itertools
 import math
+import weakref
+from concurrent.futures import Future
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from support.engines import Driven, assert_same
 
 from warmlm import machine
-from warmlm.errors import StartupError
+from warmlm.errors import RequestError, StartupError
 from warmlm.inference.engines.decode.parts import warm_up
 from warmlm.inference.events import Failure
+from warmlm.inference.handle import Status
 from warmlm.inference.manager import ModelManager
+from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.inference.time_share import TimeShare
 
 PROMPT = list(range(40, 80))
+
+
+def run_at_once(work):
+    result = Future()
+    result.set_result(work())
+    return result
 
 
 class Machine:
@@ -25,14 +37,16 @@ class Machine:
         self.tiny = tiny
         self.room = 2**30
         monkeypatch.setattr(machine, "own_bytes", lambda: 1)
-        monkeypatch.setattr("warmlm.inference.manager.memory_margin", lambda limit: limit - self.room)
+        monkeypatch.setattr("warmlm.inference.manager.usable_memory", lambda limit: self.room)
         monkeypatch.setattr("warmlm.inference.manager.release_memory", lambda: None)  # collecting is slow
         # Every step counts the same, so that the turns don't depend on what else the machine does.
         monkeypatch.setattr(
             "warmlm.inference.time_share.time", SimpleNamespace(perf_counter=itertools.count().__next__)
         )
+        for module in ("manager", "loaders.base"):
+            monkeypatch.setattr(f"warmlm.inference.{module}.run_in_thread", run_at_once)
         probe = Driven(tiny(), max_seq_len=1000)
-        self.weights = probe.served.weight_bytes
+        self.weights = probe.handle.memory.weights
         runner = probe.engine.runner
         self.kv = runner.footprint(warm_up(runner)[0]).of
 
@@ -44,7 +58,7 @@ class Machine:
             if all(reply.ended for reply in replies):
                 return replies[0]
             self.manager.turn()
-            accounts = self.manager.budget.accounts
+            accounts = self.manager.budget.models
             assert sum(each.weights + each.reserved + each.cached for each in accounts) <= self.room
         raise AssertionError("the replies never ended")
 
@@ -61,7 +75,7 @@ def test_models_that_fit_together_stay_loaded_and_take_turns(box):
     box.finish(short)
     assert 0 < long.job.generated < 200
     assert_same(box.finish(long), alone, exact=True)
-    assert (first.served.loaded, second.served.loaded, short.tokens != long.tokens[:5]) == (True, True, True)
+    assert (first.loaded, second.loaded, short.tokens != long.tokens[:5]) == (True, True, True)
 
 
 def test_the_least_recently_used_leaves_and_comes_back_warm_from_disk(box, tmp_path):
@@ -72,7 +86,7 @@ def test_the_least_recently_used_leaves_and_comes_back_warm_from_disk(box, tmp_p
     cold = box.finish(second.submit(PROMPT))
     box.finish(first.submit(PROMPT))
     box.add(3, **disk)
-    assert (first.served.loaded, second.served.loaded) == (True, False)
+    assert (first.loaded, second.loaded) == (True, False)
     warm = box.finish(second.submit(PROMPT))
     assert_same(warm, cold, exact=True)
     assert warm.usage.cached_tokens == len(PROMPT) - 1
@@ -82,17 +96,73 @@ def test_a_busy_model_is_not_unloaded_and_cannot_keep_another_waiting_for_ever(b
     box.room = box.weights + box.kv(330)
     assert box.room < 2 * box.weights
     first, second = box.add(1), box.add(2)
-    order = []
-    replies = {}
-    for name, model in (("running", first), ("other model", second), ("later", first)):
-        replies[name] = model.submit(PROMPT, 30)
-        replies[name].job.sink = lambda event, name=name: (replies[name].events.append(event), order.append(name))
-        if name == "running":
-            while not replies[name].job.generated:
-                box.manager.turn()
+    box.finish(first.submit(PROMPT, 1))
+    replies = {"running": first.submit(PROMPT, 30), "other model": second.submit(PROMPT, 30)}
+    ended_before_later = []
+
+    def note(event):
+        replies["running"].events.append(event)
+        if len(replies["running"].events) == 5:  # the other model is waiting for memory by now
+            later = replies["later"] = first.submit(PROMPT, 30)
+            later.lease.model.add_done_callback(
+                lambda _: ended_before_later.extend(name for name, reply in replies.items() if reply.ended)
+            )
+
+    replies["running"].job.sink = note
+    box.finish(replies["running"])
     box.finish(*replies.values())
-    assert list(dict.fromkeys(order)) == ["running", "other model", "later"]
+    assert ended_before_later == ["running", "other model"]
     assert [reply.usage.completion_tokens for reply in replies.values()] == [30, 30, 30]
+
+
+def test_a_client_that_gives_up_on_a_swap_holds_nobody_up(box):
+    box.room = box.weights + box.kv(1000)
+    assert box.room < 2 * box.weights
+    second, first = box.add(2), box.add(1)
+    stream, abandoned = first.submit(PROMPT, 600), second.handle.lease()
+    later = []
+
+    def note(event):
+        stream.events.append(event)
+        if stream.job.generated >= 100 and not later:
+            later.append(first.submit([1], 1))
+            assert not later[0].lease.model.done()
+            second.handle.release(abandoned)
+
+    stream.job.sink = note
+    box.manager.turn()
+    box.finish(*later)
+    assert (stream.ended, first.loaded, second.handle.status) == (False, True, Status.LISTED)
+
+
+def test_an_unloaded_model_keeps_no_tokenizer_and_its_old_prompts_are_refused(box):
+    model = box.add(1)
+    old = model.served
+    vocabulary = weakref.ref(old.prompter.vocabulary)
+    box.finish(model.submit(PROMPT))
+    model.handle.set_keep_alive(0)
+    box.manager.turn()
+    box.finish(model.submit(PROMPT))
+    with pytest.raises(RequestError, match="not running"):
+        old.submit(GenerateRequest((old.prompter.text("a"),), Sampling()), print)
+    del old
+    gc.collect()
+    assert vocabulary() is None
+
+
+def test_a_fault_in_one_replys_parser_or_in_idle_work_ends_nothing_else(box, monkeypatch):
+    first, second = box.add(1), box.add(2)
+    broken, beside = first.submit(PROMPT, 50), first.submit([5, 6], 50)
+    box.manager.turn()
+    (sequence,) = [each for each in first.engine.scheduler.sequences if each.job is broken.job]
+    sequence.detector = mock.Mock(feed=mock.Mock(side_effect=KeyError))
+    box.finish(broken, beside)
+    assert (broken.events[-1].error.status, beside.usage.completion_tokens) == (500, 50)
+
+    monkeypatch.setattr(first.engine, "do_chores", mock.Mock(side_effect=KeyError))
+    box.manager.turn()
+    assert (first.loaded, second.loaded) == (False, True)
+    assert_same(box.finish(first.submit([5, 6], 50)), beside, exact=True)
 
 
 def test_a_stream_goes_on_while_another_model_loads(box):
@@ -100,7 +170,7 @@ def test_a_stream_goes_on_while_another_model_loads(box):
     box.manager.turn()
     before = stream.job.generated
     second = box.add(2)
-    assert second.served.loaded and stream.job.generated > before + 10
+    assert second.loaded and stream.job.generated > before + 10
 
 
 def test_models_that_may_not_be_unloaded_share_the_limit(box):
@@ -120,19 +190,19 @@ def test_a_model_that_can_never_fit_is_refused_and_nothing_leaves_for_it(box, ti
     first = box.add(1)
     with pytest.raises(StartupError, match="--memory-limit"):
         Driven(tiny(num_hidden_layers=12), manager=box.manager, evictable=True)
-    assert first.served.loaded
+    assert first.loaded
 
 
 def test_keep_alive_unloads_once_and_is_then_forgotten(box):
     model = box.add(1)
-    assert box.manager.turn() is None and model.served.expires_in == math.inf
+    assert box.manager.turn() is None and model.handle.expires_in == math.inf
     reply = model.submit(PROMPT)
-    model.served.keep_alive(0)
+    model.handle.set_keep_alive(0)
     box.finish(reply)
     box.manager.turn()
-    assert (reply.usage.completion_tokens, model.served.loaded, model.served.weight_bytes) == (8, False, 0)
+    assert (reply.usage.completion_tokens, model.loaded, box.manager.budget.models) == (8, False, [])
     box.finish(model.submit(PROMPT))
-    assert box.manager.turn() is None and model.served.loaded
+    assert box.manager.turn() is None and model.loaded
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])

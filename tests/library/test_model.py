@@ -22,7 +22,6 @@ from support.servers import Client, in_process, wait_until
 from support.templates import CALL, FORECAST
 
 import warmlm
-from warmlm.inference.request import GenerateRequest
 from warmlm.kernels import hooks
 from warmlm.models.quantize import rounding as quantized
 from warmlm.models.store import derived
@@ -37,7 +36,7 @@ def model(tiny):
 
 
 def served_by(model):
-    return model._served({}, GenerateRequest)
+    return model._catalog.default.model
 
 
 def test_whole_streamed_threaded_and_over_http_agree(model):
@@ -68,7 +67,7 @@ def test_leaving_a_stream_early_cancels_it(model, script):
     script.delay = 0.01
     for _ in model.stream_chat("Hi"):
         break
-    wait_until(lambda: not served_by(model).stats()["running"], 5)
+    wait_until(lambda: not model._catalog.stats()["running"], 5)
     assert len(script.passes) < 50
 
 
@@ -102,7 +101,7 @@ def test_cancelling_a_task_stops_its_work(model, script, waits_in):
         await asyncio.to_thread(wait_until, lambda: len(script.passes) > 5)
         task.cancel()
         await asyncio.wait([task])
-        await asyncio.to_thread(wait_until, lambda: not served_by(model).stats()["running"], 10)
+        await asyncio.to_thread(wait_until, lambda: not model._catalog.stats()["running"], 10)
 
     asyncio.run(cancel())
     assert len(script.passes) < 1000
@@ -114,7 +113,7 @@ def test_a_system_prompt_sizes_as_text_and_a_warning_for_an_unknown_option(model
     assert model.chat("Hi", system="Be brief.", **GREEDY).text == expected.text != model.chat("Hi", **GREEDY).text
     with warmlm.Model(tiny(), system="Be brief.", cache_memory="2M", memory_limit="8G") as own:
         assert own.chat("Hi", **GREEDY).text == expected.text
-        assert served_by(own).stats()["cache_memory_budget"] == 2 * 2**20
+        assert own._catalog.stats()["cache_memory_budget"] == 2 * 2**20
     with pytest.raises(warmlm.StartupError, match="memory_limit: expected a size"):
         warmlm.Model(tiny(), memory_limit="plenty")
     with pytest.warns(UserWarning, match="temprature") as warned:
@@ -215,7 +214,7 @@ def test_an_idle_model_is_unloaded_and_resumes_warm_from_disk(tiny, tmp_path):
         first = client.chat(**GREEDY)
         wait_until(lambda: not client.get("/health")["model_loaded"])
         (folder / "model.safetensors").rename(tmp_path / "away")
-        assert "reloaded" in client.chat(503)["error"]["message"]
+        assert "model lacks config.json or its model*.safetensors" in client.chat(400)["error"]["message"]
         (tmp_path / "away").rename(folder / "model.safetensors")
         second = client.chat(**GREEDY)
         assert (client.get("/health")["status"], second["choices"]) == ("ok", first["choices"])
@@ -244,7 +243,7 @@ def test_a_request_timeout_gives_504_and_stops_the_work(tiny, script):
         script.delay = 0.02
         assert "--request-timeout" in client.chat(504, ignore_eos=True)["error"]["message"]
         assert "--request-timeout" in client.chunks(ignore_eos=True)[-1]["error"]["message"]
-        wait_until(lambda: not client.served.stats()["running"], 2)
+        wait_until(lambda: not client.catalog.stats()["running"], 2)
 
 
 PROMPT, LESSON = [1, 2, 3, 4], [70, 80, 90, 100]
@@ -283,7 +282,7 @@ def test_an_adapter_changes_the_output_as_in_mlx_lm_and_has_its_own_cache(tiny, 
     rounded = {"quantize": bits, "quantize_effort": "none"}
     for folder in (None, adapter):
         driven = Driven(tiny(), kernels, adapter=folder, cache_dir=tmp_path, cache_disk=10**8, **rounded)
-        assert (driven.served.runner == "plan") == (kernels != "stock")
+        assert (driven.served.info.runner == "plan") == (kernels != "stock")
         replies.append(driven.run(PROMPT, 4))
         driven.close()
     base, adapted = replies
@@ -315,7 +314,7 @@ def test_named_adapters_share_a_batch_and_never_share_kv(tiny, adapter, other_ad
     def together(*named):
         disk = {"cache_dir": tmp_path, "cache_disk": 10**8}
         driven = Driven(tiny(), kernels, adapters=tuple((each.name, each) for each in named), **disk)
-        assert (driven.served.runner == "plan") == (kernels != "stock")
+        assert (driven.served.info.runner == "plan") == (kernels != "stock")
         replies = [driven.submit(PROMPT, 4, adapter=[None, *named].index(folder)) for folder in folders]
         driven.finish(*replies)
         driven.close()
@@ -332,7 +331,8 @@ def test_a_request_names_an_adapter_as_it_would_a_model(tiny, adapter):
     with warmlm.Model(tiny(), adapters={"lesson": adapter}) as model:
         client = Client(model.serve())
         ask = {"prompt": PROMPT, "max_tokens": 4, "temperature": 0}
-        taught, plain = (client.post("/completions", model=name, **ask) for name in ("lesson", "anything"))
+        taught, plain = (client.post("/completions", model=name, **ask) for name in ("lesson:latest", None))
+        assert "lesson" in client.post("/completions", 404, model="leson", **ask)["error"]["message"]
         with warmlm.Model(tiny(), adapter=adapter) as only_adapter:
             lesson = only_adapter.complete(**ask).text
         assert (taught["model"], taught["choices"][0]["text"]) == ("lesson", lesson)

@@ -1,6 +1,7 @@
 """An engine that the test steps itself, on its own thread."""
 
 import os
+from concurrent.futures import wait
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -10,11 +11,10 @@ import pytest
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.prompts.prompt import Prompt
 from warmlm.inference.events import Failure, Text, Usage
-from warmlm.inference.listing import named_entries
-from warmlm.inference.loaders.choose import choose_loader
 from warmlm.inference.manager import ModelManager
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import GenerateRequest, Sampling
+from warmlm.inference.spec import named_specs
 from warmlm.kernels.backend import KernelsUnavailable, choose_backend, native
 from warmlm.settings import Settings
 
@@ -73,26 +73,26 @@ class Driven:
         settings = {"cache_disk": 0, "draft": "none", "threads": 2, **settings}
         if "cache_dir" not in settings:
             settings["cache_dir"] = Path(os.environ["WARMLM_CACHE_DIR"])
-        entry, *_ = named_entries(Settings(model=str(folder), **{"device": _device_of(kernels), **settings}))
-        with mock.patch.dict(os.environ, WARMLM_KERNELS=kernels):
-            loader = choose_loader(entry.settings, entry.checkpoint, entry.kind)
-        loader.prepare()
-        loader.prepare_meanwhile()
+        settings = Settings(model=str(folder), **{"device": _device_of(kernels), **settings})
+        spec = replace(named_specs(settings)[0], one_of_several=evictable)
         self.manager = manager or ModelManager()
-        added = self.manager.add(
-            loader.settings, loader.build_engine, loader.backend.device, Metrics(), evictable=evictable
-        )
+        self.handle = self.manager.add(spec, Metrics(), spec.open(download=True))
         self.manager.loop.run_calls()
-        self.instance = added.result()
-        loaded = self.instance.request_load()
-        while not loaded.done():
+        with mock.patch.dict(os.environ, WARMLM_KERNELS=kernels), self.handle.lease() as lease:
             self.manager.turn()
-        loaded.result()
-        self.served = loader.describe(self.instance)
+            lease.model.result(timeout=0)
+
+    @property
+    def served(self):
+        return self.handle.model
+
+    @property
+    def loaded(self):
+        return self.served is not None
 
     @property
     def engine(self):
-        return self.instance.engine
+        return self.handle.engine
 
     @property
     def cache(self):
@@ -103,11 +103,24 @@ class Driven:
         return self.served.prompter.chat(Conversation((*([Message("system", system)] if system else []), *messages)))
 
     def submit(self, prompt, max_tokens=8, sampling=None, adapter=0, **options):
-        prompt = prompt if isinstance(prompt, Prompt) else self.served.prompter.text(prompt)
+        """Submit as a dialect does: at once if the model is loaded, and otherwise when the manager has loaded it."""
         options = {"top_logprobs": 3, "ignore_eos": True, **options}
         reply = Reply()
-        request = GenerateRequest((prompt,), sampling or Sampling(temperature=0), max_tokens=max_tokens, **options)
-        reply.job = replace(self.served, adapter=adapter).submit(request, reply.events.append)
+        reply.lease = self.handle.lease()
+
+        def submit(_=None):
+            with reply.lease:
+                model = replace(reply.lease.result(), adapter=adapter)
+                prompts = (prompt if isinstance(prompt, Prompt) else model.prompter.text(prompt),)
+                request = GenerateRequest(
+                    prompts, sampling or Sampling(temperature=0), max_tokens=max_tokens, **options
+                )
+                reply.job = model.submit(request, reply.events.append)
+
+        if reply.lease.model.done():
+            submit()
+        else:
+            reply.lease.model.add_done_callback(submit)
         return reply
 
     def finish(self, *replies):
@@ -120,9 +133,10 @@ class Driven:
         return self.finish(self.submit(*arguments, **options))
 
     def close(self):
-        removed = self.manager.remove(self.instance)
+        removed = self.manager.remove(self.handle)
         self.manager.loop.run_calls()
         removed.result()
+        wait(self.manager.flushing)
 
 
 def assert_same(a, b, exact):

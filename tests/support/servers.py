@@ -110,7 +110,7 @@ def in_process(model, start=True, **options):
             if start:
                 catalog.start()
                 catalog.ready.result()
-                client.served = catalog.main
+                client.served = catalog.default and catalog.default.model
             yield client
     finally:
         catalog.stop()

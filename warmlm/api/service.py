@@ -1,9 +1,9 @@
 """Does what every dialect's routes do alike: validate off the event loop, submit the request, follow its events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 
 from warmlm.api.exchange import Exchange, Query
@@ -17,8 +17,8 @@ from warmlm.httpcore import messages as http
 from warmlm.httpcore.json_body import read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.inference.catalog import Catalog
-from warmlm.inference.entry import Entry
 from warmlm.inference.events import Event, Failure, Usage
+from warmlm.inference.handle import ModelHandle
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Request
 from warmlm.json_types import Json
@@ -51,8 +51,11 @@ class Service:
 
     def interrupt(self) -> None:
         """End the replies that are under way, each with its dialect's error."""
+        stopping = RequestError("the server is stopping", status=503)
         for inbox in self._open:
-            inbox.put(Failure(RequestError("the server is stopping", status=503)))
+            inbox.put(Failure(stopping))
+        for handle in self.catalog.handles:
+            handle.fail_waiting(stopping)
 
     def close(self) -> None:
         for workers in (self._workers, self._large_worker):
@@ -63,7 +66,8 @@ class Service:
         """Make a handler for a request that needs a model's tokenizer, and no forward pass."""
 
         async def handle(request: http.Request) -> http.Response:
-            reply, _ = await self._read(request, answer, asks)
+            async with self.model_for(request, asks) as model:
+                reply = await self.prepare(request, lambda fields: answer(fields, model))
             return await self.json_reply(lambda: reply)
 
         return handle
@@ -72,8 +76,9 @@ class Service:
         """Make a handler for a request to an embedding model or a reranker."""
 
         async def handle(request: http.Request) -> http.Response:
-            query, served = await self._read(request, read, asks)
-            events = await self.collect(query.request, served)
+            async with self.model_for(request, asks) as model:
+                query = await self.prepare(request, lambda fields: read(fields, model))
+                events = await self.collect(query.request, model)
             return await self.json_reply(lambda: query.whole(events))
 
         return handle
@@ -82,10 +87,32 @@ class Service:
         """Make a handler for a request to generate text."""
 
         async def handle(request: http.Request) -> http.Response:
-            exchange, served = await self._read(request, read, GenerateRequest)
-            return await self.reply(exchange, served)
+            async with self.model_for(request, GenerateRequest) as model:
+                exchange = await self.prepare(request, lambda fields: read(fields, model))
+                return await self.reply(exchange, model)
 
         return handle
+
+    @asynccontextmanager
+    async def model_for(self, request: http.Request, asks: type[Request] | None) -> AsyncIterator[LoadedModel]:
+        """Find the model that a request names, and hold it. The parsed body is too large to keep while it loads."""
+
+        def find(fields: Fields) -> tuple[ModelHandle, str | None]:
+            name = fields.string("model")
+            return self.catalog.find(name, asks), name
+
+        await self.ready()
+        async with self.lease(*await self.prepare(request, find)) as model:
+            yield model
+
+    @asynccontextmanager
+    async def lease(self, handle: ModelHandle, name: str | None) -> AsyncIterator[LoadedModel]:
+        """Wait for a model to load, and keep it loaded. A client that leaves meanwhile gives its place up."""
+        with handle.lease(name) as lease:
+            if not lease.model.done():
+                with suppress(StartupError):  # `result` words it for a client
+                    await asyncio.wrap_future(lease.model)
+            yield lease.result()
 
     async def ready(self) -> None:
         """Wait until the server has started, so that its models are known."""
@@ -95,13 +122,6 @@ class Service:
             await asyncio.wrap_future(self.catalog.ready)
         except StartupError:
             raise RequestError("the model failed to load", status=503) from None
-
-    async def open(self, entry: Entry) -> LoadedModel:
-        """Return a model, waiting for it if this is its first use."""
-        try:
-            return entry.served or await asyncio.wrap_future(self.catalog.open(entry))
-        except StartupError:  # Its message may have paths, which clients are not shown.
-            raise RequestError(f"{entry.name} failed to load; the server's log says why", status=503) from None
 
     async def prepare(self, request: http.Request, read: Callable[[Fields], _Result]) -> _Result:
         """Parse a request's body and read it, off the event loop."""
@@ -149,31 +169,6 @@ class Service:
         while chunk:
             yield chunk
             chunk = await self.in_worker(lambda: _next_chunk(rest))
-
-    async def _read(
-        self, request: http.Request, read: Reader[_Result], asks: type[Request] | None
-    ) -> tuple[_Result, LoadedModel]:
-        """Find the model that a request names, and validate the request for it. It waits if the model is loading."""
-
-        def read_if_open(fields: Fields) -> Entry | tuple[_Result, LoadedModel]:
-            entry = self.catalog.find(self._model_name(fields), asks)
-            return (read(fields, entry.served), entry.served) if entry.served else entry
-
-        await self.ready()
-        outcome = await self.prepare(request, read_if_open)
-        if not isinstance(outcome, Entry):
-            return outcome
-        # The body is parsed again afterwards, since parsed it takes too much memory to keep while a model loads.
-        served = await self.open(outcome)
-        return await self.prepare(request, lambda fields: read(fields, served)), served
-
-    def _model_name(self, fields: Fields) -> str | None:
-        try:
-            return fields.string("model")
-        except RequestError:
-            if self.catalog.several:
-                raise
-            return None  # With one model any `model` will do, even one that is not a string.
 
     async def _open_stream(self, exchange: Exchange, served: LoadedModel, next_turn: NextTurn | None) -> http.Response:
         inbox = Inbox(self._limits.all_bodies_bytes, streams=True)

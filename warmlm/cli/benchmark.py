@@ -42,9 +42,9 @@ _QUESTIONS = (
 
 def bench(settings: Settings) -> Iterator[str]:
     """Yield the lines of a report on one model's speed."""
-    with _serving(settings) as served:
+    with _serving(settings) as (served, weight_bytes):
         threads = settings.threads or machine.cpu_count()
-        yield f"{served.name}: {served.weight_bytes / 1e6:.0f} MB of weights, kernels {served.kernels}, {threads} cores"
+        yield f"{served.name}: {weight_bytes / 1e6:.0f} MB of weights, kernels {served.info.kernels}, {threads} cores"
         room = served.prompter.maximum // 2
         trial = _usage(served, _random_tokens(served, min(8, room)), 3)
         prompt = _random_tokens(served, max(8, min(512, room, int(trial.prefill_tps * _SECONDS_EACH))))
@@ -55,8 +55,8 @@ def bench(settings: Settings) -> Iterator[str]:
         yield f"decode            {decode:8.1f} tokens/s over {count} tokens"
         warm = _usage(served, prompt + _random_tokens(served, 8), 1).first_token_ms
         yield f"warm first token  {warm:8.1f} ms with 8 new tokens; cold {cold.first_token_ms:.1f} ms"
-        bandwidth = _gpu_bandwidth() if served.kernels in GPUS else cpu_bandwidth(threads)
-        share = 100 * served.weight_bytes * decode / bandwidth
+        bandwidth = _gpu_bandwidth() if served.info.kernels in GPUS else cpu_bandwidth(threads)
+        share = 100 * weight_bytes * decode / bandwidth
         yield f"memory bandwidth  {share:8.0f} % of {bandwidth / 1e9:.1f} GB/s, if each token reads all the weights"
 
 
@@ -76,13 +76,13 @@ _Generate = Callable[[list[list[int]], int], object]
 def compare(settings: Settings) -> Iterator[str]:
     """Yield a Markdown report that sets warmlm's speed and greedy tokens beside mlx-lm's."""
     # With no prefix cache, every prompt is computed, as it is by mlx-lm.
-    with _serving(replace(settings, cache_memory=0, parallel=_STREAMS)) as served:
+    with _serving(replace(settings, cache_memory=0, parallel=_STREAMS)) as (served, weight_bytes):
         folder = open_model(settings).path
         if not folder.is_dir():
             raise StartupError(f"mlx-lm can't read {folder.name}; give --compare a model in safetensors.")
-        on_gpu = served.kernels in GPUS
+        on_gpu = served.info.kernels in GPUS
         work = _workload(served, on_gpu)
-        yield f"{served.name}, {served.weight_bytes / 1e6:.0f} MB, on {served.kernels}: {_describe_machine(on_gpu)}"
+        yield f"{served.name}, {weight_bytes / 1e6:.0f} MB, on {served.info.kernels}: {_describe_machine(on_gpu)}"
         speeds = _speeds(lambda prompts, count: _generate(served, prompts, count), work)
         alone = _generate(served, work.questions[:1], work.reply_tokens, top_logprobs=0)
         batched = _generate(served, work.questions, work.reply_tokens, top_logprobs=0)
@@ -190,17 +190,19 @@ def _gpu_bandwidth() -> float:
 
 
 @contextmanager
-def _serving(settings: Settings) -> Iterator[LoadedModel]:
+def _serving(settings: Settings) -> Iterator[tuple[LoadedModel, int]]:
+    """Yield the model, and the bytes of its weights."""
     logging.getLogger("warmlm").setLevel(logging.WARNING)
     catalog = Catalog(replace(settings, cache_disk=0, draft="none"))
     catalog.start()
     try:
         catalog.ready.result()
-        served = catalog.main
-        assert served
-        if served.mode == "diffusion" or not served.generates:
-            raise StartupError(f"bench measures models that write token by token, and {served.name} does not.")
-        yield served
+        with catalog.find(None).lease() as lease:
+            model = lease.result()
+            if model.info.mode == "diffusion" or not model.generates:
+                raise StartupError(f"bench measures models that write token by token, and {model.name} does not.")
+            assert lease.handle.memory
+            yield model, lease.handle.memory.weights
     finally:
         catalog.stop()
 

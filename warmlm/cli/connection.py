@@ -154,7 +154,8 @@ def server_for(arguments: argparse.Namespace, settings: Settings) -> Iterator[tu
     log.setLevel(logging.WARNING if log.level == logging.INFO else log.level)
     try:
         catalog.start()
-        name = catalog.loaded.result().name
+        catalog.ready.result()
+        name = settings.model_name
         log.setLevel(logging.CRITICAL if log.level == logging.WARNING else log.level)  # the screen is the client's
         with in_background(listening(settings, catalog)) as url:
             yield Connection(url, key), name

@@ -4,64 +4,63 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from warmlm.errors import RequestError, StartupError, one_line
-from warmlm.inference.entry import Entry
+from warmlm.inference.handle import ModelHandle
+from warmlm.inference.info import ModelInfo
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import EmbedRequest, GenerateRequest, Request, ScoreRequest
+from warmlm.inference.spec import ModelSpec, found_spec, match_name, named_specs
+from warmlm.inference.threads import join_threads, run_in_thread, shared_future
+from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.settings import Settings
 from warmlm.upstream import import_mlx_lm
 
 if TYPE_CHECKING:
-    from warmlm.inference.instance import ModelInstance
-    from warmlm.inference.loaders.base import Loader
     from warmlm.inference.manager import ModelManager
 
 log = logging.getLogger("warmlm")
 
-_T = TypeVar("_T")
 _NAMES_LISTED = 50  # in the error for an unknown name
 _RESCAN_SECONDS = 1.0  # the least time between two looks at the disk
-_KINDS: dict[type[Request], tuple[Kind, ...]] = {
+_KINDS: dict[type[Request] | None, tuple[Kind, ...]] = {
     GenerateRequest: (Kind.CHAT, Kind.DIFFUSION),
     EmbedRequest: (Kind.EMBEDDER,),
     ScoreRequest: (Kind.RERANKER,),
+    None: tuple(Kind),
 }
 
 
 class Catalog:
     """Any thread may use it. The process's model manager does the loading and unloading.
 
-    With one model, that model and its embedder and reranker are loaded at the start, and a request's `model` is
-    not looked at. With several, only the first is, and the others are loaded when a request names them.
+    With one model, that model and its embedder and reranker are loaded at the start, and any name will do, unless
+    the model has named adapters. With several, only the first is, and the others load when a request names them.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.several = settings.serves_several
         self.metrics = Metrics()
-        self.ready: Future[None] = _pending()  # with a `StartupError`, if the start failed
-        self.loaded: Future[LoadedModel] = _pending()  # the same, with the first model; never done if none was named
-        self.ended: Future[None] = _pending()  # with an exception, if the start failed or an engine broke down
+        self.ready: Future[None] = shared_future()  # with a `StartupError`, if the start failed
+        self.ended: Future[None] = shared_future()  # with an exception, if the start failed or the thread died
         self._lock = threading.RLock()
-        self._entries: list[Entry] = []
-        self._instances: list[ModelInstance[Any]] = []
-        self._threads: list[threading.Thread] = []
+        self._handles: list[ModelHandle] = []
         self._manager: ModelManager | None = None
         self._resources = ExitStack()
         self._stopping = False
         self._scan_lock = threading.Lock()
         self._scanned_at = 0.0
-        self._found: dict[str, str] = {}
+        self._pulled: set[str] = set()
 
     def start(self) -> None:
-        self._in_thread(self._start)
+        run_in_thread(self._start)
 
     def stop(self) -> None:
         """Unload the models. Return once their caches are flushed, or at once while the start is under way."""
@@ -72,132 +71,175 @@ class Catalog:
         if self.ready.done():
             self._close()
         else:
-            self._in_thread(self._close)
+            run_in_thread(self._close)
 
     @property
-    def entries(self) -> list[Entry]:
+    def handles(self) -> list[ModelHandle]:
         """The models on offer, the default first. It is empty until `ready` is done."""
-        return list(self._entries) if self.ready.done() else []
+        return self._handles if self.ready.done() else []
 
     @property
-    def main(self) -> LoadedModel | None:
-        """The model that was named first, once the start is over."""
-        entries = self.entries
-        return entries[0].served if entries and entries[0].named and not self.ready.exception() else None
-
-    @property
-    def embedder(self) -> LoadedModel | None:
-        return next((entry.served for entry in self.entries if entry.kind is Kind.EMBEDDER), None)
+    def default(self) -> ModelHandle | None:
+        """The model that was named first."""
+        return next((handle for handle in self.handles if handle.spec.named), None)
 
     def stats(self) -> dict[str, int]:
         """Return the models' figures for /metrics, added up."""
         totals = Counter(generated=self.metrics.generated)
         pool = 0
-        for instance in list(self._instances):
-            stats = instance.stats()
+        for handle in self.handles:
+            stats = handle.stats()
             pool = max(pool, stats.pop("kv_pool", 0))  # they share it
             totals.update(stats)
         return {**totals, "kv_pool": pool}
 
-    def find(self, name: str | None, asks: type[Request] | None = GenerateRequest) -> Entry:
-        """Return the model that a request names, and that can do what it `asks`. Call it once `ready` is done.
+    def listing(self) -> list[ModelInfo]:
+        """Describe every name whose files are whole and can be served. It looks at the disk, so it may block."""
+        if not self.ready.done():
+            with suppress(StartupError):  # the start reports it
+                return [ModelInfo(name) for spec in named_specs(self._settings) for name in spec.names]
+        self.rescan()
+        described: dict[str, ModelInfo] = {}
+        for handle in self.handles:
+            for name in handle.spec.names:  # a model that is served in two roles is listed in its first
+                described.setdefault(name, handle.describe(name))
+        return [info for info in described.values() if not info.error]
 
-        An unknown name makes it `rescan`, so it may block.
-        """
-        if self.several and all(entry.name != name for entry in self.entries):
-            self.rescan()
-        entries = self.entries
-        able = [entry for entry in entries if asks is None or entry.kind in _KINDS[asks]]
-        matches = [entry for entry in able if entry.name == name]
-        if not self.several:
-            return (matches or able or entries)[0]
-        if not name:
-            matches = [entry for entry in able if entry.named]
-        if matches:
-            return matches[0]
-        raise _not_found(name, entries, able)
+    def find(self, name: str | None, asks: type[Request] | None = None) -> ModelHandle:
+        """Return the model that a request names, and that can do what it `asks`. It may block, as `listing` does."""
+        kinds = _KINDS[asks]
+        if self.several and name:
+            handle = self._named(name)
+            if not handle or handle.describe().error:
+                self.rescan()
+                handle = self._named(name)
+        else:
+            handle = self._stand_in(name, kinds)
+        if not handle:
+            raise self._not_found(name, kinds)
+        info = handle.describe()
+        if info.error:
+            raise RequestError(f"{info.name} can't be served: {info.error.rstrip('.')}", "model")
+        if self.several and info.kind and info.kind not in kinds:
+            message = f"{info.name} is of the kind {info.kind.value}, and can't do this; {self._offer(kinds)}"
+            raise RequestError(message, "model")
+        return handle
 
-    def open(self, entry: Entry) -> Future[LoadedModel]:
-        """Return a model, which is loaded first if it has never been. The future may fail with `StartupError`."""
-        if entry.base:
-            return _then(self.open(entry.base), entry.adapted)
-        with self._lock:
-            if entry.opening is None or (entry.opening.done() and entry.opening.exception()):
-                opening: Future[LoadedModel] = _pending()
-                entry.opening = opening
-                self._in_thread(lambda: self._open_on_demand(entry, opening))
-            return entry.opening
+    @contextmanager
+    def hold(self, name: str | None = None, asks: type[Request] | None = None) -> Iterator[LoadedModel]:
+        """Find a model, wait for it to load, and keep it loaded. This is for callers that have no event loop."""
+        with self.find(name, asks).lease(name) as lease:
+            yield lease.result()
 
     def rescan(self) -> None:
         """Offer the models that have come to --models-dir or the library, and drop those that have left. It blocks."""
-        with self._scan_lock:
-            if time.monotonic() - self._scanned_at < _RESCAN_SECONDS:
-                return
-            with suppress(StartupError):  # the folder has gone since the start
+        with self._scan_lock, suppress(StartupError):  # the folder has gone since the start
+            if self.several and time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
                 self._scan()
 
     def offer(self, name: str) -> None:
-        """Offer a model that has just been downloaded. It blocks."""
+        """Offer a model that has just been downloaded, or brought up to date. It blocks."""
         with self._scan_lock:
-            self._add_found(name, name)
+            self._pulled.add(name)
+            self._scanned_at = 0.0
+        self.rescan()
 
-    def withdraw(self, entry: Entry) -> None:
-        """Stop offering a model, and unload it. Its open requests end. It blocks."""
-        with self._lock:
-            self._entries = [each for each in self._entries if entry not in (each, each.base)]
-            self._found.pop(entry.name, None)
-        if entry.served and not entry.base:
-            self._remove_instances([entry.served.instance])
+    def withdraw(self, *locations: str) -> None:
+        """Stop offering the models at these locations, and unload them. Their open requests end. It blocks."""
+        with self._scan_lock:
+            self._pulled.difference_update(locations)
+            self._remove([handle for handle in self._handles if handle.spec.location in locations])
+
+    def _named(self, name: str | None) -> ModelHandle | None:
+        owners = {each: handle for handle in reversed(self._handles) for each in handle.spec.names}
+        match = match_name(name, owners)
+        return owners[match] if match else None
+
+    def _stand_in(self, name: str | None, kinds: tuple[Kind, ...]) -> ModelHandle | None:
+        """Return the model for a request that names none, or for any name where there is no choice to make."""
+        named = [handle for handle in self._handles if handle.spec.named]
+        able = [handle for handle in named if (handle.describe().kind or handle.spec.role or Kind.CHAT) in kinds]
+        candidates = able if self.several else able or named
+        if not candidates:
+            return None
+        spec = candidates[0].spec
+        is_mistyped_adapter = name and spec.settings.adapters and not match_name(name, spec.names)
+        return None if is_mistyped_adapter else candidates[0]
+
+    def _not_found(self, name: str | None, kinds: tuple[Kind, ...]) -> RequestError:
+        if not name:
+            return RequestError(f"model is needed, to say which one should do this; {self._offer(kinds)}", "model")
+        message = f"the model {name[:200]!r} is not served here; {self._offer(kinds)}"
+        return RequestError(message, "model", status=404, code="model_not_found")
+
+    def _offer(self, kinds: tuple[Kind, ...]) -> str:
+        names = [info.name for info in self.listing() if info.kind in kinds]
+        listed = ", ".join(names[:_NAMES_LISTED]) + (", ..." if len(names) > _NAMES_LISTED else "")
+        return f"these can do this: {listed}" if names else "no model here can do this"
 
     def _scan(self) -> None:
-        from warmlm.inference.listing import found_models
+        from warmlm.models.store import inventory
 
-        found = found_models(self._settings)
-        for entry in list(self._entries):
-            has_left = entry.name in self._found and found.get(entry.name) != self._found[entry.name]
-            if has_left and not (entry.named or entry.loaded):
-                self.withdraw(entry)
-        for name, location in sorted(found.items()):
-            if self._found.get(name) != location:
-                self._add_found(name, location)
-        self._found |= found
+        settings = self._settings
+        stored = inventory.list_folder(settings.models_dir) if settings.models_dir else []
+        if settings.library:
+            stored += inventory.list_models(settings.cache_root)
+        locations = {name: name for name in self._pulled} | {each.name: each.location for each in reversed(stored)}
+        found = {handle.spec.name: handle for handle in self._handles if not handle.spec.named}
+        self._remove([handle for name, handle in found.items() if name not in locations and not handle.model])
+        taken = {name for handle in self._handles for name in handle.spec.names}
+        for name, location in sorted(locations.items()):
+            if name not in taken:
+                self._add(found_spec(settings, name, location))
+            elif name in found and found[name].spec.location != location:
+                found[name].relocate(found_spec(settings, name, location))
         self._scanned_at = time.monotonic()
-
-    def _add_found(self, name: str, location: str) -> None:
-        from warmlm.inference.listing import found_entry
-
-        if any(entry.name == name for entry in self._entries):
-            return
-        entry = found_entry(self._settings, name, location)
-        if entry:
-            with self._lock:
-                self._entries.append(entry)
 
     def _start(self) -> None:
         try:
-            # Imported here, so that the port opens before the Hub's client is read.
-            from warmlm.inference.listing import named_entries
-
-            # Before the slow imports, so that a typo is reported at once.
-            self._entries = named_entries(self._settings)
-            at_once = self._entries[:1] if self.several else [each for each in self._entries if not each.base]
-            self._scan()
+            specs = named_specs(self._settings)
+            checkpoints = self._open_all(specs)  # before the slow imports, so that a typo is reported at once
             import_mlx_lm()
             self._join_manager()
+            for index, (spec, checkpoint) in enumerate(zip(specs, checkpoints, strict=True)):
+                self._add(spec, None if self.several and index else checkpoint)
+            at_once = [handle for handle in self._handles if handle.opened]
+            self._scan()
             # The first model comes last, since its context is sized by the memory that the others leave.
-            for entry in reversed(at_once):
-                served = self._open(entry)
-                entry.opening = _pending()
-                entry.opening.set_result(served)
+            for handle in reversed(at_once):
+                with handle.lease() as lease:
+                    failure = lease.model.exception()
+                if failure and not self.several:
+                    raise failure
         except Exception as error:
-            failure = _as_startup_error(self._settings, error)
-            self.ready.set_exception(failure)
-            self.loaded.set_exception(failure)
-            self._end(failure)
-            return
-        self.ready.set_result(None)
-        if self.main:
-            self.loaded.set_result(self.main)
+            log.debug("starting failed", exc_info=True)
+            if not isinstance(error, StartupError):
+                error = StartupError(f"starting failed: {one_line(error)}.")
+            self.ready.set_exception(error)
+            self._end(error)
+        else:
+            self.ready.set_result(None)
+
+    def _open_all(self, specs: list[ModelSpec]) -> list[Checkpoint | None]:
+        """Download the named models, so that no request has to. One of several may be missing, but not all of them."""
+        checkpoints: list[Checkpoint | None] = []
+        errors = []
+        for spec in specs:
+            try:
+                checkpoints.append(spec.open(download=True))
+            except StartupError as error:
+                if not self.several:
+                    raise
+                log.error("can't serve %s: %s", spec.name, error)
+                checkpoints.append(None)
+                errors.append(error)
+        settings = self._settings
+        kinds = [spec.kind_of(checkpoint) for spec, checkpoint in zip(specs, checkpoints, strict=True) if checkpoint]
+        if not self.several and len(set(kinds)) < len(kinds):
+            raise StartupError(f"{specs[0].name} is that kind of model too; name both as MODEL, or give a chat model.")
+        if errors and not (any(checkpoints) or settings.models_dir or settings.library or settings.allow_pull):
+            raise errors[0]
+        return checkpoints
 
     def _join_manager(self) -> None:
         from warmlm.inference.manager import shared_manager
@@ -205,68 +247,34 @@ class Catalog:
         with self._lock:
             self._refuse_if_stopping()
             self._manager = self._resources.enter_context(shared_manager())
-        self._manager.loop.ended.add_done_callback(self._end_if_failed)
+        self._manager.loop.ended.add_done_callback(lambda ended: self._end(ended.exception()))
 
-    def _open_on_demand(self, entry: Entry, opening: Future[LoadedModel]) -> None:
-        try:
-            opening.set_result(self._open(entry))
-        except Exception as error:
-            failure = _as_startup_error(entry.settings, error)
-            log.error("can't load %s: %s", entry.name, failure)
-            opening.set_exception(failure)
-
-    def _open(self, entry: Entry) -> LoadedModel:
-        """Read the model's tokenizer on this thread, and have the inference thread load its weights."""
-        from warmlm.inference.loaders.choose import choose_loader
-
-        loader = choose_loader(entry.settings, entry.checkpoint, entry.kind)
-        loader.prepare()
-        instance = self._add_instance(loader)
-        try:
-            loaded = instance.request_load()
-            loader.prepare_meanwhile()
-            loaded.result()
-            return loader.describe(instance)
-        except BaseException:
-            self._remove_instances([instance])
-            raise
-
-    def _add_instance(self, loader: "Loader[Any]") -> "ModelInstance[Any]":
+    def _add(self, spec: ModelSpec, opened: Checkpoint | None = None) -> None:
         assert self._manager
-        device = loader.backend.device
-        added = self._manager.add(loader.settings, loader.build_engine, device, self.metrics, evictable=self.several)
-        instance = added.result()
-        instance.ended.add_done_callback(self._end_if_failed)
         with self._lock:
-            self._instances.append(instance)
-            if self._stopping:
-                self._manager.remove(instance)
-        return instance
+            self._refuse_if_stopping()
+            self._handles = [*self._handles, self._manager.add(spec, self.metrics, opened)]
 
-    def _remove_instances(self, instances: "list[ModelInstance[Any]]") -> None:
+    def _remove(self, handles: list[ModelHandle]) -> None:
+        if not handles:
+            return
         from warmlm.inference.manager import STOP_SECONDS
 
         assert self._manager
-        wait([self._manager.remove(instance) for instance in instances], STOP_SECONDS)
         with self._lock:
-            self._instances = [each for each in self._instances if each not in instances]
+            self._handles = [handle for handle in self._handles if handle not in handles]
+        wait([self._manager.remove(handle) for handle in handles], STOP_SECONDS)
+        wait(self._manager.flushing, STOP_SECONDS)
 
     def _close(self) -> None:
-        if self._instances:
-            self._remove_instances(list(self._instances))
+        self._remove(self._handles)
         self._resources.close()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(timeout=0.1)  # one that is downloading can't be interrupted
+        join_threads(0.1)  # one that is downloading can't be interrupted
         self._end(None)
 
     def _refuse_if_stopping(self) -> None:
         if self._stopping:
             raise StartupError("the server was stopped while it was starting.")
-
-    def _end_if_failed(self, ended: Future[None]) -> None:
-        if ended.exception():
-            self._end(ended.exception())
 
     def _end(self, error: BaseException | None) -> None:
         with self._lock:
@@ -276,51 +284,3 @@ class Catalog:
                 self.ended.set_exception(error)
             else:
                 self.ended.set_result(None)
-
-    def _in_thread(self, work: Callable[[], None]) -> None:
-        # A daemon, since nothing can interrupt a download.
-        thread = threading.Thread(target=work, name="warmlm-loading", daemon=True)
-        with self._lock:
-            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-            thread.start()
-
-
-def _pending() -> Future[_T]:
-    """Return a future that no waiter can cancel for the others."""
-    future: Future[_T] = Future()
-    future.set_running_or_notify_cancel()
-    return future
-
-
-def _then(first: Future[LoadedModel], change: Callable[[LoadedModel], LoadedModel]) -> Future[LoadedModel]:
-    second: Future[LoadedModel] = _pending()
-
-    def follow(_: object) -> None:
-        if first.exception():
-            second.set_exception(first.exception())
-        else:
-            second.set_result(change(first.result()))
-
-    first.add_done_callback(follow)
-    return second
-
-
-def _as_startup_error(settings: Settings, error: Exception) -> StartupError:
-    log.debug("loading failed", exc_info=error)
-    if isinstance(error, StartupError):
-        return error
-    return StartupError(f"loading {settings.model} failed: {one_line(error)}.")
-
-
-def _not_found(name: str | None, entries: list[Entry], able: list[Entry]) -> RequestError:
-    listed = ", ".join(entry.name for entry in able[:_NAMES_LISTED]) + (", ..." if len(able) > _NAMES_LISTED else "")
-    offer = f"these can: {listed}" if able else "no model here can"
-    for entry in entries:
-        if entry.name == name:
-            return RequestError(f"{name} is of the kind {entry.kind.value}, and can't do this; {offer}", "model")
-    if not name:
-        return RequestError(f"model is needed, to say which one should do this; {offer}", "model")
-    served = f"these are: {listed}" if able else "nor is any other that can do this"
-    return RequestError(
-        f"the model {name[:200]!r} is not served here; {served}", "model", status=404, code="model_not_found"
-    )

@@ -96,3 +96,12 @@ Event = Text | Reasoning | Call | PromptScores | Embedding | Score | Finish | Us
 
 # A sink is called on the inference thread, so it must not block.
 Sink = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a model can't serve requests for now, as /health reports it."""
+
+    status: str
+    reason: str
+    worker: str | None = None

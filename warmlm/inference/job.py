@@ -30,7 +30,7 @@ class Job(Generic[RequestT]):
         self._wake = wake
         self._metrics = Metrics() if background else metrics
 
-        self.prompts = list(request.prompts)  # an engine may respell one to match the prefix cache
+        self.prompts = list(request.prompts)  # an engine may tokenise one differently, to match the prefix cache
         self.admitted_choices = 0
         self.finished_choices = 0
         self.cancelled = False
@@ -87,8 +87,8 @@ class Job(Generic[RequestT]):
         self.sink(usage)
 
     def abandon(self) -> None:
-        """End a job that was cancelled, or that the server is stopping under."""
-        reason = "the request was cancelled" if self.cancelled else "the server is stopping"
+        """End a job that was cancelled, or whose model is being stopped."""
+        reason = "the request was cancelled" if self.cancelled else "the model was stopped"
         self.fail(RequestError(reason, status=503))
 
     def fail(self, error: Exception) -> None:

@@ -1,12 +1,14 @@
-"""The queue in which a model's jobs wait. It outlives the model's engine, so a job can wait for a load too."""
+"""The queue in which a loaded model's jobs wait for its engine."""
 
-import math
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Generic
 
 from warmlm.errors import RequestError
+from warmlm.inference.events import Sink
 from warmlm.inference.job import Job, RequestT
+from warmlm.inference.metrics import Metrics
 
 QUEUE_LIMIT = 256  # requests that wait for one model
 _BACKGROUND_LIMIT = 16  # past this the oldest is dropped, since nobody waits for it
@@ -15,27 +17,24 @@ _BACKGROUND_LIMIT = 16  # past this the oldest is dropped, since nobody waits fo
 class JobQueue(Generic[RequestT]):
     """Any thread may add a job. Only the inference thread takes them out."""
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[], None], metrics: Metrics, refuse_if_unwell: Callable[[], None]) -> None:
+        self._wake = wake
+        self._metrics = metrics
+        self._refuse_if_unwell = refuse_if_unwell
         self._lock = threading.Lock()
         self._closed = False
         self._jobs: deque[Job[RequestT]] = deque()
         self._background: deque[Job[RequestT]] = deque(maxlen=_BACKGROUND_LIMIT)
-        # Jobs submitted after this time stay in the queue. It lets a busy model run dry, so that it can be unloaded.
-        self.cutoff = math.inf
 
     def __len__(self) -> int:
         return len(self._jobs)
 
-    @property
-    def oldest(self) -> float:
-        """When the job that has waited longest was submitted, or infinity if none waits."""
-        with self._lock:
-            return min((job.submitted_at for job in self._jobs), default=math.inf)
-
-    @property
-    def ready(self) -> bool:
-        """Whether `next_choice` has something to give."""
-        return bool(self._jobs) and self.oldest < self.cutoff
+    def submit(self, request: RequestT, sink: Sink, *, background: bool = False) -> Job[RequestT]:
+        self._refuse_if_unwell()
+        job = Job(request, sink, self._wake, self._metrics, background=background)
+        self.add(job)
+        self._wake()
+        return job
 
     def add(self, job: Job[RequestT]) -> None:
         with self._lock:
@@ -51,10 +50,9 @@ class JobQueue(Generic[RequestT]):
     def next_choice(self) -> tuple[Job[RequestT], int] | None:
         """Take the next job and the number of its next choice. Jobs take turns, so a large `n` starves nobody."""
         with self._lock:
-            job = next((job for job in self._jobs if job.submitted_at < self.cutoff), None)
-            if job is None:
+            if not self._jobs:
                 return None
-            self._jobs.remove(job)
+            job = self._jobs.popleft()
             choice = job.admitted_choices
             job.admitted_choices += 1
             if job.admitted_choices < job.request.choices:

@@ -1,161 +1,204 @@
-"""The model manager: decides which models are loaded, and steps their engines. A process has one."""
+"""The model manager: the only thing that loads and unloads models. It also steps their engines. A process has one."""
 
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from warmlm.errors import RequestError, StartupError, one_line
-from warmlm.inference.budget import MemoryAccount, MemoryBudget
+from warmlm import machine
+from warmlm.errors import StartupError, one_line
+from warmlm.inference.budget import MemoryBudget, ModelMemory
 from warmlm.inference.device import release_freed_memory, release_memory
-from warmlm.inference.engines.base import Engine, EngineContext
-from warmlm.inference.instance import ModelInstance
-from warmlm.inference.job import RequestT
+from warmlm.inference.engines.base import EngineContext
+from warmlm.inference.handle import ModelHandle, Status
+from warmlm.inference.job_queue import JobQueue
+from warmlm.inference.loaders import open_loader
 from warmlm.inference.loop import InferenceLoop
 from warmlm.inference.metrics import Metrics
+from warmlm.inference.spec import ModelSpec
+from warmlm.inference.threads import run_in_thread
 from warmlm.inference.time_share import TimeShare
-from warmlm.models.fit import memory_margin, too_large
+from warmlm.kernels.backend import worker_threads
+from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.stamp import FilesChanged
+from warmlm.models.fit import too_large, usable_memory
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
 
+_T = TypeVar("_T")
+
 STOP_SECONDS = 60  # to wait for the caches to be flushed; a step that is stuck never ends
 _CHORE_SECONDS = 1.0
-_POLL_SECONDS = 0.05  # while a load waits for another model's replies to end
+_POLL_SECONDS = 0.05  # while a load waits for another model's requests to end
 _LONGEST_INTERLUDE = 1.0  # that a load gives to the other models between two of its steps
-
-_Instance = ModelInstance[Any]
+_FLUSH_SECONDS = 10  # that a load waits for unloaded models to leave the memory and reach the disk
+_LOAD_ATTEMPTS = 3  # for files that change while they are read
 
 
 class _LoadCancelled(BaseException):
-    """The model was removed while it loaded. No `except Exception` on the way may take this for a fault."""
+    """Nobody wants the model any more. No `except Exception` on the way may take this for a fault."""
 
 
 class ModelManager:
-    """Loads a model when it is wanted, and unloads the least recently used when memory is short.
+    """Loads a model when a request waits for it, and unloads the least recently used when memory is short.
 
     `add` and `remove` are for any thread. Everything else runs on the inference thread.
     """
 
     def __init__(self) -> None:
         self.loop = InferenceLoop(self.turn, self._remove_all)
-        self.budget = MemoryBudget(self._unload_idle)
-        self._instances: list[_Instance] = []
+        self.budget = MemoryBudget()
+        self.flushing: list[Future[None]] = []  # the prefix caches of unloaded models, on their way to disk
+        self._handles: list[ModelHandle] = []
         self._time_share = TimeShare()
-        self._loading: _Instance | None = None
+        self._loading: ModelHandle | None = None
         self._load_resumed_at = 0.0
 
-    def add(
-        self,
-        settings: Settings,
-        build_engine: Callable[[EngineContext[RequestT]], Engine],
-        device: mx.Device,
-        metrics: Metrics,
-        *,
-        evictable: bool,
-    ) -> Future[ModelInstance[RequestT]]:
-        """Take a model on, without loading it. An `evictable` one may be unloaded to make room for another."""
+    def add(self, spec: ModelSpec, metrics: Metrics, opened: Checkpoint | None = None) -> ModelHandle:
+        """Take a model on, without loading it."""
+        handle = ModelHandle(spec, self.loop, metrics, opened)
+        self.loop.call(lambda: self._handles.append(handle))
+        return handle
 
-        def add() -> ModelInstance[RequestT]:
-            usable = settings.memory_limit - memory_margin(settings.memory_limit)
-            memory = self.budget.open_account(usable, evictable=evictable)
-            instance = ModelInstance(settings, build_engine, device, memory, self.loop, metrics)
-            self._instances.append(instance)
-            return instance
-
-        return self.loop.call(add)
-
-    def remove(self, instance: _Instance) -> Future[None]:
-        """End a model's jobs, flush its cache, and free its memory."""
-        return self.loop.call(partial(self._remove, instance))
+    def remove(self, handle: ModelHandle) -> Future[None]:
+        """End a model's requests, and free its memory. Its prefix cache is then among those that are `flushing`."""
+        return self.loop.call(partial(self._remove, handle))
 
     def turn(self) -> float | None:
         """Do a little work. Return how long the thread may sleep, or None if until it is woken."""
-        self._load_next()
-        if self._step_engines():
+        self._unload_expired()
+        wanted = [handle for handle in self._handles if not handle.engine and handle.wanted_since < math.inf]
+        if wanted:
+            self._load(min(wanted, key=lambda handle: handle.wanted_since))
+        if self._step_for_clients() or self._step_in_background() or wanted:
             return 0
         return self._rest()
 
-    def _step_engines(self) -> bool:
-        """Step one engine. Those that clients wait for share the time evenly, and background work comes last."""
-        loaded = self._loaded()
-        busy = [instance for instance in loaded if instance.busy]
-        if self._time_share.step({instance: partial(self._step, instance) for instance in busy}):
-            return True
-        return any(self._step(instance) for instance in loaded if instance not in busy)
+    # Stepping.
 
-    def _step(self, instance: _Instance) -> bool:
-        try:
-            return instance.step()
-        except BaseException as error:  # an engine handles a failed pass itself, so this one is beyond repair
-            self._remove(instance, error)
-            return True
+    def _step_for_clients(self) -> bool:
+        """Step one of the engines that clients wait for. They share the time evenly."""
+        steps = {handle: partial(self._step, handle) for handle in self._loaded() if handle.has_jobs}
+        return self._time_share.step(steps)
+
+    def _step_in_background(self) -> bool:
+        return any(self._step(handle) for handle in self._loaded() if not handle.has_jobs)
+
+    def _step(self, handle: ModelHandle) -> bool:
+        if not handle.engine:  # another engine's step has just unloaded it
+            return False
+        had_jobs = handle.has_jobs
+        worked = True
+        with self._unloading_on_fault(handle), self.loop.stepping(), _on_device(handle):
+            worked = handle.engine.step()
+        if had_jobs:
+            handle.last_used = time.monotonic()
+        return worked
 
     def _rest(self) -> float | None:
         mx.clear_cache()
         waits = [math.inf]
-        for instance in self._loaded():
-            assert instance.engine
-            if instance.engine.do_chores():
-                waits.append(_CHORE_SECONDS)
-            if not (instance.busy or instance.problem):
-                waits.append(instance.expires_in)
-        if any(instance.wanted_since < math.inf for instance in self._instances if not instance.engine):
-            return 0
+        for handle in self._loaded():
+            with self._unloading_on_fault(handle):
+                if handle.engine and handle.engine.do_chores():
+                    waits.append(_CHORE_SECONDS)
+            if handle.idle and not handle.problem:
+                waits.append(0 if handle.outdated else handle.expires_in)
         return None if min(waits) == math.inf else max(0, min(waits))
 
-    def _load_next(self) -> None:
-        """Unload the models whose time is up, and load the one that has been wanted for longest."""
-        wanted = []
-        for instance in list(self._instances):
-            if not instance.engine:
-                instance.queue.drop_abandoned()
-                wanted.append(instance)
-            elif instance.expires_in <= 0 and not (instance.busy or instance.problem):
-                self._unload(instance, "which was idle")
-            else:
-                instance.answer_load_requests()
-        first = min(wanted, key=lambda instance: instance.wanted_since, default=None)
-        if first and first.wanted_since < math.inf:
-            self._load(first)
-
-    def _load(self, instance: _Instance) -> None:
-        name = instance.settings.model_name
-        started = time.perf_counter()
-        self._loading = instance
-        self._load_resumed_at = started
+    @contextmanager
+    def _unloading_on_fault(self, handle: ModelHandle) -> Iterator[None]:
+        """An engine handles a failed pass itself. After any other fault, the next request loads the model afresh."""
         try:
-            self.budget.measure()
-            instance.load(self._between_steps, partial(self._claim_weights, instance))
+            yield
+        except BaseException:  # a Rust library's panic is not an `Exception`
+            log.exception("the engine of %s broke down", handle.spec.name)
+            self._unload(handle, "after that fault", only_if_idle=False)
+
+    # Loading.
+
+    def _load(self, handle: ModelHandle) -> None:
+        """Load a model. If that fails, so do the requests that wait for it, and nothing else."""
+        name = handle.spec.name
+        started = time.perf_counter()
+        self._loading = handle
+        for attempts_left in reversed(range(_LOAD_ATTEMPTS)):
+            error = self._try_to_load(handle)
+            if not (isinstance(error, FilesChanged) and attempts_left):
+                break
+        self._loading = None
+        self._recount()
+        if error:
+            if handle.spec.one_of_several or handle.info:  # otherwise it ends the start, which reports it
+                log.error("can't load %s: %s", name, error)
+            handle.status = Status.FAILED
+            handle.fail_waiting(error)
+        elif handle.engine:
+            log.info("loaded %s in %.1f s", name, time.perf_counter() - started)
+
+    def _try_to_load(self, handle: ModelHandle) -> StartupError | None:
+        """Return the error, without the traceback, whose frames would keep the weights alive."""
+        try:
+            self._read_model(handle)
         except _LoadCancelled:
-            instance.unload()
+            self._release(handle)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
-            if not isinstance(error, StartupError):
-                error = StartupError(f"loading {instance.settings.model} failed: {one_line(error)}.")
-            instance.unload()
-            self._report_failed_load(instance, error)
-        else:
-            log.info("loaded %s in %.1f s", name, time.perf_counter() - started)
-        finally:
-            self._loading = None
-            self._recount()
-        if instance.engine:
-            instance.answer_load_requests()
+            self._release(handle)
+            if isinstance(error, StartupError):
+                return type(error)(str(error))
+            return StartupError(f"loading {handle.spec.location} failed: {one_line(error)}.")
+        return None
 
-    def _report_failed_load(self, instance: _Instance, error: StartupError) -> None:
-        instance.answer_load_requests(error.with_traceback(None))  # its frames hold the weights
-        if len(instance.queue):
-            log.error("reloading %s failed: %s", instance.settings.model_name, error)
-            instance.queue.fail_all(RequestError("the model could not be reloaded; see the server's log", status=503))
+    def _read_model(self, handle: ModelHandle) -> None:
+        """Read the tokenizer and the weights from one checkpoint, and serve them if its files are still the same."""
+        handle.status = Status.LOADING
+        self._load_resumed_at = time.perf_counter()
+        self._wait_for_flushes()
+        opened, handle.opened = handle.opened, None
+        spec = handle.spec
+        loader = self._wait_for(run_in_thread(partial(open_loader, spec, opened)))
+        context = self._context_for(handle, loader.settings)
+        handle.device = loader.backend.device
+        handle.resources.enter_context(worker_threads(loader.settings.threads or machine.cpu_count()))
+        try:
+            with loader.checkpoint.stamp.verified(), _on_device(handle):
+                model, engine = loader.load(context)
+                handle.resources.callback(engine.close)
+        except Exception:
+            self._wait_for(run_in_thread(loader.join))
+            raise
+        if handle.spec.location != spec.location:
+            raise FilesChanged(f"the files of {spec.name} moved while they were read; try again.")
+        handle.set_loaded(model, engine)
+
+    def _context_for(self, handle: ModelHandle, settings: Settings) -> EngineContext[Any]:
+        memory = ModelMemory(usable_memory(settings.memory_limit), evictable=handle.spec.one_of_several)
+        handle.memory = memory
+        self.budget.models.append(memory)
+        handle.resources.callback(self.budget.models.remove, memory)
+        return EngineContext(
+            settings,
+            JobQueue(self.loop.wake, handle.metrics, handle.refuse_if_unwell),
+            self.budget,
+            memory,
+            wake=self.loop.wake,
+            between_steps=self._between_steps,
+            wait_for=self._wait_for,
+            claim_weights=partial(self._claim_weights, handle, memory, settings),
+            unload_idle=partial(self._unload_least_used, handle),
+            fit_caches=self._fit_caches,
+            note_flush=self._note_flush,
+        )
 
     def _between_steps(self) -> None:
         """Give the other models as much time as the load has just taken."""
@@ -165,85 +208,136 @@ class ModelManager:
             pass
         self._load_resumed_at = time.perf_counter()
 
+    def _wait_for(self, future: Future[_T]) -> _T:
+        """Return the result of work on another thread, and serve the other models meanwhile."""
+        future.add_done_callback(lambda _: self.loop.wake())
+        while not future.done():
+            if not self._serve_others():
+                self.loop.sleep(_POLL_SECONDS)
+        self._load_resumed_at = time.perf_counter()
+        return future.result()
+
+    def _wait_for_flushes(self) -> None:
+        if not all(flushed.done() for flushed in self.flushing):
+            self._wait_for(run_in_thread(partial(wait, self.flushing, _FLUSH_SECONDS)))
+            release_memory()
+        self._measure()
+
     def _serve_others(self) -> bool:
         self.loop.run_calls()
-        if self._loading not in self._instances:
+        if self._loading not in self._handles:
             raise _LoadCancelled
-        busy = [instance for instance in self._loaded() if instance.busy]
-        return self._time_share.step({instance: partial(self._step, instance) for instance in busy})
+        return self._step_for_clients()
 
-    def _claim_weights(self, instance: _Instance, nbytes: int, bits: int | None) -> None:
+    # Memory.
+
+    def _claim_weights(
+        self, handle: ModelHandle, memory: ModelMemory, settings: Settings, nbytes: int, bits: int | None
+    ) -> None:
         """Make room for weights that are about to be read, or raise if they can never fit."""
-        memory = instance.memory
-        self.budget.measure()
-        if nbytes >= memory.greatest_pool:
-            settings = instance.settings
-            raise too_large(settings.model, nbytes, settings.memory_limit, memory.greatest_pool, bits)
+        self._measure()
+        can_fit = nbytes < self.budget.greatest_pool(memory)
         try:
-            while nbytes >= memory.free and self._free_some_memory(instance):
-                pass
+            while can_fit and nbytes >= self.budget.free(memory):
+                can_fit = self._free_some_memory(handle)
         finally:
-            for other in self._instances:
-                other.queue.cutoff = math.inf
+            for other in self._loaded():
+                other.pause(False)
+        if not can_fit:
+            raise too_large(settings.model, nbytes, settings.memory_limit, self.budget.greatest_pool(memory), bits)
         memory.weights += nbytes
-        self.budget.fit_caches()
+        self._fit_caches()
         release_freed_memory()
 
-    def _free_some_memory(self, waiter: _Instance) -> bool:
+    def _free_some_memory(self, waiter: ModelHandle) -> bool:
         """Unload an idle model, or work towards one being idle. Return False if nothing more can be freed."""
+        if waiter.wanted_since == math.inf:
+            raise _LoadCancelled  # its clients have left, so no other model should wait or be unloaded for it
         others = self._loaded()
         for other in others:
-            other.queue.cutoff = waiter.wanted_since  # later requests must not keep it busy for ever
-        if self._unload_idle(waiter.memory):
+            other.pause(True)  # later requests must not keep it busy for ever
+        in_use = not all(other.idle for other in others)
+        if self._unload_least_used(waiter):
+            self._wait_for_flushes()
             return True
-        if not any(other.busy for other in others):
-            return False
-        if not self._serve_others():
+        if in_use and not self._serve_others():
             self.loop.sleep(_POLL_SECONDS)
-        return True
+        return in_use
 
-    def _unload_idle(self, needy: MemoryAccount) -> bool:
-        """Unload the least recently used of the idle models that may go. Return False if there is none."""
-        idle = [instance for instance in self._loaded() if not instance.busy and instance.memory is not needy]
-        evictable = [instance for instance in idle if instance.memory.evictable]
-        if not evictable:
-            return False
-        self._unload(min(evictable, key=lambda instance: instance.last_used), "to make room")
-        return True
+    def _fit_caches(self) -> None:
+        """Give the prefix caches what weights and running sequences leave. The model used last is served first."""
+        taken = 0
+        for handle in sorted(self._loaded(), key=lambda handle: -handle.last_used):
+            assert handle.engine and handle.memory
+            handle.memory.cached = handle.engine.fit_cache(max(0, self.budget.free(handle.memory) - taken))
+            taken += handle.memory.cached
 
-    def _unload(self, instance: _Instance, why: str) -> None:
-        instance.unload()
-        self._recount()
-        log.info("unloaded %s, %s", instance.settings.model_name, why)
-
-    def _remove(self, instance: _Instance, error: BaseException | None = None) -> None:
-        if instance not in self._instances:
-            return
-        self._instances.remove(instance)
-        try:
-            if instance is not self._loading:  # a load unwinds at its next step
-                instance.unload()
-        finally:
-            instance.queue.close()
-            instance.memory.close()
-            self._recount()
-            if error:
-                instance.ended.set_exception(error)
-            else:
-                instance.ended.set_result(None)
-            instance.answer_load_requests(RequestError("the server is stopping", status=503))
-
-    def _remove_all(self) -> None:
-        for instance in list(self._instances):
-            self._remove(instance)
+    def _measure(self) -> None:
+        self._fit_caches()  # which brings the caches' sizes up to date
+        self.budget.measure()
+        self._fit_caches()
 
     def _recount(self) -> None:
         release_memory()
-        self.budget.measure()
-        self.budget.fit_caches()
+        self._measure()
 
-    def _loaded(self) -> list[_Instance]:
-        return [instance for instance in self._instances if instance.engine]
+    # Unloading.
+
+    def _unload_expired(self) -> None:
+        for handle in self._loaded():
+            if handle.outdated:
+                self._unload(handle, "whose files have changed")
+            elif handle.expires_in <= 0 and not handle.problem:
+                self._unload(handle, "which was idle")
+
+    def _unload_least_used(self, needy: ModelHandle) -> bool:
+        """Unload the least recently used of the idle models that may go. Return False if there is none."""
+        evictable = [handle for handle in self._loaded() if handle.spec.one_of_several and handle is not needy]
+        return any(self._unload(handle, "to make room") for handle in sorted(evictable, key=lambda it: it.last_used))
+
+    def _unload(self, handle: ModelHandle, why: str, *, only_if_idle: bool = True) -> bool:
+        if not handle.detach_model(only_if_idle=only_if_idle):
+            return False
+        self._release(handle)
+        self._recount()
+        log.info("unloaded %s, %s", handle.spec.name, why)
+        return True
+
+    def _release(self, handle: ModelHandle) -> None:
+        """Close the engine, and give back all that a load took."""
+        handle.detach_model(only_if_idle=False)
+        try:
+            with _on_device(handle):
+                handle.resources.close()
+        except Exception:
+            log.exception("the engine of %s did not close cleanly", handle.spec.name)
+        handle.engine = None
+        handle.memory = None
+
+    def _note_flush(self, flushed: Future[None]) -> None:
+        self.flushing = [each for each in (*self.flushing, flushed) if not each.done()]
+        if not flushed.done():
+            flushed.add_done_callback(lambda _: self.loop.call(self._recount))
+
+    def _remove(self, handle: ModelHandle) -> None:
+        if handle not in self._handles:
+            return
+        self._handles.remove(handle)
+        handle.set_removed()
+        if handle.engine:  # a load that is under way unwinds at its next step
+            self._release(handle)
+            self._recount()
+
+    def _remove_all(self) -> None:
+        for handle in list(self._handles):
+            self._remove(handle)
+
+    def _loaded(self) -> list[ModelHandle]:
+        return [handle for handle in self._handles if handle.model]
+
+
+def _on_device(handle: ModelHandle) -> mx.StreamContext:
+    return mx.stream(handle.device or mx.default_device())
 
 
 _lock = threading.Lock()

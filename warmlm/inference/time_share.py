@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+_Task = TypeVar("_Task", bound=Hashable)
 
 
 class TimeShare:
@@ -10,9 +13,9 @@ class TimeShare:
     def __init__(self) -> None:
         self._lead: dict[Hashable, float] = {}  # how many seconds each task is ahead of the one that ran last
 
-    def step(self, tasks: Mapping[Hashable, Callable[[], bool]]) -> bool:
+    def step(self, tasks: Mapping[_Task, Callable[[], bool]]) -> bool:
         """Run one step of one task. A step returns False if its task had nothing to do; so does this, if none had."""
-        lead = {name: self._lead.get(name, 0.0) for name in tasks}
+        lead: dict[Hashable, float] = {name: self._lead.get(name, 0.0) for name in tasks}
         for name in sorted(tasks, key=lead.__getitem__):
             started = time.perf_counter()
             if tasks[name]():

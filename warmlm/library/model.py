@@ -5,14 +5,14 @@ import os
 import queue
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from warmlm import machine, values
 from warmlm.errors import RequestError, StartupError
-from warmlm.inference.events import Embedding, Event, Failure, Score, Usage
+from warmlm.inference.events import Embedding, Event, Failure, Score, Sink, Usage
 from warmlm.json_types import JsonObject
 from warmlm.library.replies import AsyncStream, Prepare, Reply, Stream
 from warmlm.settings import DEFAULT_MODEL, Settings
@@ -20,6 +20,7 @@ from warmlm.settings import DEFAULT_MODEL, Settings
 if TYPE_CHECKING:
     from warmlm.api.openai.exchange import OpenAIExchange
     from warmlm.api.parse.fields import Fields
+    from warmlm.inference.job import Job
     from warmlm.inference.loaded import LoadedModel
     from warmlm.inference.request import Request
 
@@ -132,8 +133,8 @@ class Model:
 
         inputs = [texts] if isinstance(texts, str) else list(texts)
         fields = _fields("embeddings", options, {"input": inputs}, _CALLER - 1)
-        served = self._served(options, EmbedRequest)
-        events = _run(served, EmbeddingExchange(fields, served).request) if inputs else []
+        with self._hold(options, EmbedRequest) as served:
+            events = _run(served, EmbeddingExchange(fields, served).request) if inputs else []
         vectors = {event.choice: event.vector.tolist() for event in events if isinstance(event, Embedding)}
         return [vectors[index] for index in range(len(inputs))]
 
@@ -144,8 +145,8 @@ class Model:
 
         listed = [documents] if isinstance(documents, str) else list(documents)
         fields = _fields("rerank", {"truncate": truncate}, {"query": query, "documents": listed}, _CALLER - 1)
-        served = self._served({}, ScoreRequest)
-        events = _run(served, RerankExchange(fields, served).request) if listed else []
+        with self._hold({}, ScoreRequest) as served:
+            events = _run(served, RerankExchange(fields, served).request) if listed else []
         scores = {event.choice: event.value for event in events if isinstance(event, Score)}
         return [scores[index] for index in range(len(listed))]
 
@@ -159,11 +160,9 @@ class Model:
 
     def close(self) -> None:
         """End open requests, flush the cache, and give back the threads and the memory."""
-        from warmlm.inference.catalog import Catalog
         from warmlm.inference.device import release_memory
 
         self._opened.close()
-        self._catalog = Catalog(self._settings)  # one that never starts, in place of the one that holds the tokenizer
         if os.getpid() == self._process:  # in a forked child, MLX would wait for threads that are not there
             release_memory()
 
@@ -192,20 +191,18 @@ class Model:
         from warmlm.api.parse.conversation import single
         from warmlm.inference.request import GenerateRequest
 
-        def prepare() -> "tuple[OpenAIExchange, LoadedModel]":
-            served = self._served(fields.values, GenerateRequest)
-            exchange = exchange_class(fields, served)
-            single(fields, exchange.request)
-            return exchange, served
+        def prepare(sink: Sink) -> "tuple[OpenAIExchange, Job[Any]]":
+            with self._hold(fields.values, GenerateRequest) as model:
+                exchange = exchange_class(fields, model)
+                return exchange, model.submit(single(fields, exchange.request), sink)
 
         return prepare
 
-    def _served(self, options: Mapping[str, object], asks: "type[Request]") -> "LoadedModel":
-        """Return the model that does what is asked. The option `model` picks an adapter by its name."""
+    def _hold(self, options: Mapping[str, object], asks: "type[Request]") -> "AbstractContextManager[LoadedModel]":
+        """Hold the model that does what is asked. The option `model` picks an adapter by its name."""
         self._refuse_if_closed()
         name = options.get("model")
-        entry = self._catalog.find(name if isinstance(name, str) else None, asks)
-        return self._catalog.open(entry).result()
+        return self._catalog.hold(name if isinstance(name, str) else None, asks)
 
     def _refuse_if_closed(self) -> None:
         if self._catalog.ended.done() or not self._catalog.ready.done():

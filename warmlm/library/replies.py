@@ -5,7 +5,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from warmlm.errors import RequestError
 from warmlm.inference.events import Event, Failure, Sink, Text, Usage
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     import asyncio
 
     from warmlm.api.openai.exchange import OpenAIExchange
-    from warmlm.inference.loaded import LoadedModel
+    from warmlm.inference.job import Job
 
-# Validates a request and renders its prompt, which may take a moment.
-Prepare = Callable[[], tuple["OpenAIExchange", "LoadedModel"]]
+# Validates a request, renders its prompt and submits it, which may take a moment.
+Prepare = Callable[[Sink], tuple["OpenAIExchange", "Job[Any]"]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +37,11 @@ class Reply:
 class _Generation:
     """A submitted request, and the events that have been read from it."""
 
-    def __init__(self, exchange: "OpenAIExchange", served: "LoadedModel", sink: Sink) -> None:
-        self._exchange = exchange
+    def __init__(self, prepare: Prepare, sink: Sink) -> None:
+        self._exchange, self._job = prepare(sink)
         self._events: list[Event] = []
         self.ended = False
-        self._job = served.submit(exchange.request, sink)
+        weakref.finalize(self, self._job.cancel).atexit = False
 
     def read(self, event: Event) -> str:
         """Note an event, and return the text that it adds to the reply."""
@@ -80,8 +80,7 @@ class Stream(Iterator[str]):
 
     def __init__(self, prepare: Prepare) -> None:
         self._queue: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._generation = _Generation(*prepare(), self._queue.put)
-        weakref.finalize(self, self._generation.cancel).atexit = False
+        self._generation = _Generation(prepare, self._queue.put)
 
     def __next__(self) -> str:
         while not self._generation.ended:
@@ -161,12 +160,12 @@ class AsyncStream(AsyncIterator[str]):
 
         if self._generation or self._closed:
             return self._generation
-        exchange, served = await asyncio.to_thread(self._prepare)
+        sink = _sink_into(self._queue, asyncio.get_running_loop())
+        generation = await asyncio.to_thread(_Generation, self._prepare, sink)
         if self._closed:
+            generation.cancel()
             return None
-        generation = _Generation(exchange, served, _sink_into(self._queue, asyncio.get_running_loop()))
         self._generation = generation
-        weakref.finalize(self, generation.cancel).atexit = False
         task = asyncio.current_task()
         if task:  # it may be cancelled while it waits for something else, and go on holding the stream
             _cancel_with(task, weakref.ref(generation))

@@ -14,6 +14,16 @@ def memory_margin(limit: int) -> int:
     return 128 * 2**20 + limit // 16
 
 
+def stored_bytes(limit: int) -> int:
+    """Return the bytes that are set aside for what clients ask the server to keep, such as stored responses."""
+    return min(64 * 2**20, limit // 32)
+
+
+def usable_memory(limit: int) -> int:
+    """Return the bytes that Python, the tokenizers, the weights and the KV cache may take together."""
+    return limit - memory_margin(limit) - stored_bytes(limit)
+
+
 def room_beside(weight_bytes: int, limit: int, *, loaded: bool) -> int:
     """Return the bytes that these weights leave for the KV cache. `loaded` says that they are in memory already."""
     available = limit - memory_margin(limit)

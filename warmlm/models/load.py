@@ -106,15 +106,6 @@ def _checked(reader: "_Reader", model: nn.Module, bits: int | None, shard: Shard
     return model
 
 
-def refuse_unservable(checkpoint: Checkpoint, settings: Settings, kind: Kind) -> None:
-    """Raise `StartupError` for what the checkpoint's small files already show can't be served as asked."""
-    checkpoint.config.check_format(checkpoint.name)
-    if kind in (Kind.CHAT, Kind.DIFFUSION):
-        checkpoint.config.check_generation()
-    if settings.quantize and checkpoint.config.quantized_bits not in (None, settings.quantize):
-        raise StartupError(f"{checkpoint.name} is quantised already; drop --quantize, or give the unquantised model.")
-
-
 @dataclass(frozen=True)
 class _Reader:
     """Reads one checkpoint, or its quantised copy, for one kind of job."""

@@ -65,7 +65,7 @@ def test_the_answer_is_the_same_alone_or_batched_with_any_drafter(tiny, dflash, 
     driven.finish(*replies)
     for reply, ask in zip(replies, asks, strict=True):
         assert_same(reply, plain.run(*ask), exact=kernels != "stock")
-    assert driven.served.mode == {"none": "baseline", "model": "draft"}.get(draft, draft)
+    assert driven.served.info.mode == {"none": "baseline", "model": "draft"}.get(draft, draft)
     drafted, accepted = (sum(getattr(reply.usage, name) for reply in replies) for name in ("drafted", "accepted"))
     if draft == "none":
         assert drafted == accepted == 0
@@ -87,7 +87,7 @@ def test_a_model_drafting_for_itself_is_always_right(tiny, always_draft, name):
 def test_a_cache_hit_restores_what_dflash_reads(tiny, dflash, tmp_path, kernels):
     def block_logits():
         driven = Driven(tiny(), kernels, draft=str(dflash), cache_dir=tmp_path, cache_disk=10**8)
-        assert (driven.served.runner == "plan") == (kernels != "stock")
+        assert (driven.served.info.runner == "plan") == (kernels != "stock")
         reply = driven.submit(TOKENS)
         while not reply.job.generated:
             driven.engine.step()

@@ -86,7 +86,7 @@ def test_drafts_are_the_heads_own_cold_warm_and_batched_and_change_no_answer(
         driven = Driven(folders[kind], kernels, draft="mtp", cache_dir=tmp_path, cache_disk=10**8)
         replies = [driven.submit(*ask) for ask in asks]
         driven.finish(*replies)
-        assert (driven.served.mode, driven.served.runner) == ("mtp", plain.served.runner)
+        assert (driven.served.info.mode, driven.served.info.runner) == ("mtp", plain.served.info.runner)
         driven.close()
         assert replies[0].usage.cached_tokens == cached and list(tmp_path.glob("*/kv*/*.safetensors"))
         for reply, ask in zip(replies, asks, strict=True):

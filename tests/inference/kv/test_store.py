@@ -161,7 +161,7 @@ def test_a_cache_class_that_we_do_not_know_runs_correctly_and_uncached(tiny, mon
     driven = Driven(tiny(), "stock", draft="lookup")
     for _ in range(2):
         assert_same(reply := driven.run([1, 2, 3] * 5), expected, exact=False)
-        assert (reply.usage.cached_tokens, driven.served.mode) == (0, "baseline")
+        assert (reply.usage.cached_tokens, driven.served.info.mode) == (0, "baseline")
 
 
 def test_the_disk_never_serves_another_model(tiny, tmp_path):

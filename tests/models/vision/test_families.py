@@ -79,8 +79,8 @@ def test_a_conversion_without_its_encoder_serves_text_and_says_why(tmp_path):
 
     with in_process(write_vision_model(tmp_path, "qwen3_5", drop_encoder)) as client:
         assert client.chat(max_tokens=1)["usage"]["completion_tokens"] == 1
-        assert "vision" not in client.served.capabilities
-        assert "of the encoder's" in client.served.why_no_images
+        assert "vision" not in client.served.info.capabilities
+        assert "of the encoder's" in client.served.info.why_no_images
 
 
 def placed(start, rows, columns):

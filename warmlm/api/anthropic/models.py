@@ -2,45 +2,47 @@
 
 from datetime import UTC, datetime
 
-from warmlm.api.model_list import ModelCard, ModelList
+from warmlm.api.model_list import listed_models, model_named_by
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
+from warmlm.inference.catalog import Catalog
+from warmlm.inference.info import ModelInfo
 from warmlm.json_types import JsonObject
 
 
-async def list_models(models: ModelList, request: Request) -> Response:
+async def list_models(catalog: Catalog, request: Request) -> Response:
     """List every model on one page."""
-    data = [_model(card) for card in await models.cards()]
+    data = [_model(info) for info in await listed_models(catalog)]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return json_response({"object": "list", "data": data, "has_more": False, **ends})
 
 
-async def retrieve_model(models: ModelList, request: Request) -> Response:
-    return json_response(_model(await models.named_by(request)))
+async def retrieve_model(catalog: Catalog, request: Request) -> Response:
+    return json_response(_model(await model_named_by(catalog, request)))
 
 
-def _model(card: ModelCard) -> JsonObject:
+def _model(info: ModelInfo) -> JsonObject:
     return {
-        "id": card.name,
+        "id": info.name,
         "type": "model",
-        "display_name": card.name,
-        "created_at": datetime.fromtimestamp(card.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "display_name": info.name,
+        "created_at": datetime.fromtimestamp(int(info.modified), UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "lifecycle": "active",
-        "max_input_tokens": card.context,
-        "max_tokens": card.context,
-        "max_model_len": card.context,
-        "capabilities": _capabilities(card) if card.capabilities else None,
+        "max_input_tokens": info.context,
+        "max_tokens": info.context,
+        "max_model_len": info.context,
+        "capabilities": _capabilities(info) if info.capabilities else None,
     }
 
 
-def _capabilities(card: ModelCard) -> JsonObject:
+def _capabilities(info: ModelInfo) -> JsonObject:
     """Say which features a request to this model may use."""
-    chats = _support("chat" in card.capabilities)
+    chats = _support("chat" in info.capabilities)
     never = _support(False)
     return {
         **dict.fromkeys(("async_tools", "batch", "citations", "code_execution", "pdf_input"), never),
-        "image_input": _support("vision" in card.capabilities),
-        "structured_outputs": _support("structured_output" in card.capabilities),
+        "image_input": _support("vision" in info.capabilities),
+        "structured_outputs": _support("structured_output" in info.capabilities),
         "server_tools": {**never, "code_execution": never, "web_search": never},
         "context_management": {
             **chats,

@@ -7,19 +7,17 @@ from warmlm.api.anthropic.errors import error_body
 from warmlm.api.anthropic.messages import MessageExchange, count_message_tokens
 from warmlm.api.anthropic.threads import Threads
 from warmlm.api.dialect import Dialect, Route
-from warmlm.api.model_list import ModelList
 from warmlm.api.service import Service
 from warmlm.httpcore.messages import Request
 
 
 def _routes(service: Service) -> list[Route]:
-    model_list = ModelList(service)
     exchange = partial(MessageExchange, calls=service.calls, threads=Threads())
     return [
         Route("POST", "/messages", service.generating(exchange)),
         Route("POST", "/messages/count_tokens", service.plain(partial(count_message_tokens, calls=service.calls))),
-        Route("GET", "/models", partial(models.list_models, model_list)),
-        Route("GET", "/models/*", partial(models.retrieve_model, model_list)),
+        Route("GET", "/models", partial(models.list_models, service.catalog)),
+        Route("GET", "/models/*", partial(models.retrieve_model, service.catalog)),
     ]
 
 

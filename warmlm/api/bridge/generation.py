@@ -44,10 +44,10 @@ class Generation:
 
     def start(self, params: Fields, session: Session) -> None:
         try:
-            served = session.served()
-            request = _read_request(params, served)
-            self._notice = truncation_notice(request)
-            self._job = served.submit(request, self._on_event)
+            with session.hold_model() as served:
+                request = _read_request(params, served)
+                self._notice = truncation_notice(request)
+                self._job = served.submit(request, self._on_event)
         except BaseException:
             self._on_end()
             raise

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +13,7 @@ from warmlm.api.openai.tokens import detokenize, read_tokens
 from warmlm.api.parse.fields import Fields
 from warmlm.errors import RequestError
 from warmlm.inference.catalog import Catalog
+from warmlm.inference.handle import ModelHandle
 from warmlm.inference.loaded import LoadedModel
 from warmlm.json_types import JsonObject
 from warmlm.settings import Settings
@@ -38,20 +39,19 @@ class Session:
         self._before_unload = before_unload
         self.methods: dict[str, Callable[[Fields], JsonObject]] = {
             "load": self._load,
-            "tokenize": lambda params: {"tokens": read_tokens(params, self.served())},
-            "detokenize": lambda params: {"text": detokenize(params, self.served())["text"]},
-            "apply_chat_template": lambda params: apply_chat_template(params, self.served()),
+            "tokenize": self._with_model(lambda params, model: {"tokens": read_tokens(params, model)}),
+            "detokenize": self._with_model(lambda params, model: {"text": detokenize(params, model)["text"]}),
+            "apply_chat_template": self._with_model(apply_chat_template),
             "configure_cache": self._configure_cache,
             "release": self._release,
             "get_info": self._get_info,
         }
 
-    def served(self) -> LoadedModel:
-        """Return the loaded model, or raise `RequestError`."""
-        served = self._served_or_none()
-        if not served:
+    def hold_model(self) -> AbstractContextManager[LoadedModel]:
+        """Hold the model, or raise `RequestError` if there is none."""
+        if not (self.catalog and self._handle):
             raise RequestError("No model loaded")
-        return served
+        return self.catalog.hold()
 
     def unload(self) -> None:
         catalog = self.catalog
@@ -60,8 +60,16 @@ class Session:
             self._before_unload()
             catalog.stop()
 
-    def _served_or_none(self) -> LoadedModel | None:
-        return self.catalog.main if self.catalog else None
+    @property
+    def _handle(self) -> ModelHandle | None:
+        return self.catalog.default if self.catalog and not self.catalog.ended.done() else None
+
+    def _with_model(self, method: Callable[[Fields, LoadedModel], JsonObject]) -> Callable[[Fields], JsonObject]:
+        def call(params: Fields) -> JsonObject:
+            with self.hold_model() as model:
+                return method(params, model)
+
+        return call
 
     def _load(self, params: Fields) -> JsonObject:
         from warmlm.models.store.resolver import open_model
@@ -85,11 +93,12 @@ class Session:
         if reason:
             params.refuse("vlm", f"can't be true: {reason}")
         self.unload()
-        self.catalog = Catalog(settings)
-        self.catalog.start()
-        served = self.catalog.loaded.result()
+        catalog = Catalog(settings)
+        self.catalog = catalog
+        catalog.start()
+        catalog.ready.result()
         self.settings = settings
-        return {"loaded": True, "model": settings.model, "vlm": served.images is not None}
+        return {"loaded": True, "model": settings.model, "vlm": "vision" in catalog.find(None).describe().capabilities}
 
     def _configure_cache(self, params: Fields) -> JsonObject:
         enabled = params.flag("enabled", True)
@@ -102,8 +111,7 @@ class Session:
             cache_disk=size if enabled else 0,
             cache_entries=params.integer("max_entries", 1) or _DEFAULT_CACHE_ENTRIES,
         )
-        served = self._served_or_none()
-        entries = served.configure_disk(self.settings) if served else 0
+        entries = self._handle.use_disk(self.settings) if self._handle else 0
         return {"configured": True, "enabled": enabled, "entries": entries}
 
     def _release(self, params: Fields) -> JsonObject:
@@ -111,7 +119,7 @@ class Session:
         return {"released": True}
 
     def _get_info(self, params: Fields) -> JsonObject:
-        if not self._served_or_none():
+        if not self._handle:
             return {"model": None, "loaded": False}
         active, peak = machine.resident_bytes()
         memory = {"peak_memory": peak / 2**20, "active_memory": active / 2**20}

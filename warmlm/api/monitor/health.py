@@ -7,8 +7,7 @@ from pathlib import Path
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
-from warmlm.inference.entry import Entry
-from warmlm.inference.loaded import LoadedModel
+from warmlm.inference.handle import ModelHandle, Status
 from warmlm.json_types import Json, JsonObject
 from warmlm.settings import Settings
 
@@ -18,13 +17,14 @@ async def health(catalog: Catalog, settings: Settings, request: Request) -> Resp
         return json_response({"status": "stopped"}, 503)
     if not catalog.ready.done() or catalog.ready.exception():
         return json_response({"status": "loading"}, 503)
-    entries = catalog.entries
     report: dict[str, Json] = {"status": "ok"}
-    if catalog.main:
-        report |= _describe(catalog.main)
+    if catalog.default:
+        report |= _describe(catalog.default, catalog.default.spec.name)
     if catalog.several:
-        report["models"] = [_describe_entry(entry) for entry in entries]
-    problems = [entry.served.problem for entry in entries if entry.served]
+        report["models"] = [
+            {**_describe(handle, name), **_status(handle)} for handle in catalog.handles for name in handle.spec.names
+        ]
+    problems = [handle.problem for handle in catalog.handles if handle.model]
     problem = next(filter(None, problems), None)
     if problem:
         report |= {name: value for name, value in vars(problem).items() if value}
@@ -34,18 +34,15 @@ async def health(catalog: Catalog, settings: Settings, request: Request) -> Resp
     return json_response(report, 200 if report["status"] == "ok" else 503)
 
 
-def _describe_entry(entry: Entry) -> JsonObject:
-    return _describe(entry.served) if entry.served else {"model": entry.name, "model_loaded": False}
+def _describe(handle: ModelHandle, name: str) -> JsonObject:
+    info = handle.info
+    labels = {"mode": info.mode, "kernels": info.kernels, "runner": info.runner} if info and info.mode else {}
+    return {"model": name, "model_loaded": handle.model is not None, **labels}
 
 
-def _describe(served: LoadedModel) -> JsonObject:
-    return {
-        "model": served.name,
-        "model_loaded": served.loaded,
-        "mode": served.mode,
-        "kernels": served.kernels,
-        "runner": served.runner,
-    }
+def _status(handle: ModelHandle) -> JsonObject:
+    error = handle.info.error if handle.info and not handle.model else None
+    return {"status": Status.FAILED.value, "error": error} if error else {"status": handle.status.value}
 
 
 def _is_listening(path: Path) -> bool:

@@ -40,13 +40,13 @@ class MetricsRoute:
         self._started = time.monotonic()
 
     async def __call__(self, request: Request) -> Response:
-        served = self._catalog.main
+        info = self._catalog.default.info if self._catalog.default else None
         totals = self._catalog.metrics.read()
         figures = self._figures(totals, Counter(self._catalog.stats()))
         if _wants_prometheus(request):
             text = "".join(f"{line}\n" for line in _prometheus(figures, totals))
             return Response(200, text.encode(), {"Content-Type": _PROMETHEUS, "Vary": "Accept"})
-        return json_response({"mode": served and served.mode, **figures}, headers={"Vary": "Accept"})
+        return json_response({"mode": info and info.mode, **figures}, headers={"Vary": "Accept"})
 
     def _figures(self, totals: Totals, now: Counter[str]) -> JsonObject:
         tokens = totals.tokens

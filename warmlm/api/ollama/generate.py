@@ -115,7 +115,7 @@ def _text_request(fields: Fields, options: Fields, served: LoadedModel) -> Gener
     if is_raw:
         images = [part for part in read_images(fields, ImageReader(served)) if isinstance(part, Image)]
         if fields.get("images") and not images:
-            fields.refuse("images", f"can't be read: {served.why_no_images}")
+            fields.refuse("images", f"can't be read: {served.info.why_no_images}")
         prompt = served.prompter.text(text, images, truncate=truncate)
     else:
         prompt = infill_prompt(served.prompter, text, fields.required_string("suffix"), truncate=truncate)

@@ -119,10 +119,7 @@ class Library:
         locations = [stored.location for stored in list_models(root) if stored.name == name]
         if not locations:
             raise RequestError(f"model {name[:200]!r} not found among the downloads", "model", status=404)
-        catalog = self._service.catalog
-        for entry in catalog.entries:
-            if entry.settings.model in (name, *locations):
-                catalog.withdraw(entry)
+        self._service.catalog.withdraw(name, *locations)
         try:
             remove(name, root)
         except StartupError as error:

@@ -1,6 +1,5 @@
 """Lists the routes of Ollama's dialect, and finds the model for each request."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -9,12 +8,13 @@ from functools import partial
 
 from warmlm.api.dialect import Dialect, Route
 from warmlm.api.exchange import Exchange, Query
+from warmlm.api.model_list import listed_models
 from warmlm.api.ollama.chat import ChatExchange
 from warmlm.api.ollama.embed import EmbedQuery, OldEmbeddingQuery
 from warmlm.api.ollama.exchange import Arrival, error_body, timestamp
 from warmlm.api.ollama.generate import GenerateExchange
 from warmlm.api.ollama.library import Library
-from warmlm.api.ollama.models import Descriptions
+from warmlm.api.ollama.models import listed, running, shown
 from warmlm.api.ollama.options import read_keep_alive
 from warmlm.api.parse.fields import Fields
 from warmlm.api.service import Service
@@ -22,7 +22,7 @@ from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference import request as inference
-from warmlm.inference.entry import Entry
+from warmlm.inference.handle import ModelHandle
 from warmlm.json_types import JsonObject
 from warmlm.version import VERSION
 
@@ -55,7 +55,7 @@ async def _version(request: Request) -> Response:
 class _Heading:
     """What is kept of a request while its model loads. The parsed body would take too much memory."""
 
-    entry: Entry
+    handle: ModelHandle
     model: str
     keep_alive: float | None
     has_input: bool
@@ -65,7 +65,6 @@ class _Heading:
 class _Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._descriptions = Descriptions()
 
     async def chat(self, request: Request) -> Response:
         heading = await self._heading(request, inference.GenerateRequest, "messages")
@@ -87,21 +86,18 @@ class _Handlers:
             return await service.json_reply(lambda: query.whole(events))
 
     async def tags(self, request: Request) -> Response:
-        catalog = self._service.catalog
         await self._service.ready()
-        await self._service.in_worker(catalog.rescan)
-        return await self._service.json_reply(lambda: {"models": list(map(self._descriptions.listed, catalog.entries))})
+        return json_response({"models": [listed(info) for info in await listed_models(self._service.catalog)]})
 
     async def ps(self, request: Request) -> Response:
-        loaded = [entry for entry in self._service.catalog.entries if entry.loaded]
-        return await self._service.json_reply(lambda: {"models": list(map(self._descriptions.running, loaded))})
+        return json_response({"models": [each for handle in self._service.catalog.handles for each in running(handle)]})
 
     async def show(self, request: Request) -> Response:
-        entry = (await self._heading(request, None)).entry
+        heading = await self._heading(request, None)
         try:
-            return await self._service.json_reply(lambda: self._descriptions.shown(entry))
+            return await self._service.json_reply(lambda: shown(heading.handle, heading.model))
         except StartupError:
-            raise RequestError(f"the tokenizer of {entry.name} can't be read", "model", status=500) from None
+            raise RequestError(f"the tokenizer of {heading.handle.spec.name} can't be read", status=500) from None
 
     async def _heading(self, request: Request, asks: type[inference.Request] | None, *inputs: str) -> _Heading:
         """Finds a request's model. One with none of the `inputs` only loads it, so any kind of model will do."""
@@ -110,11 +106,9 @@ class _Handlers:
 
         def read(fields: Fields) -> _Heading:
             model = fields.string(fields.first_of("model", "name")) or ""
-            is_listed = any(entry.name == model for entry in catalog.entries)
-            name = model if is_listed else model.removesuffix(":latest")  # apps add Ollama's default tag
             has_input = not inputs or any(fields.get(each) not in (None, "", []) for each in inputs)
-            entry = catalog.find(name, asks if has_input else None)
-            return _Heading(entry, model or entry.name, read_keep_alive(fields), has_input, received_at)
+            handle = catalog.find(model, asks if has_input else None)
+            return _Heading(handle, model or handle.spec.name, read_keep_alive(fields), has_input, received_at)
 
         await self._service.ready()
         return await self._service.prepare(request, read)
@@ -128,30 +122,22 @@ class _Handlers:
 
     async def _load_or_unload(self, heading: _Heading, empty_reply: JsonObject) -> Response:
         """Answers a request with no prompt, which loads its model or, with a `keep_alive` of 0, unloads it."""
-        served = heading.entry.served
         unloads = heading.keep_alive == 0
         if not unloads:
             async with self._loaded(heading):
                 pass
-        elif served and served.loaded:
-            served.keep_alive(0)
+        else:
+            heading.handle.set_keep_alive(0)
         reply = {"model": heading.model, "created_at": timestamp(), **empty_reply}
         return json_response({**reply, "done": True, "done_reason": "unload" if unloads else "load"})
 
     @asynccontextmanager
     async def _loaded(self, heading: _Heading) -> AsyncIterator[Arrival]:
-        """Loads a request's model. Its `keep_alive` applies at the end, so that 0 can't unload it before the work."""
-        served = await self._service.open(heading.entry)
-        if not served.loaded:
-            try:
-                await asyncio.wrap_future(served.load())
-            except StartupError:
-                raise RequestError(f"{served.name} failed to load; the server's log says why", status=503) from None
-        try:
-            yield Arrival(heading.model, served, heading.received_at, time.monotonic_ns())
-        finally:
+        """Holds a request's model, and applies the request's `keep_alive` to it."""
+        async with self._service.lease(heading.handle, heading.model) as model:
             if heading.keep_alive is not None:
-                served.keep_alive(heading.keep_alive)
+                heading.handle.set_keep_alive(heading.keep_alive)
+            yield Arrival(heading.model, model, heading.received_at, time.monotonic_ns())
 
 
 OLLAMA = Dialect(_routes, error_body, lambda request: request.path.startswith("/api/"), prefixes=("/api",))

@@ -1,26 +1,28 @@
 """Answers GET /v1/models and /v1/models/ID in OpenAI's shape."""
 
-from warmlm.api.model_list import ModelCard, ModelList
+from warmlm.api.model_list import listed_models, model_named_by
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
+from warmlm.inference.catalog import Catalog
+from warmlm.inference.info import ModelInfo
 from warmlm.json_types import JsonObject
 
 
-async def list_models(models: ModelList, request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model(card) for card in await models.cards()]})
+async def list_models(catalog: Catalog, request: Request) -> Response:
+    return json_response({"object": "list", "data": [_model(info) for info in await listed_models(catalog)]})
 
 
-async def retrieve_model(models: ModelList, request: Request) -> Response:
-    return json_response(_model(await models.named_by(request)))
+async def retrieve_model(catalog: Catalog, request: Request) -> Response:
+    return json_response(_model(await model_named_by(catalog, request)))
 
 
-def _model(card: ModelCard) -> JsonObject:
-    known = {"max_model_len": card.context, "capabilities": list(card.capabilities), "dimensions": card.dimensions}
+def _model(info: ModelInfo) -> JsonObject:
+    known = {"max_model_len": info.context, "capabilities": list(info.capabilities), "dimensions": info.dimensions}
     return {
-        "id": card.name,
+        "id": info.name,
         "object": "model",
-        "created": card.created,
+        "created": int(info.modified),
         "owned_by": "warmlm",
-        "loaded": card.loaded,
+        "loaded": info.loaded,
         **{name: value for name, value in known.items() if value},
     }

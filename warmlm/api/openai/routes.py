@@ -3,7 +3,6 @@
 from functools import partial
 
 from warmlm.api.dialect import Dialect, Route
-from warmlm.api.model_list import ModelList
 from warmlm.api.openai import models, tokens
 from warmlm.api.openai.chat import ChatExchange
 from warmlm.api.openai.completions import CompletionExchange
@@ -18,7 +17,6 @@ from warmlm.inference.request import EmbedRequest, ScoreRequest
 
 
 def _routes(service: Service) -> list[Route]:
-    model_list = ModelList(service)
     completion = OutsideCompletionExchange if service.settings.sock else CompletionExchange
     rerank = service.computing(RerankExchange, ScoreRequest)
     return [
@@ -31,8 +29,8 @@ def _routes(service: Service) -> list[Route]:
         Route("POST", "/v2/rerank", rerank),  # Cohere's newer client adds its own version to the base URL.
         Route("POST", "/tokenize", service.plain(tokens.tokenize, None)),
         Route("POST", "/detokenize", service.plain(tokens.detokenize, None)),
-        Route("GET", "/models", partial(models.list_models, model_list)),
-        Route("GET", "/models/*", partial(models.retrieve_model, model_list)),
+        Route("GET", "/models", partial(models.list_models, service.catalog)),
+        Route("GET", "/models/*", partial(models.retrieve_model, service.catalog)),
         *responses_routes(service),
     ]
 

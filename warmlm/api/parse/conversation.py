@@ -62,7 +62,7 @@ def chat_request(
     request = read_request(fields, served, stop_name)  # first, since these checks are quick and the rest is not
     if _asks_about_unread_image(conversation):
         remedy = "remove the image, or ask a model with vision"
-        raise RequestError(f"the last message has an image, but {served.why_no_images}; {remedy}", "messages")
+        raise RequestError(f"the last message has an image, but {served.info.why_no_images}; {remedy}", "messages")
     with suggesting_truncation(conversation.truncate), blaming(f"the schema in {schema_param}", schema_param):
         prompt = served.prompter.chat(conversation)
     constraint = served.grammars.compile(conversation, prompt, schema_param)

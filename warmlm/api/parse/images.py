@@ -43,7 +43,7 @@ class ImageReader:
     def read_local(self, text: str, param: str) -> Image:
         """Read an image for the bridge, whose client is the user's own program and may name a file."""
         if not self.has_vision:
-            raise RequestError(f"{param} can't be read: {self._served.why_no_images}", param)
+            raise RequestError(f"{param} can't be read: {self._served.info.why_no_images}", param)
         if DATA_URL.match(text) or len(text) > _MAX_PATH_CHARACTERS:
             return self.read_encoded(text, param)
         try:

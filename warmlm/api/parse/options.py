@@ -117,7 +117,7 @@ def _read_salt(fields: Fields) -> str:
 
 
 def _read_unmasking(fields: Fields, served: LoadedModel) -> Unmasking:
-    if "diffusion" not in served.capabilities:
+    if "diffusion" not in served.info.capabilities:
         for name in ("steps", "block_length"):
             if name in fields:
                 reason = f"would change the answer of a masked-diffusion model, and {served.name} is not one"

@@ -16,7 +16,7 @@ from warmlm.inference.distributed import handshake
 from warmlm.inference.distributed.link import Link, LinkError
 from warmlm.inference.distributed.process import RankProcess
 from warmlm.inference.distributed.rank import ROOTS_SETTINGS
-from warmlm.inference.problem import Problem
+from warmlm.inference.events import Problem
 from warmlm.jsonl import Message
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.store import hub

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from warmlm.errors import StartupError
-from warmlm.inference.budget import MemoryBudget
+from warmlm.inference.budget import MemoryBudget, ModelMemory
 from warmlm.inference.distributed.group import GroupLost, RankGroup
 from warmlm.inference.distributed.remote import RemoteRunner, RemoteStore
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.decode.engine import DecodeEngine
 from warmlm.inference.engines.decode.parts import DecodeParts, lookup_drafter
+from warmlm.inference.events import Problem
 from warmlm.inference.kv.footprint import Footprint
-from warmlm.inference.problem import Problem
 from warmlm.inference.request import GenerateRequest
 from warmlm.jsonl import Message
 from warmlm.kernels.backend import GPUS
@@ -120,5 +120,15 @@ class TensorParallelEngine(Engine):
         store = RemoteStore(self._group, runner, min(shard["cache_tokens"] for shard in shards), pools[tightest])
         drafter = lookup_drafter(self._context.settings, runner.layout)
         on_gpu = all(shard["kernels"] in GPUS for shard in shards)
-        parts = DecodeParts(runner, store, drafter, footprints[tightest], shards[0]["seconds"], on_gpu)
-        return self._build_engine(parts, replace(self._context, memory=MemoryBudget().open_account(pools[tightest])))
+        self.parts = DecodeParts(runner, store, drafter, footprints[tightest], shards[0]["seconds"], on_gpu)
+        budget = MemoryBudget()
+        memory = ModelMemory(pools[tightest])
+        budget.models.append(memory)
+        own_context = replace(
+            self._context,
+            budget=budget,
+            memory=memory,
+            unload_idle=lambda: False,
+            fit_caches=lambda: store.fit(max(0, budget.free(memory))),
+        )
+        return self._build_engine(self.parts, own_context)

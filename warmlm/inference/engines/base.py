@@ -1,35 +1,53 @@
 """What the model manager needs of an engine, and what it gives one."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Generic, Protocol, TypeVar
 
 from mlx import nn
 
-from warmlm.inference.budget import MemoryAccount
+from warmlm.errors import RequestError
+from warmlm.inference.budget import MemoryBudget, ModelMemory
 from warmlm.inference.device import release_freed_memory
+from warmlm.inference.events import Problem
 from warmlm.inference.job import RequestT
 from warmlm.inference.job_queue import JobQueue
-from warmlm.inference.problem import Problem
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
+from warmlm.models.fit import more_memory
 from warmlm.models.load import load_model
 from warmlm.settings import Settings
+
+_T = TypeVar("_T")
+
+
+class WaitFor(Protocol):
+    def __call__(self, future: Future[_T]) -> _T: ...
 
 
 @dataclass(frozen=True)
 class EngineContext(Generic[RequestT]):
-    """What an engine is built with."""
+    """What an engine is built with. The callables are the model manager's."""
 
     settings: Settings
     queue: JobQueue[RequestT]
-    memory: MemoryAccount
+    budget: MemoryBudget
+    memory: ModelMemory  # this model's row in the budget
     # Any thread may call this, to have the engine stepped again.
     wake: Callable[[], None]
     # A load calls this often, so that other models' replies go on meanwhile.
     between_steps: Callable[[], None]
+    # A load waits for another thread with this, for the same reason.
+    wait_for: WaitFor
     # This is given the weights' bytes and bits before they are read. It makes room, or raises.
     claim_weights: Callable[[int, int | None], None]
+    # This unloads one idle model other than this one, and returns False if there is none.
+    unload_idle: Callable[[], bool]
+    # This shrinks or grows every model's prefix cache to what the budget now leaves it.
+    fit_caches: Callable[[], None]
+    # An engine that closes hands over its last writes with this, and does not wait for them.
+    note_flush: Callable[[Future[None]], None]
 
     def load_model(self, checkpoint: Checkpoint, *, kind: Kind | None = None) -> nn.Module:
         """Build a model with lazy weights, once there is room for them."""
@@ -41,7 +59,21 @@ class EngineContext(Generic[RequestT]):
         """Put the size of the weights, now that they are in memory, in the place of what was claimed."""
         self.memory.weights = nbytes
         release_freed_memory()
-        self.memory.budget.measure()
+        self.fit_caches()
+        self.budget.measure()
+
+    def reserve(self, nbytes: int, *, alone: bool) -> bool:
+        """Try to have `nbytes` in all for running sequences, unloading idle models if that helps."""
+        while not self.budget.has_room(self.memory, nbytes):
+            if not self.unload_idle():
+                break
+        return self.budget.reserve(self.memory, nbytes, alone=alone)
+
+    def refuse_if_hopeless(self) -> None:
+        """After a reservation has failed, raise unless memory will free up."""
+        if not self.budget.will_free_up(self.memory):
+            remedy = f"serve fewer, or {more_memory(self.settings.memory_limit)}"
+            raise RequestError(f"the other models leave too little memory for this request; {remedy}", status=503)
 
 
 class Engine(Protocol):
@@ -59,6 +91,10 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """End the jobs under way, and save what is worth saving."""
+
+    def fit_cache(self, nbytes: int) -> int:
+        """Keep the prefix cache within this size, and return how much it holds."""
+        return 0
 
     def stats(self) -> dict[str, int]:
         """Return figures for /metrics."""

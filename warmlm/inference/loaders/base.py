@@ -3,101 +3,106 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Generic
+from dataclasses import replace
+from typing import ClassVar, Generic
 
 from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import StartupError
-from warmlm.inference.budget import MemoryAccount
+from warmlm.inference.device import limit_memory
 from warmlm.inference.engines.base import Engine, EngineContext
-from warmlm.inference.instance import ModelInstance
+from warmlm.inference.info import ModelInfo, describe
 from warmlm.inference.job import RequestT
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import Sampling
 from warmlm.inference.sampling.grammar import Grammars
-from warmlm.kernels.backend import Backend
+from warmlm.inference.spec import ModelSpec
+from warmlm.inference.threads import run_in_thread
+from warmlm.kernels.backend import choose_backend
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.fit import more_memory
-from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
 
 _LEAST_CONTEXT = 256  # tokens; with room for fewer, a model is of no use
-CHAT_CAPABILITIES = ("chat", "completions", "tools")
+_TOKENIZER_BYTES = 300  # for each token of a vocabulary, at the least
 
 
 class Loader(ABC, Generic[RequestT]):
-    """Only `build_engine` runs on the inference thread. The rest reads files, and touches no array."""
+    """Creating one refuses what can't work, and starts to read the tokenizer. `load` runs on the inference thread."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.settings = settings
+    subject: ClassVar[str]  # what it loads, for messages
+    refused: ClassVar[tuple[str, ...]] = ()  # the settings that can't apply to that
+
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.backend = backend
-        self._context_is_planned = False
-
-    def prepare(self) -> None:
-        """Do the slow work that must come before the first load, so that the inference thread need not."""
-        _ = self.prompter
-
-    def prepare_meanwhile(self) -> None:
-        """Do the slow work that may go on beside the first load."""
-
-    @abstractmethod
-    def build_engine(self, context: EngineContext[RequestT]) -> Engine: ...
+        self.info = describe(spec, checkpoint)
+        settings = spec.settings_for(checkpoint)
+        settings.refuse(self.subject, *self.refused)
+        self.backend = choose_backend(settings.device)
+        if self.backend.advice and not settings.sock:
+            log.warning("running on stock MLX, which is many times slower: %s", self.backend.advice)
+        self.settings = replace(settings, memory_limit=limit_memory(self.backend, settings.memory_limit))
+        self._prompter = run_in_thread(self._read_prompter)
 
     @abstractmethod
-    def describe(self, instance: ModelInstance[RequestT]) -> LoadedModel:
-        """Return the model as the dialects see it. It has been loaded once, and a reload changes none of this."""
+    def load(self, context: EngineContext[RequestT]) -> tuple[LoadedModel, Engine]: ...
 
-    @cached_property
-    def prompter(self) -> Prompter:
+    def join(self) -> None:
+        """Wait until the tokenizer is read, so that a load that has failed leaves no thread behind."""
+        self._prompter.exception()
+
+    def _read_prompter(self) -> Prompter:
         tokenizer = load_tokenizer(self.checkpoint, self.settings)
         context_length = self.checkpoint.config.context_length(self.settings.max_seq_len)
-        prompter = Prompter(tokenizer.vocabulary, tokenizer.template, context_length)
-        prompter.system = self.settings.system or self.checkpoint.modelfile.system
+        prompter = Prompter(tokenizer.vocabulary, tokenizer.template, context_length, system=self.info.system or None)
         prompter.examples = self.checkpoint.modelfile.messages
+        if "chat" in self.info.capabilities:
+            prompter.log_formats(self.info.name)
         return prompter
 
-    def _served(
-        self, instance: ModelInstance[RequestT], capabilities: tuple[str, ...], width: int | None = None
-    ) -> LoadedModel:
-        """Describe what every kind of model has. `width` is that of its logits."""
-        vocabulary = self.prompter.vocabulary
-        width = width or len(vocabulary)
+    def _wait_for_prompter(self, context: EngineContext[RequestT]) -> Prompter:
+        prompter = context.wait_for(self._prompter)
+        context.memory.tokenizer = _TOKENIZER_BYTES * len(prompter.vocabulary)
+        return prompter
+
+    def _loaded(self, context: EngineContext[RequestT], info: ModelInfo, width: int | None = None) -> LoadedModel:
+        """Return what every kind of model has. `width` is that of its logits."""
+        prompter = self._prompter.result()
+        width = width or len(prompter.vocabulary)
         config = self.checkpoint.config
         modelfile = self.checkpoint.modelfile
         sampling = {**self._fallback_sampling(), **config.sampling, "seed": modelfile.seed, **self.settings.sampling}
         return LoadedModel(
-            name=self.settings.model_name,
-            instance=instance,
-            capabilities=capabilities,
-            prompter=self.prompter,
-            grammars=Grammars(vocabulary, width),
+            name=info.name,
+            info=info,
+            queue=context.queue,
+            prompter=prompter,
+            grammars=Grammars(prompter.vocabulary, width),
             defaults=Sampling().updated(sampling),
             default_stops=config.stops,
             default_max_tokens=modelfile.max_tokens,
             repeat_last_n=modelfile.repeat_last_n,
-            token_count=min(len(vocabulary), width),
-            kernels=self.backend.name,
+            token_count=min(len(prompter.vocabulary), width),
             truncate=self.settings.truncate,
         )
+
+    def _info(self, context: int, mode: str = "baseline", runner: str = "graph") -> ModelInfo:
+        """Return the model's description, with what only a load can tell."""
+        return replace(self.info, context=context, mode=mode, runner=runner, kernels=self.backend.name)
 
     def _fallback_sampling(self) -> Mapping[str, float]:
         """Return the sampling values for the options that neither a flag nor the model's files state."""
         return {}
 
-    def _plan_context(self, footprint: Footprint, memory: MemoryAccount) -> None:
-        """At the first load, cut the context to what one sequence's KV cache can have."""
-        if self._context_is_planned:
-            return
-        wanted = self.prompter.maximum + 1
-        fitting = footprint.tokens_within(memory.plan_context(), wanted)
+    def _fit_context(self, prompter: Prompter, footprint: Footprint, context: EngineContext[RequestT]) -> None:
+        """Cut the context to what one sequence's KV cache can have."""
+        wanted = prompter.maximum + 1
+        fitting = footprint.tokens_within(context.budget.promise_pool(context.memory), wanted)
         if fitting < min(wanted, _LEAST_CONTEXT):
             advice = f"use --quantize 4, or {more_memory(self.settings.memory_limit)}"
             raise StartupError(f"{self.settings.model} leaves no memory for a conversation; {advice}.")
         if fitting < wanted:
             log.warning("the context is cut from %d tokens to the %d that --memory-limit holds", wanted, fitting)
-            self.prompter.shorten(fitting, "no more fits within the server's --memory-limit")
-        self._context_is_planned = True
+            prompter.shorten(fitting, "no more fits within the server's --memory-limit")

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.encoder import EmbeddingEngine, RerankEngine
-from warmlm.inference.instance import ModelInstance
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.loaders.base import Loader
 from warmlm.inference.request import EmbedRequest, ScoreRequest
@@ -17,33 +16,27 @@ _FOR_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 
 
 class EmbeddingLoader(Loader[EmbedRequest]):
-    _recipe: EmbeddingRecipe
+    subject = "an embedding model"
+    refused = _FOR_GENERATION + _FOR_SAMPLING
 
-    def prepare(self) -> None:
-        self.settings.refuse("an embedding model", *_FOR_GENERATION, *_FOR_SAMPLING)
-        self._recipe = EmbeddingRecipe(self.checkpoint, self.prompter.vocabulary, self.prompter.maximum + 1)
-        self._recipe.name = self.settings.model_name
-
-    def build_engine(self, context: EngineContext[EmbedRequest]) -> Engine:
-        self._recipe.read_dense_layers(self.checkpoint)
-        model = context.load_model(self.checkpoint, kind=Kind.EMBEDDER)
-        return EmbeddingEngine(model, self.backend, context, self._recipe)
-
-    def describe(self, instance: ModelInstance[EmbedRequest]) -> LoadedModel:
-        return replace(self._served(instance, ("embeddings",)), serves=EmbedRequest, embedding=self._recipe)
+    def load(self, context: EngineContext[EmbedRequest]) -> tuple[LoadedModel, Engine]:
+        prompter = self._wait_for_prompter(context)
+        recipe = EmbeddingRecipe(self.checkpoint, prompter.vocabulary, prompter.maximum + 1)
+        recipe.name = self.info.name
+        recipe.read_dense_layers(self.checkpoint)
+        engine = EmbeddingEngine(context.load_model(self.checkpoint, kind=Kind.EMBEDDER), self.backend, context, recipe)
+        loaded = self._loaded(context, replace(self._info(recipe.maximum), dimensions=recipe.size))
+        return replace(loaded, serves=EmbedRequest, embedding=recipe), engine
 
 
 class RerankLoader(Loader[ScoreRequest]):
-    _recipe: RerankRecipe
+    subject = "a reranker"
+    refused = _FOR_GENERATION + _FOR_SAMPLING
 
-    def prepare(self) -> None:
-        self.settings.refuse("a reranker", *_FOR_GENERATION, *_FOR_SAMPLING)
-        self._recipe = RerankRecipe(self.checkpoint, self.prompter.vocabulary, self.prompter.maximum + 1)
-        self._recipe.name = self.settings.model_name
-
-    def build_engine(self, context: EngineContext[ScoreRequest]) -> Engine:
-        model = context.load_model(self.checkpoint, kind=Kind.RERANKER)
-        return RerankEngine(model, self.backend, context, self._recipe)
-
-    def describe(self, instance: ModelInstance[ScoreRequest]) -> LoadedModel:
-        return replace(self._served(instance, ("rerank",)), serves=ScoreRequest, reranking=self._recipe)
+    def load(self, context: EngineContext[ScoreRequest]) -> tuple[LoadedModel, Engine]:
+        prompter = self._wait_for_prompter(context)
+        recipe = RerankRecipe(self.checkpoint, prompter.vocabulary, prompter.maximum + 1)
+        recipe.name = self.info.name
+        engine = RerankEngine(context.load_model(self.checkpoint, kind=Kind.RERANKER), self.backend, context, recipe)
+        loaded = self._loaded(context, self._info(recipe.maximum))
+        return replace(loaded, serves=ScoreRequest, reranking=recipe), engine

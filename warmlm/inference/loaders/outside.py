@@ -4,32 +4,20 @@ from dataclasses import replace
 
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.outside import OutsideEngine, refuse_beyond_greedy
-from warmlm.inference.instance import ModelInstance
 from warmlm.inference.loaded import LoadedModel
-from warmlm.inference.loaders.base import CHAT_CAPABILITIES, Loader
+from warmlm.inference.loaders.base import Loader
 from warmlm.inference.request import GenerateRequest, Sampling
+
+_FOR_OUR_ENGINE = ("adapter", "adapters", "quantize", "draft_model", "uses_mtp", "temperature", "kv_bits", "workers")
 
 
 class OutsideLoader(Loader[GenerateRequest]):
-    def prepare(self) -> None:
-        unused = ("adapter", "adapters", "quantize", "draft_model", "uses_mtp", "temperature", "idle_unload", "workers")
-        self.settings.refuse(
-            "an outside engine, which --sock names", *unused, "kv_bits", "embedding_model", "rerank_model"
-        )
-        super().prepare()
+    subject = "an outside engine, which --sock names"
+    refused = (*_FOR_OUR_ENGINE, "idle_unload", "embedding_model", "rerank_model")
 
-    def build_engine(self, context: EngineContext[GenerateRequest]) -> Engine:
+    def load(self, context: EngineContext[GenerateRequest]) -> tuple[LoadedModel, Engine]:
         assert self.settings.sock
-        return OutsideEngine(self.settings.sock, self.prompter, context)
-
-    def describe(self, instance: ModelInstance[GenerateRequest]) -> LoadedModel:
-        self.prompter.log_formats(self.settings.model_name)
-        return replace(
-            self._served(instance, CHAT_CAPABILITIES),
-            mode="socket",
-            outside=True,
-            kernels=None,
-            runner=None,
-            defaults=Sampling(temperature=0),
-            refuse=refuse_beyond_greedy,
-        )
+        prompter = self._wait_for_prompter(context)
+        loaded = self._loaded(context, replace(self.info, mode="socket"))
+        loaded = replace(loaded, outside=True, defaults=Sampling(temperature=0), refuse=refuse_beyond_greedy)
+        return loaded, OutsideEngine(self.settings.sock, prompter, context)

@@ -5,7 +5,6 @@ import time
 import mlx.core as mx
 
 from warmlm.chat.prompts.prompter import Prompter
-from warmlm.errors import RequestError
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.decode.admission import SequenceFactory
 from warmlm.inference.engines.decode.cost_model import CostModel
@@ -34,7 +33,7 @@ class DecodeEngine(Engine):
         self._executor = Executor(parts.runner, parts.drafter)
 
         sequences: list[Sequence] = []
-        self._kv = KVManager(parts.store, parts.runner.layout, parts.footprint, context.memory, sequences, context.wake)
+        self._kv = KVManager(parts, context, sequences)
         new_sequence = SequenceFactory(parts, prompter.vocabulary, self._context_length)
         limits = BatchLimits(context.settings.parallel, scored_rows(parts.runner.width))
         self.scheduler = Scheduler(context.queue, sequences, new_sequence, self._kv, self._costs, parts.drafter, limits)
@@ -91,7 +90,7 @@ class DecodeEngine(Engine):
             try:
                 if output.sequence.running:
                     self._commit_tokens(output)
-            except RequestError as error:  # logits that are not numbers, or a grammar that has no way on
+            except Exception as error:  # in one reply's logits, grammar or parser, so the others go on
                 self.scheduler.fail([output.sequence], error)
         for output in batch.outputs:  # after all the events are out, since this copies KV
             if output.sequence.running:
@@ -179,8 +178,15 @@ class DecodeEngine(Engine):
         """While nothing else waits, recompute conversations that an earlier release stored with other arithmetic."""
         if self.scheduler.sequences or len(self._context.queue):
             return False
-        longest = self._parts.footprint.tokens_within(self._context.memory.pool, self._context_length)
+        longest = self._parts.footprint.tokens_within(self._pool, self._context_length)
         return self.store.recompute_outdated(longest, self._context.wake)
+
+    @property
+    def _pool(self) -> int:
+        return self._context.budget.pool(self._context.memory)
+
+    def fit_cache(self, nbytes: int) -> int:
+        return self._kv.fit_caches(nbytes)
 
     def stats(self) -> dict[str, int]:
         sequences = [each for each in list(self.scheduler.sequences) if not each.job.background]
@@ -189,7 +195,7 @@ class DecodeEngine(Engine):
             "running": running,
             "paused": len(sequences) - running,
             "kv_reserved": self._context.memory.reserved,
-            "kv_pool": self._context.memory.pool,
+            "kv_pool": self._pool,
             "images_encoded": self._images.encoded if self._images else 0,
         }
 
@@ -209,6 +215,7 @@ class DecodeEngine(Engine):
             for sequence in list(self.scheduler.sequences):
                 self.scheduler.finish(sequence)
         finally:
-            self._parts.close()
+            for flushed in self._parts.close():
+                self._context.note_flush(flushed)
             for job in jobs:
                 job.abandon()

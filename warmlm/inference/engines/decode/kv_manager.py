@@ -1,15 +1,13 @@
 """Gives sequences their KV cache: memory from the budget, and as much as the prefix cache has for them."""
 
 from bisect import bisect_right, insort
-from collections.abc import Callable
 
 from warmlm.cache.prefix_cache import Hit
 from warmlm.cache.tree import shared_length
-from warmlm.inference.budget import MemoryAccount
+from warmlm.inference.engines.base import EngineContext
+from warmlm.inference.engines.decode.parts import DRAFT_SHARE, DecodeParts
 from warmlm.inference.engines.decode.sequence import Sequence, Status
-from warmlm.inference.kv.footprint import Footprint
-from warmlm.inference.kv.state import Layout
-from warmlm.inference.kv.store import KVStore
+from warmlm.inference.request import GenerateRequest
 
 _HEADROOM = 256  # tokens reserved ahead of a reply
 _ONE_STEP = 66  # the most tokens that the passes in flight can add
@@ -18,25 +16,17 @@ _WORTH_WAITING = 16  # tokens that another request is about to compute
 
 
 class KVManager:
-    """`sequences` is the scheduler's own list. `wake` is called from another thread when a read from disk ends."""
+    """The one owner of a model's KV memory: it reserves for running sequences, and the prefix caches get the rest."""
 
-    def __init__(
-        self,
-        store: KVStore,
-        layout: Layout,
-        footprint: Footprint,
-        memory: MemoryAccount,
-        sequences: list[Sequence],
-        wake: Callable[[], None],
-    ) -> None:
-        self._store = store
-        self._layout = layout
-        self._footprint = footprint
-        self._memory = memory
+    def __init__(self, parts: DecodeParts, context: EngineContext[GenerateRequest], sequences: list[Sequence]) -> None:
+        """`sequences` is the scheduler's own list."""
+        self._store = parts.store
+        self._draft_store = parts.draft_store
+        self._layout = parts.runner.layout
+        self._footprint = parts.footprint
+        self._context = context
         self._sequences = sequences
-        self._wake = wake
-        memory.cache = store
-        store.cache.held = lambda: [sequence.key for sequence in sequences]
+        self._store.cache.held = lambda: [sequence.key for sequence in sequences]
 
     def reserve(self, sequence: Sequence) -> bool:
         """Set aside memory for the sequence's next steps. It reserves as it grows, so a large cap costs nothing."""
@@ -45,17 +35,27 @@ class KVManager:
             return True
         tokens = min(final_length, len(sequence.tokens) + _HEADROOM)
         beside = self._reserved_bytes(without=sequence)
-        if not self._memory.reserve(beside + self._footprint.of(tokens), alone=not beside):
+        if not self._context.reserve(beside + self._footprint.of(tokens), alone=not beside):
             return False
         sequence.kv.reserved = tokens
         return True
 
     def refuse_if_hopeless(self) -> None:
-        self._memory.refuse_if_hopeless()
+        self._context.refuse_if_hopeless()
 
-    def fit_caches(self) -> None:
-        self._memory.reserved = self._reserved_bytes()
-        self._memory.budget.fit_caches()
+    def update_budget(self) -> None:
+        """Record what the sequences have reserved now, and have every model's prefix cache fitted around it."""
+        self._context.memory.reserved = self._reserved_bytes()
+        self._context.fit_caches()
+
+    def fit_caches(self, nbytes: int) -> int:
+        """Divide `nbytes` between the model's prefix cache and its draft model's. Return how much they hold."""
+        if not self._draft_store:
+            self._store.fit(nbytes)
+            return self._store.nbytes
+        self._draft_store.fit(int(nbytes * DRAFT_SHARE))
+        self._store.fit(int(nbytes * (1 - DRAFT_SHARE)))
+        return self._store.nbytes + self._draft_store.nbytes
 
     def start(self, sequence: Sequence) -> bool:
         """Give the sequence its cached prefix. Return False while it waits for the disk or for another sequence."""
@@ -67,8 +67,8 @@ class KVManager:
             elif not kv.hit:
                 if self._waits_for_leader(sequence):
                     return False
-                kv.hit = self._store.find(sequence.key, self._wake)
-            self.fit_caches()  # after the look-up, since a hit holds on to its rows
+                kv.hit = self._store.find(sequence.key, self._context.wake)
+            self.update_budget()  # after the look-up, since a hit holds on to its rows
             if not kv.hit.ready:
                 return False
             hit = kv.hit
@@ -102,7 +102,7 @@ class KVManager:
         kv.hit = None
         kv.mark = None
         kv.reserved = 0
-        self.fit_caches()
+        self.update_budget()
         if state and keep:
             self._store.release(sequence.key, state, wait=False)
         elif state:

@@ -107,7 +107,7 @@ class Scheduler:
         self._queue.drop_abandoned()
 
     def _admit(self) -> None:
-        if self._queue.ready:
+        if len(self._queue):
             self._put_back_background_work()
         while len(self.sequences) < self._limits.sequences:
             admitted = self._queue.next_choice()
@@ -135,7 +135,7 @@ class Scheduler:
                 self._queue.add(sequence.job)
 
     def _preempt_until_all_fit(self) -> None:
-        """Preempt the youngest sequences, so that the oldest ends. Each later says what it would have said."""
+        """Preempt the youngest sequences, so that the oldest can end. They resume later, with the same tokens."""
         while not self._all_fit():
             self._stop(self._memory_holders()[-1], Status.PREEMPTED, keep=True)
 
@@ -158,7 +158,7 @@ class Scheduler:
                     self._drafter.open(sequence)
             except Exception as error:
                 self.fail([sequence], error)
-        self._kv.fit_caches()
+        self._kv.update_budget()
 
     def _stop(self, sequence: Sequence, status: Status, *, keep: bool) -> None:
         was_running = sequence.running
@@ -178,7 +178,7 @@ class Scheduler:
         return self._drafter.chances(sequence)[: max(0, sequence.horizon - 1)]
 
     def _prefill_chunks(self, decoding: int) -> dict[Sequence, int]:
-        """Share out a budget of prompt tokens. Whoever is served goes to the back, so short prompts get through."""
+        """Share out a budget of prompt tokens. A sequence that gets some goes to the back of the line."""
         prefilling = self._with_status(Status.PREFILLING)
         if not prefilling:
             return {}

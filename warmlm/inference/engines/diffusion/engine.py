@@ -72,12 +72,12 @@ class DiffusionEngine(Engine):
         memory = self._context.memory
         memory.reserved = sum(reply.nbytes for reply in self._running)
         while self._waiting:
-            if memory.reserve(memory.reserved + self._waiting[0].nbytes, alone=not self._running):
+            if self._context.reserve(memory.reserved + self._waiting[0].nbytes, alone=not self._running):
                 self._running.append(self._waiting.popleft())
-                memory.budget.fit_caches()
+                self._context.fit_caches()
                 continue
             try:
-                memory.refuse_if_hopeless()
+                self._context.refuse_if_hopeless()
                 return
             except RequestError as error:
                 self._waiting.popleft().job.fail(error)

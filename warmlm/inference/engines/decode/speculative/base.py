@@ -37,13 +37,6 @@ class Drafter:
     def release(self, sequence: Sequence, *, keep: bool) -> None:
         """Forget a sequence that has finished or is preempted. With `keep`, work on it is worth caching."""
 
-    def fit_cache(self, nbytes: int) -> int:
-        """Keep a prefix cache of the drafter's own within this size. Return how much it may take."""
-        return 0
-
-    def close(self) -> None:
-        pass
-
 
 class TrackRecord:
     """A costly drafter's recent acceptance rate and speed. It can learn these only by drafting, so it probes."""

@@ -46,9 +46,3 @@ class LookupFirst(Drafter):
         self._chosen.pop(sequence, None)
         self._lookup.release(sequence, keep=keep)
         self._other.release(sequence, keep=keep)
-
-    def fit_cache(self, nbytes: int) -> int:
-        return self._other.fit_cache(nbytes)
-
-    def close(self) -> None:
-        self._other.close()

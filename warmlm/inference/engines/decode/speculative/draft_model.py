@@ -80,13 +80,6 @@ class ModelDrafter(Drafter):
             self._store.release(self._key(sequence), kv.state)
         self._kv.pop(sequence, None)
 
-    def fit_cache(self, nbytes: int) -> int:
-        self._store.fit(nbytes)
-        return self._store.cache.memory.budget
-
-    def close(self) -> None:
-        self._store.close().result()
-
     # How the draft model's sequence follows from the target's. An MTP head's differs.
 
     def _tokens(self, sequence: Sequence) -> list[int]:
