@@ -18,7 +18,6 @@ from warmlm.cache import files, folder, prefix_cache
 from warmlm.cache.disk import DiskCache
 from warmlm.cache.prefix_cache import PrefixCache
 from warmlm.cache.tree import SNAPSHOT, shared_length
-from warmlm.models.store import derived
 
 WIDTH = 8
 IDENTITY = "ab" * 32
@@ -229,13 +228,6 @@ def test_clear_takes_only_our_files(tmp_path):
     (summary,) = folder.summarise(tmp_path)
     assert (summary.model, summary.tokens, summary.nbytes) == ("test", 3, folder.clear(tmp_path))
     assert [each.exists() for each in (path, *others)] == [False, True, True]
-
-
-def test_packed_weights_are_listed_and_cleared_unless_weights_are_kept(tmp_path):
-    (tmp_path / "packed").mkdir()
-    (tmp_path / "packed" / f"{'0' * 32}.packed").write_bytes(b"12345")
-    assert [(each.model, each.nbytes) for each in derived.summarise(tmp_path)] == [("packed weights", 5)]
-    assert (folder.clear(tmp_path), derived.clear(tmp_path), derived.summarise(tmp_path)) == (0, 5, [])
 
 
 def test_reading_the_index_takes_work_in_proportion_to_the_files(tmp_path):

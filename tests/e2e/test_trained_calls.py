@@ -7,7 +7,7 @@ import pytest
 from support.engines import needs_kernels
 from support.servers import in_process, user
 
-from warmlm.models.store.hub import find_download
+from warmlm.models.store.hub import cached_repo
 from warmlm.settings import DEFAULT_MODEL
 
 pytestmark = needs_kernels
@@ -22,7 +22,7 @@ def weather(**options):
 
 
 def serving(model):
-    if not (find_download(model, None) or os.environ.get("CI")):
+    if not (cached_repo(model).find_folder() or os.environ.get("CI")):
         pytest.skip(f"{model} is not downloaded")
     return in_process(model)
 

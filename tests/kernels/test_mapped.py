@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ from support.engines import TIERS, backend, needs_kernels
 from warmlm.kernels import mapped
 from warmlm.kernels.backend import WeightsKey
 from warmlm.kernels.layers import repack
+from warmlm.kernels.mapped_files import read_origin
+from warmlm.origin import Origin
 
 pytestmark = needs_kernels
 
@@ -40,7 +43,7 @@ def load(key, seed=0, between_steps=lambda: None):
 @pytest.fixture
 def key(tmp_path, monkeypatch):
     monkeypatch.setattr(mapped, "SMALLEST_FILE", 0)
-    return WeightsKey(tmp_path / "cache" / "packed", "digest")
+    return WeightsKey(tmp_path / "cache" / "packed", "digest", Origin("\N{OTTER}" * 999, "a" * 64, "b" * 64, 4, True))
 
 
 def test_a_second_load_shares_the_first_ones_file_and_gives_the_same_bits(key):
@@ -63,6 +66,7 @@ def test_a_damaged_file_is_packed_again(key, damage, caplog):
     place = {"first byte": 0, "middle byte": len(whole) // 2, "checksum": -1}.get(damage)
     if place is not None:
         broken[place] ^= 1
+    path.chmod(0o600)
     path.write_bytes(broken)
     assert np.array_equal(load(key).answer(), expected)
     assert "are damaged" in caplog.text
@@ -88,6 +92,21 @@ def test_the_file_that_was_used_longest_ago_makes_room(key, monkeypatch):
     load(key)
     load(WeightsKey(key.folder, "third"))
     assert (first.exists(), second.exists(), len(list(key.folder.iterdir()))) == (True, False, 3)
+
+
+def test_a_file_is_read_only_and_says_what_it_was_packed_from(key):
+    load(key)
+    (path,) = key.folder.iterdir()
+    assert path.stat().st_mode & 0o777 == 0o400
+    assert read_origin(path) == replace(key.origin, name=key.origin.name[:250])
+
+
+def test_a_file_with_no_header_goes_when_another_is_written(key):
+    key.folder.mkdir(parents=True)
+    headless = key.folder / f"{'0' * 32}.packed"
+    headless.write_bytes(bytes(range(256)) * 20)
+    load(key)
+    assert not headless.exists()
 
 
 def test_an_interrupted_load_leaves_no_file(key):

@@ -24,7 +24,7 @@ from support.templates import CALL, FORECAST
 import warmlm
 from warmlm.kernels import hooks
 from warmlm.models.quantize import rounding as quantized
-from warmlm.models.store import derived
+from warmlm.models.store import copies
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
 
@@ -232,10 +232,9 @@ def test_quantising_is_done_once_and_again_if_its_result_is_damaged(tiny, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr(quantized, "quantize", None)
         assert_same(run(), expected, exact=True)
-    (kept,) = derived.summarise(tmp_path / "cache")
+    (kept,) = copies.list_copies(tmp_path / "cache")
     (kept.folder / "model.safetensors").write_bytes(b"damaged")
     assert_same(run(), expected, exact=True)
-    assert (derived.clear(tmp_path / "cache"), kept.folder.exists()) == (kept.nbytes, False)
 
 
 def test_a_request_timeout_gives_504_and_stops_the_work(tiny, script):

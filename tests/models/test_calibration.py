@@ -68,7 +68,7 @@ def test_a_calibrated_copy_is_closer_to_the_original_and_mlx_lm_reads_it(tiny, t
     calibrated = last_logits(loaded(folder, quantize=bits, cache_dir=tmp_path / "b"))
     assert np.linalg.norm(calibrated - original) < 0.9 * np.linalg.norm(rounded - original)
     (copy,) = copies.list_copies(tmp_path / "b")
-    assert last_logits(load_with_mlx_lm(copy)[0]) == calibrated
+    assert last_logits(load_with_mlx_lm(copy.folder)[0]) == calibrated
 
 
 def inputs_along(directions, sizes):
@@ -111,7 +111,7 @@ def test_a_calibrated_copy_keeps_its_directions_and_is_made_again_if_they_are_da
 
     first = directions()
     assert ("model.embed_tokens" if tied else "lm_head") in first and directions() == first
-    file = copies.list_copies(tmp_path)[0] / copies.DIRECTIONS
+    file = copies.list_copies(tmp_path)[0].folder / copies.DIRECTIONS
     file.write_bytes(file.read_bytes()[:-2] + b"\xff\xff")
     assert directions() == first
 

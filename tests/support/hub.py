@@ -5,18 +5,18 @@ import http.server
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
-
-COMMIT = "c0ffee" * 6 + "abcd"
 
 
 class Hub:
     def __init__(self):
         self.repos = {}  # folders, by name
-        self.described_commit = COMMIT  # a mirror's may be newer than its files
+        self.described_commit = None  # a mirror's may be newer than its files
+        self.failures = {}  # the statuses to answer with first, by a word in the path
+        self.requests = 0
         self.fetched = []  # each file that was sent, and the byte that it began at
 
     def files(self, repo):
@@ -37,21 +37,26 @@ def _listed(name, data):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
+        hub.requests += 1
         api, repo, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", unquote(urlsplit(self.path).path)).groups()
         if repo not in hub.repos:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
         files = hub.files(repo)
-        if hub.described_commit != COMMIT and hub.described_commit in rest:
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        for word, statuses in hub.failures.items():
+            if statuses and word in f"{self.command} {self.path}":
+                return self._send(statuses.pop(0), b"", {})
+        if hub.described_commit and hub.described_commit in rest:
             return self._send(404, b"", {})
         if api:
-            description = {"id": repo, "sha": hub.described_commit}
+            description = {"id": repo, "sha": hub.described_commit or commit}
             reply = [_listed(*each) for each in files.items()] if rest.startswith("/tree") else description
             return self._send(200, json.dumps(reply).encode(), {})
         name = rest.split("/", 3)[3]
         start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
         if self.command == "GET":
             hub.fetched.append((name, start))
-        headers = {"X-Repo-Commit": COMMIT, "ETag": _etag(name, files[name])}
+        headers = {"X-Repo-Commit": commit, "ETag": _etag(name, files[name])}
         return self._send(206 if start else 200, files[name][start:], headers)
 
     do_HEAD = do_GET
@@ -62,7 +67,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a client may want only a header
+                self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -79,6 +85,7 @@ def local_hub(monkeypatch, cache):
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("OLLAMA_MODELS", str(cache.with_name("ollama")))
         monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 2**16)
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         try:

@@ -1,13 +1,12 @@
 """Keeps a model's packed weights in a file, and maps that file into memory.
 
 A later start then packs nothing, processes that serve one model share one copy of it, and the system can drop the
-pages that are not in use. The file has each layer's panels, and then a checksum of each layer.
+pages that are not in use. The file has a header, each layer's panels, and then a checksum of each layer.
 """
 
 import hashlib
 import logging
 import os
-import re
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,14 +18,15 @@ from xxhash import xxh3_64_digest
 
 from warmlm.errors import one_line
 from warmlm.kernels.backend import WeightsKey, native
+from warmlm.kernels.mapped_files import HEADER_BYTES, header_for, list_files, read_origin
 from warmlm.kernels.packed import Weights
+from warmlm.origin import Origin
 
 log = logging.getLogger(__name__)
 
 SMALLEST_FILE = 64 * 2**20  # a smaller model is packed in a moment
 MOST_FILES = 8  # the one that was used longest ago makes room
 
-_NAME = re.compile(r"[0-9a-f]{32}\.packed")
 _CHECKSUM_BYTES = 8
 _CACHE_LINE = 64
 
@@ -70,10 +70,11 @@ def mapped_weights(
 class _File:
     def __init__(self, packers: Sequence[Packer], key: WeightsKey, between_steps: Callable[[], None]) -> None:
         self._packers = packers
+        self._origin = key.origin or Origin("unnamed", key.digest, key.digest)
         self._verify = key.verify
         self._between_steps = between_steps
         sizes = (-(-packer.nbytes // _CACHE_LINE) * _CACHE_LINE for packer in packers)
-        *self._offsets, self._checksums_offset = accumulate(sizes, initial=0)
+        *self._offsets, self._checksums_offset = accumulate(sizes, initial=HEADER_BYTES)
         self.size = self._checksums_offset + _CHECKSUM_BYTES * len(packers)
         layers = [(packer.format, packer.shape, packer.nbytes) for packer in packers]
         name = hashlib.sha256(repr((key.digest, layers)).encode()).hexdigest()[:32]
@@ -85,9 +86,10 @@ class _File:
             with self._path.open("rb") as file:
                 is_whole = os.fstat(file.fileno()).st_size == self.size
                 mapping = native().Mapping(file.fileno(), self.size, writable=False) if is_whole else None
+            origin = read_origin(self._path)
         except FileNotFoundError:
             return None
-        if mapping is None or not self._is_intact(mapping):
+        if mapping is None or origin is None or not self._is_intact(mapping):
             log.warning("the packed weights in %s are damaged, so they are packed again", self._path)
             return None
         if not self._is_current(mapping):
@@ -103,11 +105,16 @@ class _File:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
         self._path.unlink(missing_ok=True)
+        for path in list_files(folder):
+            with suppress(OSError):  # another process may be removing it
+                if read_origin(path) is None:  # no load can use it
+                    path.unlink()
         for path in list_files(folder)[: 1 - MOST_FILES]:
             path.unlink(missing_ok=True)
         if shutil.disk_usage(folder).free < 2 * self.size:
             raise OSError("they would take more than half of the free space")
-        with open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "r+b") as file:
+        # It is read-only, since a process that maps a file dies if the file is cut short.
+        with open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o400), "r+b") as file:
             # A write to a mapping can't report a full disk, so the space is claimed first.
             os.posix_fallocate(file.fileno(), 0, self.size)
             weights = self._fill(native().Mapping(file.fileno(), self.size, writable=True))
@@ -117,6 +124,7 @@ class _File:
         return weights
 
     def _fill(self, mapping: Mapping) -> list[Weights]:
+        mapping.view()[:HEADER_BYTES] = header_for(self._origin)
         weights = []
         for index, packer in enumerate(self._packers):
             weights.append(packer.pack_into(mapping, self._offsets[index]))
@@ -145,16 +153,6 @@ class _File:
 
     def _checksum(self, mapping: Mapping, index: int) -> memoryview:
         return mapping.view()[self._checksums_offset + index * _CHECKSUM_BYTES :][:_CHECKSUM_BYTES]
-
-
-def list_files(folder: Path) -> list[Path]:
-    """Return the files of packed weights in a folder, the one that was used last at the end."""
-    used = {}
-    for path in folder.glob("*"):
-        if _NAME.fullmatch(path.name):
-            with suppress(OSError):  # another process may be removing it
-                used[path] = path.stat().st_mtime_ns
-    return sorted(used, key=used.__getitem__)
 
 
 def _name_file(descriptor: int, path: Path) -> None:

@@ -2,9 +2,9 @@
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +13,13 @@ from mlx import nn
 
 from warmlm.errors import StartupError, one_line
 from warmlm.kernels.backend import choose_backend
+from warmlm.migrations.nameless_copies import adopt_copy
 from warmlm.models.checkpoint.base import BetweenSteps, Checkpoint, CheckSize, ReadOptions, do_nothing
 from warmlm.models.checkpoint.kinds import Kind, require_kind
 from warmlm.models.families.corrections import fit_to_context
 from warmlm.models.quantize import effort
 from warmlm.models.quantize import rounding as quantizer
-from warmlm.models.quantize.principal import directions_of, save_directions
+from warmlm.models.quantize.principal import save_directions
 from warmlm.models.store import copies
 from warmlm.models.weights import bytes_of, read_weights, weights_of
 from warmlm.settings import Settings
@@ -56,9 +57,12 @@ def load_model(
     copies.remove_abandoned(settings.cache_root)
     stored_bits = checkpoint.config.quantized_bits
     if settings.quantize and stored_bits is None:
-        model = _load_quantized(reader, settings.quantize, shard)
+        model, calibrated = _load_quantized(reader, settings.quantize, shard)
     else:
         model = _checked(reader, reader.read(checkpoint), stored_bits, shard)
+        origin = checkpoint.origin if isinstance(checkpoint, copies.QuantizedCopy) else None
+        calibrated = bool(origin and origin.calibrated)
+    model.is_calibrated = calibrated
     # This comes last, so that a quantised copy is the same for any context.
     fit_to_context(model, checkpoint.config.values, settings.max_seq_len or checkpoint.config.context_length())
     return model
@@ -66,19 +70,18 @@ def load_model(
 
 def is_calibrated(model: nn.Module) -> bool:
     """Return whether --quantize calibrated the weights of a model that `load_model` returned."""
-    return bool(directions_of(model))
+    return getattr(model, "is_calibrated", False)
 
 
-def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> nn.Module:
-    """Return the kept copy that suits --quantize-effort, or make it."""
+def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> tuple[nn.Module, bool]:
+    """Read the kept copy that suits --quantize-effort, or make it. Also return whether it is calibrated."""
     checkpoint = reader.original
     settings = reader.settings
-    # Every rank has to get the same weights, and another machine may lack this one's calibrated copy.
-    wanted = {"high": [True], "none": [False]}.get(settings.quantize_effort or "", [False] if shard else [True, False])
-    for calibrated in wanted:
-        kept = reader.read_copy(reader.copy_folder(bits, calibrated))
-        if kept and not (calibrated and shard):
-            return _checked(reader, kept, bits, shard)
+    for calibrated in copies.kinds_for(settings.quantize_effort):
+        # Every rank has to get the same weights, and another machine may lack this one's calibrated copy.
+        kept = None if calibrated and shard else reader.read_copy(bits, calibrated)
+        if kept:
+            return _checked(reader, kept, bits, shard), calibrated
 
     model = reader.read(checkpoint)
     calibrated = effort.wants_calibration(checkpoint, model, settings, reader.options.kind, bool(shard))
@@ -90,11 +93,10 @@ def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> nn.Mod
     if not calibrated:
         quantizer.quantize(model, bits)
         _checked(reader, model, bits, shard)
-    folder = reader.copy_folder(bits, calibrated)
     # Writing a copy takes the whole model in memory, which a rank need not have room for.
-    if folder and not shard and reader.write_copy(model, bits, folder):
-        return reader.read_copy(folder) or model  # lazy again, so that repacking never holds the weights twice
-    return model
+    if not shard and reader.write_copy(model, bits, calibrated):
+        model = reader.read_copy(bits, calibrated) or model  # lazy again, so that repacking never holds it twice
+    return model, calibrated
 
 
 def _checked(reader: "_Reader", model: nn.Module, bits: int | None, shard: Shard | None) -> nn.Module:
@@ -125,23 +127,30 @@ class _Reader:
             self.settings.cache_root, self.original, self.options.kind, bits, calibrated=calibrated
         )
 
-    def read_copy(self, folder: Path | None) -> nn.Module | None:
-        """Return the kept model. A damaged copy is removed, so that it is made again."""
-        if not (folder and folder.is_dir()):
+    def read_copy(self, bits: int, calibrated: bool) -> nn.Module | None:
+        """Return the kept model. A copy that fails its checksum is removed, so that it is made again."""
+        folder = self.copy_folder(bits, calibrated)
+        if not (folder and os.path.isdir(folder)):
             return None
         try:
             model = self.read(copies.QuantizedCopy(self.original.name, folder, self.original.config.overrides))
-        except StartupError as error:
+        except copies.DamagedCopy:
+            self.original.stamp.verify()  # the original is still there
             log.warning("the kept copy of %s is damaged, so it is quantised again", self.original.name)
-            log.debug("%s", error)
             shutil.rmtree(folder, ignore_errors=True)
             return None
-        with suppress(OSError):  # a read-only cache still serves
-            copies.complete(folder, self.original, self.options.between_steps)
+        except StartupError as error:
+            raise StartupError(
+                f"{error} If that lasts, remove the copy with `warmlm rm`, to have it made again."
+            ) from None
+        adopt_copy(folder, self.original, bits, self.options.between_steps)
         return model
 
-    def write_copy(self, model: nn.Module, bits: int, folder: Path) -> bool:
-        """Keep the quantised model. Return False if the disk would not take it."""
+    def write_copy(self, model: nn.Module, bits: int, calibrated: bool) -> bool:
+        """Keep the quantised model. Return False if it can't be kept, or if the disk would not take it."""
+        folder = self.copy_folder(bits, calibrated)
+        if not folder:
+            return False
         weights = weights_of(model)
         values = {key: value for key, value in self.original.config.values.items() if key != "quantization_config"}
         usual = {"group_size": quantizer.GROUP_SIZE, "bits": bits}
@@ -152,8 +161,7 @@ class _Reader:
             mx.save_safetensors(str(unfinished / copies.WEIGHTS), weights, {"format": "mlx"})
             save_directions(model, unfinished / copies.DIRECTIONS)
             (unfinished / "config.json").write_text(json.dumps(values | {"quantization": quantization}))
-            copies.complete(unfinished, self.original, self.options.between_steps)
-            self.original.stamp.verify()
+            copies.complete(unfinished, self.original, bits, calibrated, self.options.between_steps)
 
         try:
             copies.write_copy(folder, bytes_of(model), fill)

@@ -104,7 +104,7 @@ def test_fp8_can_be_quantised_and_its_copy_stands_alone(folder, tmp_path, effort
     expected = last_logits(loaded(plain, cache_dir=tmp_path / "other", **options))
     assert last_logits(loaded(folder, cache_dir=tmp_path / "cache", **options)) == expected
     (copy,) = copies.list_copies(tmp_path / "cache")
-    assert last_logits(loaded(copy)) == expected
+    assert last_logits(loaded(copy.folder)) == expected
 
 
 def assert_same_weights(ours, theirs):

@@ -1,161 +1,183 @@
-"""Downloads, quantised copies and folders of models."""
+"""What belongs to which model, and what `rm` and `pull` take and leave."""
 
-import json
+import random
 import shutil
+from pathlib import Path
 
-import mlx.core as mx
 import pytest
-from mlx import nn
-from support.formats import fp8, requantized
+from huggingface_hub import hf_hub_download, scan_cache_dir
 from support.loaded import change_json, last_logits, loaded
-from support.tiny import CHATML
+from support.stored import into_ollama, listed, llama_gguf, pack, retrain
 
 from warmlm.errors import StartupError
-from warmlm.models.checkpoint.base import files_digest
-from warmlm.models.checkpoint.tokenizer import load_tokenizer
-from warmlm.models.store import copies
-from warmlm.models.store import inventory as library
-from warmlm.models.store.resolver import open_checkpoint, open_model
-from warmlm.models.weights import weights_of
-from warmlm.settings import Settings
+from warmlm.models.store import inventory
+from warmlm.models.store.resolver import open_checkpoint
 
 NAME = "owner/tiny"
+GGUFS = "owner/tiny-GGUF"
+
+
+def usage(root):
+    return {model.name: {item.path for item in items} for model, items in inventory.disk_usage(root).items()}
+
+
+def bytes_under(*folders):
+    """Count the weights and the small files, and not the notes that huggingface_hub keeps beside them."""
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
+    notes = {"refs", "trees", ".locks", "CACHEDIR.TAG"}
+    return sum(path.stat().st_size for path in files if notes.isdisjoint(path.parts))
 
 
 @pytest.fixture
-def root(hub, folder, tmp_path):
-    """The cache folder, with a Hub that has one model."""
-    hub.repos[NAME] = folder
-    return tmp_path / "cache"
+def ggufs(hub, tmp_path):
+    """The folder of a repository that has two GGUF models."""
+    for seed, tag in enumerate(("Q4_K_M", "Q8_0")):
+        llama_gguf(tmp_path / f"ggufs/tiny-{tag}.gguf", seed)
+    hub.repos[GGUFS] = tmp_path / "ggufs"
+    return hub.repos[GGUFS]
 
 
-def names(root):
-    return [entry.name for entry in library.list_models(root)]
+def test_rm_takes_what_was_derived_from_a_model_but_not_what_its_copy_uses(root):
+    loaded(NAME, quantize=8, quantize_effort="none", cache_dir=root)
+    plain = pack(root, open_checkpoint(NAME))
+    of_a_removed_copy = pack(root, open_checkpoint(NAME), 8, calibrated=True)
+    as_original = pack(root, open_checkpoint(NAME), 8)
+    by_its_own_name = pack(root, open_checkpoint(f"{NAME}:8bit", cache_root=root))
+    assert usage(root) == {NAME: {plain, of_a_removed_copy}, f"{NAME}:8bit": {as_original, by_its_own_name}}
+    inventory.remove(NAME, root)
+    assert usage(root) == {f"{NAME}:8bit": {as_original, by_its_own_name}}
+    inventory.remove(f"{NAME}:8bit", root)
+    assert bytes_under(root) == 0
 
 
-def test_an_interrupted_pull_resumes(hub, folder, root):
-    def interrupt(done, total):
-        if done > total // 2:
-            raise TimeoutError
-
-    with pytest.raises(TimeoutError):
-        library.pull(NAME, progress=interrupt)
-    assert names(root) == []
-    reports = []
-    entry = library.pull(NAME, progress=lambda *report: reports.append(report))
-    size = (folder / "model.safetensors").stat().st_size
-    first, second = [start for name, start in hub.fetched if name == "model.safetensors"]
-    assert first == 0 < second < reports[0][0] and reports == sorted(reports) and reports[-1] == (size, size)
-    assert library.list_models(root) == [entry]
-    assert last_logits(loaded(entry.location)) == last_logits(loaded(folder))
+def test_what_two_repositories_share_goes_with_the_last_of_them(hub, folder, root):
+    hub.repos["mirror/tiny"] = folder
+    inventory.pull("mirror/tiny")
+    packed = pack(root, open_checkpoint(NAME))
+    inventory.remove(NAME, root)
+    assert usage(root) == {"mirror/tiny": {packed}}
 
 
-def test_a_mirror_that_describes_a_commit_which_it_lacks_still_serves_the_branch(hub, folder, root):
-    hub.described_commit = "f" * 40
-    entry = library.pull(NAME)
-    assert last_logits(loaded(entry.location)) == last_logits(loaded(folder))
-    hub.repos.clear()
-    assert str(open_checkpoint(NAME).path) == entry.location
+def test_rm_of_a_users_own_model_takes_only_what_is_in_the_cache(folder, root):
+    loaded(folder, quantize=8, quantize_effort="none", cache_dir=root)
+    packed = pack(root, open_checkpoint(str(folder)))
+    assert usage(root) == {str(folder): {packed}, "model:8bit": set()}
+    inventory.remove(str(folder), root)
+    assert usage(root) == {"model:8bit": set()} and (folder / "model.safetensors").exists()
 
 
-def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(hub, root):
-    limit = int((128 * 2**20 + 300_000) * 16 / 15)  # leaves 300 kB, and the weights have 460
-    with pytest.raises(StartupError, match="use --quantize 4"):
-        open_model(Settings(model=NAME, memory_limit=limit))
-    assert [name for name, _ in hub.fetched] == ["config.json"]
-    assert open_model(Settings(model=NAME, memory_limit=limit, quantize=4, cache_dir=root)).weight_bytes
+def test_packed_weights_with_no_header_are_listed_and_go_with_any_model(root):
+    headless = pack(root, open_checkpoint(NAME))
+    headless.write_bytes(b"\xff" * 5000)
+    assert usage(root) == {NAME: set(), "unnamed": {headless}}
+    inventory.remove(NAME, root)
+    assert usage(root) == {}
 
 
-def test_an_fp8_download_is_judged_by_its_decoded_size(hub, folder, root):
-    requantized(folder, fp8(), {"quant_method": "fp8"})
-    stored = (folder / "model.safetensors").stat().st_size
-    with pytest.raises(StartupError, match="use --quantize 4"):
-        open_model(Settings(model=NAME, memory_limit=int((128 * 2**20 + 1.2 * stored) * 16 / 15)))
-    assert [name for name, _ in hub.fetched] == ["config.json"]
-    assert open_model(Settings(model=NAME, memory_limit=int((128 * 2**20 + 2.2 * stored) * 16 / 15))).config.is_decoded
+def test_rm_of_a_tag_leaves_other_files_and_the_blobs_that_they_share(ggufs, root):
+    (ggufs / "notes.md").write_text("How it was made.")
+    shutil.copy(ggufs / "tiny-Q8_0.gguf", ggufs / "backup.bin.safetensors")
+    for tag in ("Q4_K_M", "Q8_0"):
+        pack(root, open_checkpoint(f"{GGUFS}:{tag}"))
+    theirs = [Path(hf_hub_download(GGUFS, name)) for name in ("notes.md", "backup.bin.safetensors")]
+    inventory.remove(f"hf.co/{GGUFS}:q4_k_m", root)
+    assert listed(root) == [f"{GGUFS}:Q8_0"]
+    inventory.remove(f"{GGUFS}:Q8_0", root)
+    assert usage(root) == {} and all(path.read_bytes() == (ggufs / path.name).read_bytes() for path in theirs)
+    assert not scan_cache_dir().warnings
 
 
-def test_a_download_gets_the_template_that_another_program_left_out(hub, folder, root, tmp_path):
-    change_json(folder / "tokenizer_config.json", chat_template=None)
-    (folder / "chat_template.jinja").write_text(CHATML)
-    snapshot = open_checkpoint(NAME).path
-    (snapshot / "chat_template.jinja").unlink()
-    shutil.rmtree(snapshot.parents[1] / "trees")
-    assert load_tokenizer(open_checkpoint(NAME), Settings()).template.source == CHATML
+def test_files_of_one_type_and_safetensors_in_one_repository_are_listed_and_removed_apart(folder, root):
+    for seed, name in enumerate(("base-Q8_0.gguf", "tuned-Q8_0.gguf")):
+        llama_gguf(folder / name, seed)
+    pulled = [inventory.pull(name).name for name in (NAME, f"{NAME}:Q8_0", f"{NAME}:tuned-Q8_0.gguf")]
+    assert listed(root) == pulled == [NAME, f"{NAME}:Q8_0", f"{NAME}:tuned-Q8_0.gguf"]
+    inventory.remove(NAME, root)
+    inventory.remove(f"{NAME}:tuned-Q8_0.gguf", root)
+    (left,) = inventory.list_models(root)
+    assert left.location.endswith("base-Q8_0.gguf")
 
 
-@pytest.mark.parametrize("bits", [3, 5, 6])
-def test_a_quantised_copy_serves_alone(hub, root, bits):
-    settings = Settings(model=NAME, quantize=bits, cache_dir=root)
-    expected = last_logits(loaded(NAME, quantize=bits, cache_dir=root))
-    digest = files_digest([open_model(settings)])
-    original, copy = library.list_models(root)
-    assert (copy.name, copy.source) == (f"{NAME}:{bits}bit", "quantized") and copy.nbytes < original.nbytes / 2
-
-    assert library.remove(NAME, root) == original.nbytes
-    hub.repos.clear()
-    assert names(root) == [copy.name]
-    for name, quantize in ((copy.name, None), (copy.location, None), (NAME, bits)):
-        assert last_logits(loaded(name, quantize=quantize, cache_dir=root)) == expected
-    assert load_tokenizer(open_model(settings), settings).template.source == CHATML
-    assert files_digest([open_model(settings)]) == digest  # so its conversations are still warm
-
-    assert library.remove(copy.name, root) == copy.nbytes
-    with pytest.raises(StartupError, match="no download or quantised copy"):
-        library.remove(copy.name, root)
+def test_a_pull_removes_the_revision_that_it_replaces_but_not_its_copy(folder, root, tmp_path):
+    expected = last_logits(loaded(NAME, quantize=8, quantize_effort="none", cache_dir=root))
+    old = open_checkpoint(NAME)
+    pack(root, old)
+    of_the_copy = pack(root, old, 8)
+    retrain(folder)
+    inventory.pull(NAME, cache_root=root)
+    assert not old.path.exists() and bytes_under(tmp_path / "hub") == bytes_under(folder)
+    assert usage(root) == {NAME: set(), f"{NAME}:8bit": {of_the_copy}}
+    assert last_logits(loaded(f"{NAME}:8bit", cache_dir=root)) == expected
 
 
-def test_a_copy_that_the_first_release_kept_is_used_and_outlives_its_original(root):
-    checkpoint = open_checkpoint(NAME)
-    model = loaded(NAME)
-    model.set_dtype(mx.float16)  # so that a copy that was made again would differ
-    nn.quantize(model, 64, 4)
-    old = root / "quantized" / f"{files_digest([checkpoint])[:32]}-q4"
-    old.mkdir(parents=True)
-    mx.save_safetensors(str(old / "model.safetensors"), weights_of(model))
-    config = checkpoint.config.stated | {"quantization": {"group_size": 64, "bits": 4}}
-    (old / "config.json").write_text(json.dumps(config))
-    pristine = shutil.copytree(root, root.with_name("other"))
-
-    assert last_logits(loaded(NAME, quantize=4, cache_dir=pristine)) == last_logits(model)
-    library.remove(NAME, root)
-    assert last_logits(loaded(f"{NAME}:4bit", cache_dir=root)) == last_logits(model)
+def test_a_new_revision_with_the_same_weights_keeps_what_was_derived_from_them(folder, root):
+    packed = pack(root, open_checkpoint(NAME))
+    (folder / "README.md").write_text("New words.")
+    inventory.pull(NAME, cache_root=root)
+    assert usage(root) == {NAME: {packed}} and last_logits(loaded(NAME)) == last_logits(loaded(folder))
 
 
-def test_a_flipped_bit_in_a_copy_is_never_served(folder, root, caplog):
-    def flip():
-        (kept,) = copies.list_copies(root)
-        data = bytearray((kept / copies.WEIGHTS).read_bytes())
-        data[-1000] ^= 1
-        (kept / copies.WEIGHTS).write_bytes(data)
-
-    expected = last_logits(loaded(folder, quantize=8, cache_dir=root))
-    flip()
-    assert last_logits(loaded(folder, quantize=8, cache_dir=root)) == expected and "damaged" in caplog.text
-    flip()
-    with pytest.raises(StartupError, match="damaged"):
-        loaded("model:8bit", cache_dir=root)
+@pytest.mark.parametrize("user", ["ref", "program"])
+def test_a_revision_that_something_else_needs_stays_and_is_counted(folder, root, user):
+    (folder / "model.onnx").write_text("theirs")
+    old = inventory.pull(NAME)
+    inventory.pull(NAME, revision="v1") if user == "ref" else hf_hub_download(NAME, "model.onnx")
+    expected, nbytes = last_logits(loaded(folder)), old.nbytes
+    retrain(folder)
+    new = inventory.pull(NAME, cache_root=root)
+    assert last_logits(loaded(old.location)) == expected and new.nbytes > 1.5 * nbytes
 
 
-def test_only_a_dead_writers_unfinished_copy_is_removed(folder, root):
-    abandoned = root / "quantized" / f"{'a' * 32}-q4.killed"
-    abandoned.mkdir(parents=True)
-    living = root / "quantized" / f"{'b' * 32}-q4"
-    copies.write_copy(living, 1, lambda unfinished: loaded(folder, cache_dir=root))
-    assert list(abandoned.parent.iterdir()) == [living]
-
-
-def test_a_folder_of_models_is_listed_by_name(folder, tmp_path):
-    models = tmp_path / "models"
-    for place in ("a", "owner/b", ".hidden", "unfinished"):
-        shutil.copytree(folder, models / place)
-    (models / "unfinished/model.safetensors").unlink()
-    (models / "notes.txt").touch()
-    found = [(entry.name, entry.location) for entry in library.list_folder(models)]
-    assert found == [("a", str(models / "a")), ("b", str(models / "owner/b"))]
+def test_a_pull_of_one_tag_leaves_the_other_tags(ggufs, root, tmp_path):
+    for tag in ("Q4_K_M", "Q8_0"):
+        inventory.pull(f"{GGUFS}:{tag}")
+    for seed, tag in enumerate(("Q4_K_M", "Q8_0"), 5):
+        llama_gguf(ggufs / f"tiny-{tag}.gguf", seed)
+        inventory.pull(f"{GGUFS}:{tag}")
+        assert len(listed(root)) == 2 and bytes_under(tmp_path / "hub") == bytes_under(ggufs)
+        assert last_logits(loaded(f"{GGUFS}:{tag}")) == last_logits(loaded(ggufs / f"tiny-{tag}.gguf"))
 
 
 def test_other_programs_models_are_not_listed(folder, root):
     change_json(folder / "config.json", architectures=["ResNetForImageClassification"])
-    library.pull(NAME)
-    assert names(root) == []
+    inventory.pull(NAME)
+    assert usage(root) == {}
+
+
+def test_ollamas_models_are_listed_and_never_removed(root, tmp_path):
+    file = llama_gguf(tmp_path / "tiny.gguf")
+    for place in ("registry.ollama.ai/library/tiny/latest", "registry.ollama.ai/acme/poet/3b", "hf.co/a/b-GGUF/Q8_0"):
+        into_ollama(tmp_path / "ollama", place, file)
+    into_ollama(tmp_path / "ollama", "registry.ollama.ai/library/giant/cloud")
+    for model in inventory.list_models(root):
+        assert open_checkpoint(model.location, download=False).path.read_bytes() == file.read_bytes()
+        with pytest.raises(StartupError, match="ollama rm"):
+            inventory.remove(model.name, root)
+    assert listed(root) == ["a/b-GGUF:Q8_0", "acme/poet:3b", "tiny"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_list_accounts_for_every_byte_and_rm_takes_one_model(folder, ggufs, root, tmp_path, seed):
+    dice = random.Random(seed)
+    for step in range(16):
+        action = dice.choice(["pull", "pull", "publish", "quantize", "pack", "pack", "remove"])
+        before = inventory.list_models(root)
+        if action == "publish":
+            retrain(folder, 1.1)
+            llama_gguf(dice.choice(sorted(ggufs.iterdir())), step + 2)
+        elif action == "quantize":
+            loaded(NAME, quantize=8, quantize_effort="none", cache_dir=root)
+        elif action == "pull" or not before:
+            inventory.pull(dice.choice([NAME, f"{GGUFS}:Q4_K_M", f"{GGUFS}:Q8_0"]), cache_root=root)
+        elif action == "pack":
+            pack(root, open_checkpoint(dice.choice(before).location), dice.choice([None, 8]))
+        else:
+            chosen = dice.choice(before)
+            taken = bytes_under(root, tmp_path / "hub")
+            assert inventory.remove(chosen.name, root) == taken - bytes_under(root, tmp_path / "hub")
+            left = {model.location for model in inventory.list_models(root)}
+            assert left == {model.location for model in before if model != chosen}
+        costs = inventory.disk_usage(root)
+        total = sum(model.nbytes + sum(item.nbytes for item in items) for model, items in costs.items())
+        assert total == bytes_under(root, tmp_path / "hub")
+        assert all(open_checkpoint(model.name, download=False, cache_root=root) for model in costs)

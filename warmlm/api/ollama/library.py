@@ -63,6 +63,7 @@ class _Pull:
                 quantize=settings.quantize,
                 device=settings.device,
                 progress=self._note,
+                cache_root=settings.cache_root,
             )
             self._service.catalog.offer(entry.name)
             error = None
@@ -116,7 +117,7 @@ class Library:
         from warmlm.models.store.inventory import list_models, remove
 
         root = self._service.settings.cache_root
-        locations = [stored.location for stored in list_models(root) if stored.name == name]
+        locations = [each.location for each in list_models(root) if each.name == name and each.source != "ollama"]
         if not locations:
             raise RequestError(f"model {name[:200]!r} not found among the downloads", "model", status=404)
         self._service.catalog.withdraw(name, *locations)

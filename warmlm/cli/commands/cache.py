@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, dest="action")
     listing = actions.add_parser("list", help="show what is stored", allow_abbrev=False)
     add_flags(listing, "--cache-dir")
-    clearing = actions.add_parser("clear", help="delete it all", allow_abbrev=False)
-    clearing.add_argument("--conversations", action="store_true", help="keep the quantised copies of models")
+    clearing = actions.add_parser("clear", help="delete the conversations and the packed weights", allow_abbrev=False)
+    clearing.add_argument("--conversations", action="store_true", help="keep the packed weights")
     add_flags(clearing, "--cache-dir")
 
 
@@ -22,31 +22,37 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "list":
         _list(root)
     else:
-        _clear(root, weights=not arguments.conversations)
+        _clear(root, packed=not arguments.conversations)
     return 0
 
 
 def _list(root: Path) -> None:
-    from warmlm.cache.folder import summarise
-    from warmlm.models.store import derived
+    from warmlm.models.store.derived import list_derived
+    from warmlm.models.store.inventory import list_copies
 
-    summaries = summarise(root) + derived.summarise(root)
-    if summaries:
+    rows = [(each.nbytes, each.tokens, each.used, each.name, each.path) for each in list_derived(root)]
+    rows += [(each.nbytes, 0, each.modified, each.name, Path(each.location)) for each in list_copies(root)]
+    if rows:
         print(f"{'SIZE':>10}  {'TOKENS':>9}  {'LAST USED':16}  MODEL")
-    for each in summaries:
-        model = f"{printable(each.model)} ({each.folder.relative_to(root)})"
-        print(f"{_megabytes(each.nbytes):>10}  {each.tokens:>9}  {local_time(each.used)}  {model}")
-    print(f"{_megabytes(sum(each.nbytes for each in summaries))} in {root}")
+    for nbytes, tokens, used, name, path in rows:
+        print(
+            f"{_megabytes(nbytes):>10}  {tokens:>9}  {local_time(used)}  {printable(name)} ({path.relative_to(root)})"
+        )
+    print(f"{_megabytes(sum(row[0] for row in rows))} in {root}")
 
 
-def _clear(root: Path, *, weights: bool) -> None:
+def _clear(root: Path, *, packed: bool) -> None:
     from warmlm.cache.folder import clear
-    from warmlm.models.store import derived
+    from warmlm.models.store import copies, derived
 
     try:
-        print(f"removed {_megabytes(clear(root) + (derived.clear(root) if weights else 0))} from {root}")
+        nbytes = clear(root) + derived.delete_all(derived.list_packed(root) if packed else [])
     except OSError as error:
         raise StartupError(f"can't clear {root}: {error.strerror}.") from None
+    copies.remove_abandoned(root)
+    print(f"removed {_megabytes(nbytes)} from {root}")
+    if copies.list_copies(root):
+        print("the quantised copies of models stay; `warmlm rm` removes one")
 
 
 def _megabytes(count: int) -> str:

@@ -1,4 +1,4 @@
-"""`warmlm list` shows the downloads and the quantised copies on this machine."""
+"""`warmlm list` shows the models on this machine, and what each takes on disk."""
 
 import argparse
 
@@ -12,9 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from warmlm.models.store.inventory import list_models
+    from warmlm.models.store.inventory import disk_usage
 
-    entries = list_models(read_settings(arguments).cache_root)
-    rows = [(each.name, readable_size(each.nbytes), each.source, local_time(each.modified)) for each in entries]
-    print_table([("NAME", "SIZE", "SOURCE", "MODIFIED"), *rows])
+    rows = []
+    for model, derived in disk_usage(read_settings(arguments).cache_root).items():
+        packed = sum(item.nbytes for item in derived if item.is_packed)
+        conversations = sum(item.nbytes for item in derived if not item.is_packed)
+        total, *shares = map(readable_size, (model.nbytes + packed + conversations, packed, conversations))
+        modified = model.modified or max((item.used for item in derived), default=0)
+        rows.append((model.name, total, model.source, local_time(modified), *shares))
+    print_table([("NAME", "SIZE", "SOURCE", "MODIFIED", "PACKED", "CONVERSATIONS"), *sorted(rows)])
     return 0

@@ -17,7 +17,7 @@ _BAR_WIDTH = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="MODEL", help="a Hub id, such as owner/name")
-    add_flags(parser, "--revision --quantize --memory-limit --device", _HELP)
+    add_flags(parser, "--revision --quantize --memory-limit --device --cache-dir", _HELP)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,17 +26,18 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
     progress = _Progress()
     try:
-        entry = pull(
+        model = pull(
             arguments.name,
             revision=settings.revision,
             memory_limit=settings.memory_limit,
             quantize=settings.quantize,
             device=settings.device,
             progress=progress.show,
+            cache_root=settings.cache_root,
         )
     finally:
         progress.close()
-    print(f"pulled {entry.name} ({readable_size(entry.nbytes)})")
+    print(f"pulled {model.name} ({readable_size(model.nbytes)})")
     return 0
 
 

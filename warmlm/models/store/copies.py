@@ -1,11 +1,11 @@
 """The quantised copies that --quantize keeps, so that a second start is as quick as a ready-quantised model's.
 
 A copy is an ordinary mlx-lm folder with the original's tokenizer, so it can be served after the original is removed.
+It may then be all that the user has of a model, so only `warmlm rm` deletes one.
 """
 
 import fcntl
 import json
-import logging
 import os
 import re
 import shutil
@@ -13,31 +13,37 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warmlm.errors import StartupError
+from warmlm.errors import StartupError, one_line
+from warmlm.migrations.copy_manifest import infer_origin
 from warmlm.models.checkpoint.base import BetweenSteps, Checkpoint, ReadOptions, files_digest
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.checkpoint.safetensors import SMALL_FILES, FolderCheckpoint, sentence_modules
 from warmlm.models.families.bert_types import BERT_TYPES
-from warmlm.models.store.derived import quantized_folder
+from warmlm.models.store.names import UNNAMED
+from warmlm.origin import Origin
 from warmlm.settings import public_name
 
 if TYPE_CHECKING:
     from mlx import nn
 
-log = logging.getLogger(__name__)
-
 WEIGHTS = "model.safetensors"
-DIRECTIONS = "principal.safetensors"  # only a calibrated copy has it
+DIRECTIONS = "principal.safetensors"  # only a calibrated copy may have it
 _MANIFEST = "warmlm.json"
 _SOURCE_FINGERPRINT = "source.fingerprint"
+_COPIES = "quantized"
 _FINISHED = re.compile(r"[0-9a-f]{32}-q[0-9]")
 _UNFINISHED = re.compile(_FINISHED.pattern + r"\.\w+")
 _CHUNK_BYTES = 8 * 2**20
 _READS_IMAGES = ("idefics3", "smolvlm")
+
+
+class DamagedCopy(StartupError):
+    """A copy's weights were read to their end, and do not match their checksum."""
 
 
 class QuantizedCopy(FolderCheckpoint):
@@ -48,23 +54,48 @@ class QuantizedCopy(FolderCheckpoint):
     ) -> None:
         """With `as_original`, the copy has the fingerprint of its original, and so finds the same disk cache."""
         super().__init__(name, path, overrides)
-        self._as_original = as_original
+        self.origin = _read_origin(path)
+        self._source_fingerprint = (path / _SOURCE_FINGERPRINT).read_bytes() if as_original else None
 
     def fingerprint(self) -> bytes:
-        return (self.path / _SOURCE_FINGERPRINT).read_bytes() if self._as_original else super().fingerprint()
+        self.stamp.verify()
+        return self._source_fingerprint or super().fingerprint()
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
         from warmlm.models.quantize.principal import load_directions
 
         expected = read_json(self.path / _MANIFEST).get("crc32")
-        if expected is not None and expected != _checksum(self.path, options.between_steps):
-            raise StartupError(
-                f"the quantised weights in {self.path} are damaged; remove them, and quantise the original again."
-            )
+        try:
+            is_damaged = expected is not None and expected != _checksum(self.path, options.between_steps)
+        except OSError as error:
+            raise StartupError(f"can't read the quantised copy of {self.name}: {one_line(error)}.") from None
+        if is_damaged:
+            raise DamagedCopy(f"the quantised weights in {self.path} are damaged; quantise the original again.")
         model = super().read_model(options)
         if (self.path / DIRECTIONS).exists():
             load_directions(model, self.path / DIRECTIONS)
         return model
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A finished copy, as it is listed."""
+
+    folder: Path
+    origin: Origin | None  # A copy that has no readable manifest can't be served without its original.
+
+    @property
+    def bits(self) -> int:
+        return int(self.folder.name[-1])
+
+    @property
+    def short_name(self) -> str:
+        """The name that other copies may share, such as owner/name:4bit."""
+        return f"{self.origin.name if self.origin else UNNAMED}:{self.bits}bit"
+
+    @property
+    def long_name(self) -> str:
+        return f"{self.short_name}-{self.folder.name[:8]}"
 
 
 def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int, *, calibrated: bool = False) -> Path:
@@ -76,40 +107,65 @@ def copy_folder(cache_root: Path, original: Checkpoint, kind: Kind, bits: int, *
     if config.model_type in _READS_IMAGES:
         overrides["vision"] = True
     if config.model_type == "ernie4_5_moe":
-        overrides["selection_bias"] = True  # earlier copies lack that tensor
+        overrides["selection_bias"] = True  # a copy whose name does not cover this lacks that tensor
     if calibrated:
         overrides["calibrated"] = True
-    return quantized_folder(cache_root, files_digest([original], overrides), bits)
+    return cache_root / _COPIES / f"{files_digest([original], overrides)[:32]}-q{bits}"
 
 
-def list_copies(cache_root: Path) -> list[Path]:
-    """Return the folders of the finished copies, the newest last."""
-    found = [path for path in _entries(cache_root) if _FINISHED.fullmatch(path.name)]
-    return sorted(found, key=lambda folder: folder.stat().st_mtime)
+def list_copies(cache_root: Path) -> list[Copy]:
+    """Return the finished copies, the newest last."""
+    times = {}
+    for folder in _folders(cache_root, _FINISHED):
+        with suppress(OSError):  # another process may be removing it
+            origin = None
+            with suppress(StartupError):
+                origin = _read_origin(folder)
+            times[Copy(folder, origin)] = folder.stat().st_mtime_ns
+    return sorted(times, key=times.__getitem__)
+
+
+def name_copies(cache_root: Path) -> dict[str, Copy]:
+    """Return every copy under a name of its own. The newest copy of a model has the short name."""
+    copies = list_copies(cache_root)
+    named = {}
+    for copy in copies:
+        namesakes = _namesakes(copies, copy.short_name)
+        has_short_name = _are_of_one_model(namesakes) and copy == namesakes[-1]
+        named[copy.short_name if has_short_name else copy.long_name] = copy
+    return named
+
+
+def find_copies(cache_root: Path, name: str) -> list[Copy]:
+    """Return the copies that a name may mean, the newest last. Refuse a short name that several models share."""
+    copies = list_copies(cache_root)
+    namesakes = _namesakes(copies, name)
+    if namesakes and not _are_of_one_model(namesakes):
+        choices = ", ".join(copy.long_name for copy in namesakes)
+        raise StartupError(f"{name} is the name of copies of different models; give one of these: {choices}.")
+    return namesakes or [copy for copy in copies if copy.long_name == name]
+
+
+def find_stand_in(cache_root: Path, name: str, bits: int, effort: str | None) -> Copy | None:
+    """Return the copy that --quantize would use if the original of this name were still there."""
+    origins = {copy: copy.origin for copy in find_copies(cache_root, f"{name}:{bits}bit") if copy.origin}
+    newest_first = list(reversed(origins.values()))
+    for checkpoint in dict.fromkeys(origin.checkpoint for origin in newest_first):
+        by_kind = {origin.calibrated: copy for copy, origin in origins.items() if origin.checkpoint == checkpoint}
+        for calibrated in kinds_for(effort):
+            if calibrated in by_kind:
+                return by_kind[calibrated]
+    return None
+
+
+def kinds_for(effort: str | None) -> list[bool]:
+    """Return which copies suit --quantize-effort, the best first. True is a calibrated one, and False a rounded one."""
+    return {"high": [True], "none": [False]}.get(effort or "", [True, False])
 
 
 def is_copy(folder: Path) -> bool:
     """Return whether the folder is a copy that `complete` has been through."""
     return (folder / _MANIFEST).exists()
-
-
-def bits_of(folder: Path) -> int:
-    return int(folder.name[-1])
-
-
-def name_of(folder: Path) -> str | None:
-    """Return the name that a copy is served by, such as owner/name:4bit, or None if it can't be served alone."""
-    with suppress(StartupError):
-        original = read_json(folder / _MANIFEST).get("original")
-        if original:
-            return f"{original}:{bits_of(folder)}bit"
-    return None
-
-
-def find_copy(cache_root: Path, name: str) -> Path | None:
-    """Return the newest copy of this name."""
-    found = [folder for folder in list_copies(cache_root) if name_of(folder) == name]
-    return found[-1] if found else None
 
 
 def write_copy(folder: Path, nbytes: int, fill: Callable[[Path], None]) -> None:
@@ -127,19 +183,17 @@ def write_copy(folder: Path, nbytes: int, fill: Callable[[Path], None]) -> None:
         shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def complete(folder: Path, original: Checkpoint, between_steps: BetweenSteps) -> None:
-    """Give a copy the original's small files, a name and a checksum. Earlier versions kept none of these."""
-    if is_copy(folder):
-        return
+def complete(folder: Path, original: Checkpoint, bits: int, calibrated: bool, between_steps: BetweenSteps) -> None:
+    """Give quantised weights the original's small files, and a manifest with their origin and their checksum."""
     for source in _small_files(original.path):
         target = folder / source.relative_to(original.path)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, target)
     (folder / _SOURCE_FINGERPRINT).write_bytes(original.fingerprint())
-    manifest = {
-        "original": None if original.config.overrides else public_name(original.name),
-        "crc32": _checksum(folder, between_steps),
-    }
+    files = files_digest([original], original.config.overrides)
+    origin = Origin(public_name(original.name), files_digest([original]), files, bits, calibrated)
+    manifest = {"origin": asdict(origin), "crc32": _checksum(folder, between_steps)}
+    original.stamp.verify()
     with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
         json.dump(manifest, file)
     os.replace(file.name, folder / _MANIFEST)
@@ -147,15 +201,38 @@ def complete(folder: Path, original: Checkpoint, between_steps: BetweenSteps) ->
 
 def remove_abandoned(cache_root: Path) -> None:
     """Remove the unfinished copies of processes that were killed. A living writer holds a lock on its folder."""
-    for path in _entries(cache_root):
-        if _UNFINISHED.fullmatch(path.name):
-            with suppress(OSError), _locked(path):
-                shutil.rmtree(path)
+    for folder in _folders(cache_root, _UNFINISHED):
+        with suppress(OSError), _locked(folder):
+            shutil.rmtree(folder)
 
 
-def _entries(cache_root: Path) -> list[Path]:
+def _namesakes(copies: list[Copy], short_name: str) -> list[Copy]:
+    """A copy that was made with --model-config is not the model that its short name stands for."""
+    unchanged = [copy for copy in copies if copy.origin and copy.origin.files == copy.origin.checkpoint]
+    return [copy for copy in unchanged if copy.short_name == short_name]
+
+
+def _are_of_one_model(namesakes: list[Copy]) -> bool:
+    """The revisions of a repository are one model. Folders that share a name may have nothing else in common."""
+    origins = [copy.origin for copy in namesakes if copy.origin]
+    return len({origin.name if "/" in origin.name else origin.checkpoint for origin in origins}) == 1
+
+
+def _read_origin(folder: Path) -> Origin | None:
+    manifest = read_json(folder / _MANIFEST)
+    if not manifest:
+        return None
     try:
-        return sorted(quantized_folder(cache_root, "", 0).parent.iterdir())
+        if "origin" in manifest:
+            return Origin(**manifest["origin"])
+        return infer_origin(folder, manifest)
+    except (OSError, TypeError, KeyError) as error:
+        raise StartupError(f"can't read the manifest in {folder}: {one_line(error)}.") from None
+
+
+def _folders(cache_root: Path, pattern: re.Pattern[str]) -> list[Path]:
+    try:
+        return [path for path in sorted((cache_root / _COPIES).iterdir()) if pattern.fullmatch(path.name)]
     except OSError:
         return []
 
@@ -169,16 +246,15 @@ def _small_files(folder: Path) -> list[Path]:
     return [path for path in found if path.is_file() and path not in own]
 
 
-def _checksum(folder: Path, between_steps: BetweenSteps) -> int | None:
+def _checksum(folder: Path, between_steps: BetweenSteps) -> int:
     checksum = 0
-    try:
-        for path in (folder / WEIGHTS, *folder.glob(DIRECTIONS)):
-            with path.open("rb") as file:
+    present = os.listdir(folder)
+    for name in (WEIGHTS, DIRECTIONS):
+        if name in present:
+            with (folder / name).open("rb") as file:
                 while chunk := file.read(_CHUNK_BYTES):
                     checksum = zlib.crc32(chunk, checksum)
                     between_steps()
-    except OSError:
-        return None
     return checksum
 
 

@@ -1,48 +1,54 @@
-"""The quantised and packed weights in the cache folder."""
+"""The packed weights and the conversations in the cache folder. A model works without either."""
 
-import re
-import shutil
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from warmlm.cache.folder import Summary, _entries
-
-_QUANTIZED = "quantized"
-_QUANTIZED_FOLDER = re.compile(r"[0-9a-f]{32}-q[0-9](\.\w+)?")  # with a suffix while it is being written
-_PACKED = "packed"  # weights in the CPU kernels' own layout, which are mapped into memory
-_PACKED_FILE = re.compile(r"[0-9a-f]{32}\.packed")
+from warmlm.cache import folder as kv_folder
+from warmlm.kernels import mapped_files
+from warmlm.models.store.names import UNNAMED
+from warmlm.origin import Origin
 
 
-def quantized_folder(root: Path, digest: str, bits: int) -> Path:
-    return root / _QUANTIZED / f"{digest[:32]}-q{bits}"
+@dataclass(frozen=True)
+class Derived:
+    """A file of packed weights, or a folder of one model's KV."""
+
+    name: str  # of the model
+    origin: Origin | None  # None if its header does not say
+    path: Path
+    is_packed: bool
+    nbytes: int
+    used: float
+    tokens: int = 0
 
 
-def summarise(root: Path) -> list[Summary]:
-    return _quantized(root) + _packed(root)
+def list_derived(cache_root: Path) -> list[Derived]:
+    found = [
+        Derived(each.model, each.origin, each.folder, False, each.nbytes, each.used, each.tokens)
+        for each in kv_folder.summarise(cache_root)
+    ]
+    return found + list_packed(cache_root)
 
 
-def clear(root: Path) -> int:
-    summaries = summarise(root)
-    for each in summaries:
-        shutil.rmtree(each.folder) if each.folder.is_dir() else each.folder.unlink(missing_ok=True)
-    return sum(each.nbytes for each in summaries)
+def list_packed(cache_root: Path) -> list[Derived]:
+    found = []
+    for path in mapped_files.list_files(cache_root / "packed"):
+        with suppress(OSError):  # another process may be removing it
+            origin = mapped_files.read_origin(path)
+            status = path.stat()
+            found.append(
+                Derived(origin.name if origin else UNNAMED, origin, path, True, status.st_size, status.st_mtime)
+            )
+    return found
 
 
-def _quantized(root: Path) -> list[Summary]:
-    summaries = []
-    for folder in _entries(root / _QUANTIZED):
-        with suppress(OSError):
-            if _QUANTIZED_FOLDER.fullmatch(folder.name):
-                nbytes = sum(path.stat().st_size for path in _entries(folder))
-                summaries.append(Summary("quantised weights", folder, 0, nbytes, folder.stat().st_mtime))
-    return summaries
-
-
-def _packed(root: Path) -> list[Summary]:
-    summaries = []
-    for path in _entries(root / _PACKED):
-        with suppress(OSError):
-            if _PACKED_FILE.fullmatch(path.name):
-                status = path.stat()
-                summaries.append(Summary("packed weights", path, 0, status.st_size, status.st_mtime))
-    return summaries
+def delete_all(items: Collection[Derived]) -> int:
+    """Return the bytes freed. A running server keeps the weights that it has mapped, and sees only cache misses."""
+    for item in items:
+        if item.is_packed:
+            item.path.unlink(missing_ok=True)
+        else:
+            kv_folder.delete_files(item.path)
+    return sum(item.nbytes for item in items)

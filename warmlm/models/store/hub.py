@@ -1,211 +1,164 @@
-"""Finds a model in the Hugging Face cache, or downloads it once the Hub's metadata shows that it will fit."""
+"""Finds and deletes files in a Hugging Face cache, which other programs share. It never touches the network.
 
-import glob
+A repository's folder has blobs, which are named by their hash; a snapshot of links to them for each commit; and refs,
+each of which holds the commit of a branch or a tag.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    errors,
-    get_cached_repo_tree,
-    get_hf_file_metadata,
-    hf_hub_url,
-    snapshot_download,
-)
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub import DeleteCacheStrategy, constants, errors, get_cached_repo_tree
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-from warmlm.errors import StartupError, one_line
-from warmlm.models import fit
-from warmlm.models.checkpoint.config import ModelConfig
+from warmlm.errors import StartupError
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.gguf import names as gguf_names
 from warmlm.models.checkpoint.safetensors import SMALL_FILES, is_whole
-from warmlm.models.store.download import Cancelled, Progress, SilentBar, fetch_large_files
 
-if TYPE_CHECKING:
-    from warmlm.kernels.backend import Backend
-
-_WEIGHT_FILES = "model*.safetensors"
+REPO_PREFIX = "models--"
+WEIGHT_FILES = "model*.safetensors"
 _DENSE_FILES = "*_Dense/model.safetensors"  # the layers that some embedding models apply after pooling
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
-class Limits:
-    """What a model has to fit in."""
+class Repo:
+    """All that has been downloaded from one repository."""
 
-    memory_limit: int | None = None
-    quantize: int | None = None
-    device: str = "auto"
+    folder: Path
 
+    @property
+    def name(self) -> str:
+        return self.folder.name.removeprefix(REPO_PREFIX).replace("--", "/")
 
-def find_download(repo: str, revision: str | None, *, weights: bool = True) -> Path | None:
-    """Return the folder of a finished download. It needs no network, so a model never changes unasked."""
-    with suppress(OSError, ValueError):
-        patterns = _patterns(weights)
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns, local_files_only=True))
-        if is_whole(folder) if weights else (folder / "tokenizer_config.json").exists():
-            return folder
-    return None
+    def ref(self, revision: str | None) -> Path:
+        return self.folder / "refs" / (revision or "main")
 
+    def snapshot(self, revision: str | None) -> Path | None:
+        commit = revision or ""
+        with suppress(OSError, ValueError):
+            commit = self.ref(revision).read_text()
+        folder = self.folder / "snapshots" / commit
+        return folder if _COMMIT.fullmatch(commit) and os.path.isdir(folder) else None
 
-def fetch_missing_template(repo: str, folder: Path) -> None:
-    """Ask the Hub once for a chat template that another program's download left out. Offline, it stays missing."""
-    if any(folder.glob("chat_template.*")) or "chat_template" in read_json(folder / "tokenizer_config.json"):
-        return
-    try:
-        get_cached_repo_tree(repo, revision=folder.name)  # with this listing, `find_download` has seen every file
-    except (OSError, errors.CachedRepoTreeNotFoundError):
-        with suppress(Exception):
-            snapshot_download(repo, revision=folder.name, allow_patterns=["chat_template.*"], tqdm_class=SilentBar)
-
-
-def downloaded_ggufs(repo: str, revision: str | None = None) -> list[Path]:
-    """Return the first file of each GGUF model that is wholly downloaded, from the newest snapshot that has it."""
-    snapshots = sorted(repo_folder(repo).glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime)
-    if revision:
+    def snapshots(self) -> list[Path]:
+        """Return every snapshot, the oldest first and that of the main branch last."""
+        main = self.snapshot(None)
         try:
-            snapshots = [Path(snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))]
+            return sorted(self.folder.glob("snapshots/*"), key=lambda each: (each == main, each.stat().st_mtime))
         except (OSError, ValueError):
             return []
-    found: dict[str, Path] = {}
-    for snapshot in snapshots:
-        present = {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
-        whole = [name for name in gguf_names.models_among(present) if present.issuperset(gguf_names.parts_of(name))]
-        found |= {name: snapshot / name for name in whole}
-    return [file for file in found.values() if not gguf_names.is_helper(file)]
+
+    def snapshot_of(self, path: Path) -> Path:
+        return self.folder.joinpath(*path.relative_to(self.folder).parts[:2])
+
+    def has_ref_to(self, snapshot: Path) -> bool:
+        return any(ref.read_bytes() == snapshot.name.encode() for ref in files_in(self.folder / "refs"))
+
+    def published_files(self, snapshot: Path) -> list[str] | None:
+        """Return the files that the Hub has at a snapshot's commit, if the program that downloaded it noted them."""
+        try:
+            tree = get_cached_repo_tree(self.name, revision=snapshot.name, cache_dir=self.folder.parent)
+        except (OSError, ValueError, errors.CachedRepoTreeNotFoundError):
+            return None
+        return [file.path for file in tree]
+
+    def find_folder(self, revision: str | None = None, *, weights: bool = True) -> Path | None:
+        """Return the snapshot of a finished download of safetensors. Without `weights`, a tokenizer is enough."""
+        snapshot = self.snapshot(revision)
+        if not snapshot:
+            return None
+        with suppress(OSError, StartupError):
+            needed = model_files(self.published_files(snapshot) or (), weights=weights)
+            has_model = is_whole(snapshot) if weights else (snapshot / "tokenizer_config.json").exists()
+            if has_model and all((snapshot / name).exists() for name in needed):
+                return snapshot
+        return None
+
+    def find_ggufs(self, revision: str | None = None) -> dict[str, Path]:
+        """Return the first file of each whole GGUF model, by its path in the repository.
+
+        Each tag is downloaded at its own time, so without a revision they come from any snapshot.
+        """
+        found: dict[str, Path] = {}
+        for snapshot in filter(None, [self.snapshot(revision)]) if revision else self.snapshots():
+            present = {str(path.relative_to(snapshot)) for path in files_in(snapshot)}
+            whole = [name for name in gguf_names.models_among(present) if present.issuperset(gguf_names.parts_of(name))]
+            found |= {name: snapshot / name for name in whole}
+        return {name: file for name, file in found.items() if not gguf_names.is_helper(file)}
+
+    def find_gguf(self, tag: str | None, revision: str | None = None) -> Path | None:
+        files = self.find_ggufs(revision)
+        try:
+            return files[gguf_names.choose(self.name, files, tag)]
+        except StartupError:
+            return None
+
+    def may_lack_template(self, snapshot: Path) -> bool:
+        """Return whether another program may have left the model's chat template out of its download."""
+        if any(snapshot.glob("chat_template.*")) or "chat_template" in read_json(snapshot / "tokenizer_config.json"):
+            return False
+        published = self.published_files(snapshot)
+        if published is not None:
+            return any(name.startswith("chat_template.") for name in published)
+        # huggingface_hub leaves this mark when it has asked for a file that the Hub lacks.
+        return not (self.folder / ".no_exist" / snapshot.name / "chat_template.jinja").exists()
+
+    def delete_files(self, files: Collection[Path]) -> None:
+        """Delete files of snapshots, with the blobs that no other file links to."""
+        others = set(files_in(self.folder / "snapshots")) - set(files)
+        unshared = self._blobs_of(files) - self._blobs_of(others)
+        self._delete(files=files, blobs=unshared)
+        for snapshot in self.snapshots():
+            if not files_in(snapshot) and not self.has_ref_to(snapshot):
+                shutil.rmtree(snapshot)
+                (self.folder / "trees" / f"{snapshot.name}.json").unlink(missing_ok=True)
+        if not others and not files_in(self.folder / "blobs"):
+            self.delete()
+
+    def delete(self) -> None:
+        self._delete(files=(), blobs=files_in(self.folder / "blobs"))
+        shutil.rmtree(self.folder)
+
+    def _delete(self, files: Collection[Path], blobs: Collection[Path]) -> None:
+        """A blob may link to a file that repositories share. huggingface_hub deletes that with its last link."""
+        none: frozenset[Path] = frozenset()
+        DeleteCacheStrategy(0, frozenset(blobs), none, none, none, frozenset(files), self.folder.parent).execute()
+
+    def _blobs_of(self, files: Collection[Path]) -> set[Path]:
+        targets = {Path(os.path.normpath(file.parent / file.readlink())) for file in files if file.is_symlink()}
+        return {target for target in targets if target.parent == self.folder / "blobs"}
 
 
-def split_name(name: str) -> tuple[str, str | None]:
-    """Return the repository and the GGUF tag in a name such as owner/repo:Q4_K_M, which may start with hf.co/."""
-    repo, _, tag = name.removeprefix("hf.co/").removeprefix("huggingface.co/").partition(":")
-    return repo, None if tag in ("", "latest") else tag
+def cached_repo(name: str) -> Repo:
+    """Return a repository's place in this machine's cache, whether or not anything is there."""
+    return Repo(_cache_folder() / f"{REPO_PREFIX}{name}".replace("/", "--"))
 
 
-def download(
-    name: str, revision: str | None, limits: Limits, *, weights: bool = True, progress: Progress | None = None
-) -> Path:
-    """Download a model, and return its folder or its GGUF file. An interrupted download goes on where it stopped."""
-    repo, tag = split_name(name)
-    try:
-        api = HfApi()
-        info = api.model_info(repo, revision=revision)
-        tree = api.list_repo_tree(repo, revision=revision, recursive=True)
-        files = {each.path: each for each in tree if isinstance(each, RepoFile)}
-        large = [file for path, file in files.items() if weights and fnmatch(path, _WEIGHT_FILES)]
-        patterns = _patterns(weights)
-        entry = ""  # the file to open, if it is not the folder
-        if tag or (weights and not large and gguf_names.models_among(files)):
-            entry = gguf_names.choose(repo, files, tag)
-            large = [files[part] for part in gguf_names.parts_of(entry) if part in files]
-            patterns = [glob.escape(file.path) for file in large]
-            _check_gguf_size(name, revision, large, limits)
-        elif weights:
-            if not large or "config.json" not in files:
-                raise StartupError(f"{repo} lacks config.json or its model*.safetensors files, so MLX can't load it.")
-            commit = _served_commit(repo, revision, "config.json")
-            config = ModelConfig(read_json(Path(api.hf_hub_download(repo, "config.json", revision=commit))))
-            config.check_format(name)
-            _check_folder_size(name, large, info.safetensors.total if info.safetensors else None, config, limits)
-        wanted = list(filter_repo_objects(files, allow_patterns=patterns))
-        if not wanted:
-            raise StartupError(f"{repo} has no configuration or tokenizer.")
-        commit = _served_commit(repo, revision, wanted[0])
-        fetch_large_files(repo, commit, large, repo_folder(repo) / "blobs", progress)
-        # The large files are in the cache now, so this only links them.
-        folder = Path(snapshot_download(repo, revision=commit, allow_patterns=patterns, tqdm_class=SilentBar))
-        # Asking for a file by the branch's name records which commit that is, so that later starts need no network.
-        api.hf_hub_download(repo, wanted[0], revision=revision, tqdm_class=SilentBar)
-        return folder / entry
-    except Cancelled as cancelled:
-        raise cancelled.reason from None
-    except StartupError:
-        raise
-    except Exception as error:
-        raise StartupError(_explain(repo, revision, error)) from None
-
-
-def repo_folder(repo: str) -> Path:
-    """Return the folder of the Hugging Face cache that holds every download from one repository."""
-    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo}".replace("/", "--")
+def cached_repos() -> list[Repo]:
+    return [Repo(folder) for folder in sorted(_cache_folder().glob(f"{REPO_PREFIX}*"))]
 
 
 def repo_of(folder: Path) -> str | None:
-    """Return the repository that a folder in the Hugging Face cache is a snapshot of."""
-    owner = folder.parent.parent.name
-    if folder.parent.name != "snapshots" or not owner.startswith("models--"):
-        return None
-    return owner.removeprefix("models--").replace("--", "/")
+    """Return the name of the repository that a folder is a snapshot of."""
+    is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(REPO_PREFIX)
+    return Repo(folder.parent.parent).name if is_snapshot else None
 
 
-def downloaded_repos() -> list[str]:
-    folders = Path(constants.HF_HUB_CACHE).expanduser().glob("models--*")
-    return sorted(folder.name.removeprefix("models--").replace("--", "/") for folder in folders)
+def model_files(names: Collection[str], *, weights: bool = True) -> list[str]:
+    """Return those of a repository's files that a safetensors model needs."""
+    patterns = [*SMALL_FILES, WEIGHT_FILES, _DENSE_FILES] if weights else list(SMALL_FILES)
+    return list(filter_repo_objects(names, allow_patterns=patterns))
 
 
-def _served_commit(repo: str, revision: str | None, path: str) -> str:
-    """Return the commit that a file comes from. A mirror's description of a model may name one that it lacks."""
-    return str(get_hf_file_metadata(hf_hub_url(repo, path, revision=revision)).commit_hash)
+def files_in(folder: Path) -> list[Path]:
+    return [path for parent, _, names in os.walk(folder) for name in names if (path := Path(parent, name)).is_file()]
 
 
-def _patterns(weights: bool) -> list[str]:
-    return [*SMALL_FILES, _WEIGHT_FILES, _DENSE_FILES] if weights else list(SMALL_FILES)
-
-
-def _check_folder_size(
-    name: str, files: list[RepoFile], parameters: int | None, config: ModelConfig, limits: Limits
-) -> None:
-    nbytes = sum(file.size for file in files)
-    bits = config.quantized_bits
-    parameters = parameters or (nbytes if config.is_decoded else nbytes // 2)
-    if limits.quantize and bits is None:
-        bits = limits.quantize
-        nbytes = fit.quantized_bytes(parameters, bits)
-    elif config.is_decoded:
-        nbytes = 2 * parameters
-    if limits.memory_limit:
-        fit.refuse_download_if_too_large(name, nbytes, _backend(limits).memory_within(limits.memory_limit), bits)
-
-
-def _check_gguf_size(name: str, revision: str | None, parts: list[RepoFile], limits: Limits) -> None:
-    if not limits.memory_limit:
-        return
-    backend = _backend(limits)
-    limit = backend.memory_within(limits.memory_limit)
-    bits = gguf_names.bits_of(gguf_names.tag_of(parts[0].path))
-    nbytes = sum(part.size for part in parts)
-    fit.refuse_download_if_too_large(name, nbytes, limit, bits)
-    # Our kernels read the blocks as they are. MLX's formats take up to twice the room.
-    if backend.tier is None and 2 * nbytes >= limit - fit.memory_margin(limit):
-        from warmlm.models.checkpoint.gguf.remote import converted_bytes
-
-        repo = split_name(name)[0]
-        commit = _served_commit(repo, revision, parts[0].path)
-        fit.refuse_download_if_too_large(name, sum(converted_bytes(repo, commit, part) for part in parts), limit, bits)
-
-
-def _backend(limits: Limits) -> "Backend":
-    from warmlm.kernels.backend import choose_backend  # MLX is slow to import
-
-    return choose_backend(limits.device)
-
-
-def _explain(repo: str, revision: str | None, error: BaseException) -> str:
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(cause, errors.GatedRepoError):
-        return f"{repo} is gated; accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
-    if isinstance(cause, errors.RevisionNotFoundError):
-        return f"{repo} has no revision {revision}."
-    if isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
-        return f"{repo} is not a folder or a public model on the Hub; check the spelling, or run `hf auth login`."
-    # The name is tested since the HTTP library differs between versions of huggingface_hub.
-    is_network = any(kind.__name__ == "TransportError" for kind in type(cause).__mro__)
-    if is_network or isinstance(cause, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
-        state = "only partly downloaded" if repo_folder(repo).exists() else "not downloaded yet"
-        return f"{repo} is {state}, and the Hub can't be reached; check the network."
-    return f"downloading {repo} failed: {one_line(error)}."
+def _cache_folder() -> Path:
+    return Path(os.path.abspath(os.path.expanduser(constants.HF_HUB_CACHE)))

@@ -1,72 +1,109 @@
-"""The models on this machine: lists, downloads and removes them. Nothing here imports MLX."""
+"""The models on this machine, and what each takes on disk: lists, downloads and removes them."""
 
+import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from huggingface_hub import scan_cache_dir
-
+from warmlm import machine
 from warmlm.errors import StartupError, one_line
-from warmlm.models.checkpoint.base import do_nothing
+from warmlm.migrations.nameless_copies import adopt_copies
+from warmlm.models.checkpoint.base import files_digest
+from warmlm.models.checkpoint.files import fingerprint
 from warmlm.models.checkpoint.gguf import names as gguf_names
-from warmlm.models.checkpoint.kinds import Kind
-from warmlm.models.checkpoint.safetensors import FolderCheckpoint, is_whole
-from warmlm.models.store import copies, hub
-from warmlm.models.store.download import Progress
-from warmlm.models.store.resolver import is_path
+from warmlm.models.checkpoint.safetensors import folder_fingerprint
+from warmlm.models.store import copies, hub, ollama, scan
+from warmlm.models.store.blobs import Progress, unfinished_blobs
+from warmlm.models.store.derived import Derived, delete_all, list_derived
+from warmlm.models.store.download import Needs, download_model
+from warmlm.models.store.names import canonical_name, is_path, split_name
+from warmlm.origin import Origin
 
-Source = Literal["download", "quantized", "local"]
-
-_WRITING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# "cache" is a model of which the store has only packed weights or conversations, such as one in the user's own folder.
+Source = Literal["download", "unfinished", "quantized", "ollama", "local", "cache"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredModel:
     name: str  # for people, and for a request's `model`
-    location: str  # its path, so that `open_checkpoint` never needs the network
-    nbytes: int
-    modified: float
+    location: str  # what `open_checkpoint` opens it by, with no network: a path, or a name in Ollama's store
     source: Source
+    files: tuple[Path, ...] = ()  # with those of its other revisions
+    revisions: tuple[Path, ...] = ()  # the folder or the GGUF file of each
+    origin: Origin | None = None  # of a quantised copy
+
+    @cached_property
+    def nbytes(self) -> int:
+        return _size(self.files)
+
+    @cached_property
+    def modified(self) -> float:
+        return max((status.st_mtime for status in _statuses(self.files)), default=0.0)
+
+    @cached_property
+    def digests(self) -> set[str]:
+        """The `Origin.checkpoint` of what is derived from any of its revisions."""
+        found = set()
+        for path in self.revisions:
+            with suppress(OSError):  # another process may be removing it
+                found.add(files_digest([_Files(path)]))
+        return found
 
 
-def list_models(cache_root: Path) -> list[Entry]:
-    """Return the finished downloads and the quantised copies, by name."""
-    downloads = {repo: hub.find_download(repo, None) for repo in hub.downloaded_repos()}
-    entries = {}
-    for repo, folder in downloads.items():
-        if folder and _is_language_model(repo, folder):
-            _adopt_copies(repo, folder, cache_root)
-            entries[repo] = _entry(repo, str(folder), _without_ggufs(folder), "download")
-        for file in hub.downloaded_ggufs(repo):
-            entry = _gguf_download(repo, file)
-            entries[entry.name] = entry
-    for folder in copies.list_copies(cache_root):
-        name = copies.name_of(folder)
-        if name:
-            entries[name] = _entry(name, str(folder), folder.rglob("*"), "quantized")
-    return [entries[name] for name in sorted(entries)]
+_Removed = tuple[list[StoredModel], int]  # the models that went, and the bytes that were freed
 
 
-def list_folder(models_dir: Path) -> list[Entry]:
-    """Return the models in a folder, each under its own folder's or file's name. It looks two folders deep."""
+@dataclass(frozen=True)
+class _Files:
+    """Gives a checkpoint's fingerprint without opening it, so that one which can't run has a digest too."""
+
+    path: Path
+
+    def fingerprint(self) -> bytes:
+        return folder_fingerprint(self.path) if self.path.is_dir() else b"".join(map(fingerprint, _parts(self.path)))
+
+
+def list_models(cache_root: Path) -> list[StoredModel]:
+    """Return what can be served: the finished downloads, Ollama's models and the quantised copies, by name."""
+    in_ollama = ollama.list_models().items()
+    models = [StoredModel(canonical_name(name), name, "ollama", (file,), (file,)) for name, file in in_ollama]
+    adopt_copies(cache_root)
+    for repo in hub.cached_repos():
+        models += [_download(name, repo, path) for name, path in scan.scan_repo(repo).items()]
+    models += [model for model in list_copies(cache_root) if model.origin]
+    by_name = {model.name: model for model in models}
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def list_copies(cache_root: Path) -> list[StoredModel]:
+    return [
+        StoredModel(name, str(copy.folder), "quantized", tuple(hub.files_in(copy.folder)), (copy.folder,), copy.origin)
+        for name, copy in copies.name_copies(cache_root).items()
+    ]
+
+
+def list_folder(models_dir: Path) -> list[StoredModel]:
+    """Return the models in a folder, each under a name that no other has."""
     if not models_dir.is_dir():
         raise StartupError(f"there is no folder {models_dir}.")
-    return _models_in(models_dir.absolute(), depth=2)
+    found = scan.scan_folder(models_dir.absolute())
+    return [
+        StoredModel(name, str(path), "local", tuple(path.glob("*") if path.is_dir() else _parts(path)))
+        for name, path in sorted(found.items())
+    ]
 
 
-def _models_in(folder: Path, depth: int) -> list[Entry]:
-    paths = _visible(folder)
-    files = [folder / name for name in gguf_names.models_among(path.name for path in paths if path.is_file())]
-    entries = [_entry(file.name, str(file), _parts(file), "local") for file in files if not gguf_names.is_helper(file)]
-    for path in paths if depth else ():
-        if _is_model(path):
-            entries.append(_entry(path.name, str(path), path.iterdir(), "local"))
-        else:
-            entries += _models_in(path, depth - 1)
-    return entries
+def disk_usage(cache_root: Path) -> dict[StoredModel, list[Derived]]:
+    """Return every model that takes room, with its packed weights and conversations. Each of those is given once."""
+    models = _all_models(cache_root)
+    usage: dict[StoredModel, list[Derived]] = {model: [] for model in models}
+    for item in list_derived(cache_root):
+        usage.setdefault(_users(item, models)[0], []).append(item)
+    return usage
 
 
 def pull(
@@ -77,115 +114,154 @@ def pull(
     quantize: int | None = None,
     device: str = "auto",
     progress: Progress | None = None,
-) -> Entry:
+    cache_root: Path | None = None,
+) -> StoredModel:
     """Download a model, or bring a download up to date. An exception that `progress` raises cancels it."""
     if is_path(name):
         raise StartupError(f"{name} is a path; give a Hub id such as owner/name.")
-    path = hub.download(name, revision, hub.Limits(memory_limit, quantize, device), progress=progress)
-    repo = hub.split_name(name)[0]
-    return _gguf_download(repo, path) if path.is_file() else _entry(repo, str(path), _without_ggufs(path), "download")
+    cache_root = cache_root or machine.cache_folder()
+    adopt_copies(cache_root)
+    repo_name, _ = split_name(name)
+    repo = hub.cached_repo(repo_name)
+    old_folder = repo.snapshot(revision)
+    old_ggufs = repo.find_ggufs(revision)
+    path = download_model(name, revision, Needs(memory_limit, quantize, device), progress)
+    if path.is_dir():
+        _remove_replaced(repo, old_folder, path, cache_root)
+        return _download(repo_name, repo, path)
+    file_name = str(path.relative_to(repo.snapshot_of(path)))
+    _remove_replaced(repo, old_ggufs.get(file_name), path, cache_root)
+    return _download(f"{repo_name}:{gguf_names.own_tag(file_name, repo.find_ggufs(revision))}", repo, path)
 
 
 def remove(name: str, cache_root: Path) -> int:
-    """Remove a download, finished or not, or a quantised copy. Return the bytes that were freed."""
+    """Remove a model, with the packed weights and conversations that no other uses. Return the bytes freed."""
     try:
-        kept = [folder for folder in copies.list_copies(cache_root) if copies.name_of(folder) == name]
-        if kept:
-            return sum(map(_remove_folder, kept))
-        repo, tag = hub.split_name(name)
-        if not tag and repo in hub.downloaded_repos():
-            return _remove_download(repo, cache_root)
-        files = gguf_names.with_tag(map(str, hub.downloaded_ggufs(repo)), tag) if tag else []
-        if files:
-            return _remove_gguf(repo, Path(files[0]), cache_root)
+        return _remove(canonical_name(name), cache_root)
     except OSError as error:
         raise StartupError(f"can't remove {name}: {one_line(error)}.") from None
-    raise StartupError(f"there is no download or quantised copy named {name}; `warmlm list` shows their names.")
 
 
-def _remove_download(repo: str, cache_root: Path) -> int:
-    snapshot = hub.find_download(repo, None)
-    if snapshot:
-        _adopt_copies(repo, snapshot, cache_root)
-    # huggingface_hub knows which files other repositories share. It does not know unfinished downloads.
-    cache = scan_cache_dir(hub.repo_folder(repo).parent)
-    own = [each for each in cache.repos if each.repo_type == "model" and each.repo_id == repo]
-    unfinished = sum(path.stat().st_size for path in hub.repo_folder(repo).glob("blobs/*.part"))
-    deletion = cache.delete_revisions(*(revision.commit_hash for each in own for revision in each.revisions))
-    deletion.execute()
-    shutil.rmtree(hub.repo_folder(repo), ignore_errors=True)
-    return deletion.expected_freed_size + unfinished
+def _remove(name: str, cache_root: Path) -> int:
+    models = _all_models(cache_root)
+    users = {item: _users(item, models) for item in list_derived(cache_root)}
+    deleted = _remove_copy(name, models, cache_root) or _remove_download(name, models)
+    removed, nbytes = deleted or ([StoredModel(name, "", "cache")], 0)
+    unused = {item for item, own in users.items() if set(own) <= set(removed)}
+    if not (deleted or unused):
+        if ollama.find_model(name):
+            raise StartupError(f"{name} is in Ollama's store, which warmlm only reads; use `ollama rm`.")
+        raise StartupError(f"there is no download or quantised copy named {name}; `warmlm list` shows their names.")
+    unusable = {item for item in users if item.is_packed and not item.origin}
+    return nbytes + delete_all(unused | unusable)
 
 
-def _remove_gguf(repo: str, file: Path, cache_root: Path) -> int:
-    if hub.downloaded_ggufs(repo) == [file] and not hub.find_download(repo, None):
-        return _remove_download(repo, cache_root)
-    nbytes = _gguf_download(repo, file).nbytes
-    for part in _parts(file):
-        if part.is_symlink():
-            (part.parent / part.readlink()).unlink()
-        part.unlink()
-    return nbytes
-
-
-def _remove_folder(folder: Path) -> int:
-    nbytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def _remove_copy(name: str, models: list[StoredModel], cache_root: Path) -> _Removed | None:
+    found = copies.find_copies(cache_root, name)
+    if not found:
+        return None
+    folder = found[-1].folder
+    nbytes = _size(hub.files_in(folder))
     shutil.rmtree(folder)
-    return nbytes
+    return [model for model in models if model.location == str(folder)], nbytes
 
 
-def _adopt_copies(repo: str, snapshot: Path, cache_root: Path) -> None:
-    """Complete the copies of a download that an earlier version kept without a name or a tokenizer."""
-    nameless = [folder for folder in copies.list_copies(cache_root) if not copies.is_copy(folder)]
-    for folder in nameless:
-        with suppress(OSError, StartupError):
-            original = FolderCheckpoint(repo, snapshot)
-            bits = copies.bits_of(folder)
-            if folder in {copies.copy_folder(cache_root, original, kind, bits) for kind in Kind}:
-                copies.complete(folder, original, do_nothing)
+def _remove_download(name: str, models: list[StoredModel]) -> _Removed | None:
+    """Delete one model of a repository. A name with no tag means all of it, unless it is listed beside others."""
+    repo_name, tag = split_name(name)
+    repo = hub.cached_repo(repo_name)
+    in_repo = [model for model in models if Path(model.location).is_relative_to(repo.folder)]
+    file = repo.find_gguf(tag) if tag else None
+    chosen = [model for model in in_repo if model.name == name or model.location == str(file)]
+    if repo_name not in [each.name for each in hub.cached_repos()] or (tag and not chosen):
+        return None
+    contents = hub.files_in(repo.folder / "blobs") + hub.files_in(repo.folder / "snapshots")
+    before = _size(contents)
+    if tag or (chosen and chosen != in_repo):
+        repo.delete_files(chosen[0].files)
+    else:
+        repo.delete()
+    return chosen or in_repo, before - _size(contents)
 
 
-def _gguf_download(repo: str, file: Path) -> Entry:
-    name = f"{repo}:{gguf_names.tag_of(file.name)}"
-    return _entry(name, str(file), _parts(file), "download")
+def _remove_replaced(repo: hub.Repo, old: Path | None, new: Path, cache_root: Path) -> None:
+    """Remove the revision that a pull has replaced, unless another ref or another program needs it."""
+    if not old or old == new:
+        return
+    with suppress(OSError):  # the pull has succeeded, and `warmlm list` counts what is left
+        files = hub.files_in(old) if old.is_dir() else _parts(old)
+        names = [str(file.relative_to(old)) for file in files if old.is_dir() and file.suffix != ".gguf"]
+        if repo.has_ref_to(repo.snapshot_of(old)) or hub.model_files(names) != names:
+            return
+        digest = files_digest([_Files(old)])
+        repo.delete_files([old / name for name in names] if old.is_dir() else files)
+        models = _all_models(cache_root)
+        made_from_it = [item for item in list_derived(cache_root) if item.origin and item.origin.checkpoint == digest]
+        delete_all([item for item in made_from_it if not _users_by_origin(item, models)])
+
+
+def _all_models(cache_root: Path) -> list[StoredModel]:
+    """Return those of `list_models`, and those that can't be served by their names alone."""
+    models = list_models(cache_root) + [model for model in list_copies(cache_root) if not model.origin]
+    listed = {model.name for model in models if model.source == "download"}
+    for repo in hub.cached_repos():
+        if repo.name in listed:
+            continue
+        weights = [snapshot for snapshot in repo.snapshots() if any(snapshot.glob(hub.WEIGHT_FILES))]
+        if any(scan.is_language_model(repo.name, snapshot) for snapshot in weights):  # those of --revision
+            models.append(_download(repo.name, repo, repo.folder))
+        elif parts := unfinished_blobs(repo.folder / "blobs"):
+            models.append(StoredModel(repo.name, str(repo.folder), "unfinished", tuple(parts)))
+    return models
+
+
+def _users(item: Derived, models: list[StoredModel]) -> list[StoredModel]:
+    """Return the models that packed weights or conversations belong to."""
+    name = canonical_name(item.name)
+    users = _users_by_origin(item, models) or [model for model in models if model.name == name]
+    if not item.origin and "/" in name:  # any copy of that repository may have stored them
+        users += [model for model in models if model.origin and model.origin.name == name]
+    return users or [StoredModel(name, "", "cache")]
+
+
+def _users_by_origin(item: Derived, models: list[StoredModel]) -> list[StoredModel]:
+    """What was made with --quantize belongs to the copy, which goes on using it once the original is removed."""
+    if not item.origin:
+        return []
+    weights = _weights_of(item.origin)
+    copies_used = [model for model in models if model.origin and _weights_of(model.origin) == weights]
+    return copies_used or [model for model in models if item.origin.checkpoint in model.digests]
+
+
+def _weights_of(origin: Origin) -> tuple[str, int | None, bool]:
+    return origin.checkpoint, origin.quantize, origin.calibrated
+
+
+def _download(name: str, repo: hub.Repo, path: Path) -> StoredModel:
+    if path.is_dir():
+        revisions = repo.snapshots()
+        files = [file for file in hub.files_in(repo.folder / "snapshots") if file.suffix != ".gguf"]
+        files += unfinished_blobs(repo.folder / "blobs")
+    else:
+        own_path = path.relative_to(repo.snapshot_of(path))
+        revisions = [snapshot / own_path for snapshot in repo.snapshots() if (snapshot / own_path).exists()]
+        files = [part for revision in revisions for part in _parts(revision)]
+    return StoredModel(name, str(path), "download", tuple(sorted(files)), tuple(revisions))
 
 
 def _parts(file: Path) -> list[Path]:
     return [file.with_name(name) for name in gguf_names.parts_of(file.name)]
 
 
-def _without_ggufs(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.suffix != ".gguf"]
+def _size(files: Iterable[Path]) -> int:
+    return sum(status.st_size for status in _statuses(files))
 
 
-def _entry(name: str, location: str, paths: Iterable[Path], source: Source) -> Entry:
-    statuses = [path.stat() for path in paths if path.is_file()]
-    modified = max((status.st_mtime for status in statuses), default=0.0)
-    return Entry(name, location, sum(status.st_size for status in statuses), modified, source)
-
-
-def _visible(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError:
-        return []
-
-
-def _is_language_model(repo: str, folder: Path) -> bool:
-    """Other programs keep their models of speech, pictures and the like in the same cache."""
-    try:
-        checkpoint = FolderCheckpoint(repo, folder)
-        if checkpoint.kind is not Kind.CHAT:
-            return True
-    except StartupError:
-        return False
-    config = checkpoint.config
-    writes_text = all(each.endswith(_WRITING_HEADS) for each in config.architectures)
-    return writes_text and not config.stated.get("is_encoder_decoder")
-
-
-def _is_model(path: Path) -> bool:
-    try:
-        return path.is_dir() and is_whole(path)
-    except (OSError, StartupError):
-        return False
+def _statuses(files: Iterable[Path]) -> list[os.stat_result]:
+    """Return the status of each file that is there, once however many links lead to it."""
+    statuses = {}
+    for file in files:
+        with suppress(OSError):
+            if file.is_file():
+                statuses[file.resolve()] = file.stat()
+    return list(statuses.values())

@@ -4,6 +4,7 @@ import os
 
 from warmlm import machine
 
+UNNAMED = "unnamed"  # stands for the model of a stored file that does not name one
 HUB_HOSTS = ("hf.co", "huggingface.co")  # Ollama's clients put one of these before a Hub id
 _DEFAULT_TAG = ":latest"  # and they add this to a name that has no tag
 

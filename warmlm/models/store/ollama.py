@@ -1,18 +1,21 @@
 """Finds the models that Ollama has downloaded, so that they are served in place. Importing this module is cheap."""
 
+import glob
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.modelfile import Modelfile, read_modelfile
+from warmlm.models.store.names import HUB_HOSTS, canonical_name
 
 _HOST = "registry.ollama.ai"
 _NAMESPACE = "library"
 _TAG = "latest"
-_NAME = re.compile(r"(?:(?:(\w[\w.-]*)/)?(\w[\w.-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?")
+_NAME = re.compile(r"(?:(\w[\w.-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?")
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _LAYER_TYPE = "application/vnd.ollama.image."
 
@@ -23,17 +26,37 @@ class OllamaModel:
     modelfile: Modelfile
 
 
-def find_model(name: str) -> OllamaModel | None:
-    """Return the model that Ollama knows by this name, such as llama3.2 or qwen3:8b."""
-    match = _NAME.fullmatch(name)
+def manifests_for(name: str) -> list[Path]:
+    """Return the places of the manifests that would give a name, such as llama3.2 or qwen3:8b, its meaning."""
+    match = _NAME.fullmatch(canonical_name(name))
     if not match:
+        return []
+    parts = (match[1] or _NAMESPACE, match[2], match[3] or _TAG)
+    return [store.joinpath("manifests", host, *parts) for store in _stores() for host in (_HOST, *HUB_HOSTS)]
+
+
+def find_model(name: str) -> OllamaModel | None:
+    path = next(filter(os.path.isfile, manifests_for(name)), None)
+    if not path:
         return None
-    parts = (match[1] or _HOST, match[2] or _NAMESPACE, match[3], match[4] or _TAG)
-    for store in _stores():
-        manifest = store.joinpath("manifests", *parts)
-        if os.path.isfile(manifest):
-            return _read_manifest(name, manifest, store)
-    return None
+    blobs = _blobs_of(path)
+    if "model" not in blobs:
+        raise StartupError(f"Ollama's {name} has no GGUF weights on this machine.")
+    config = blobs.pop("config", None)
+    return OllamaModel(blobs["model"], read_modelfile(name, blobs, read_json(config) if config else {}))
+
+
+def list_models() -> dict[str, Path]:
+    """Return the weights of each model, by its name and tag."""
+    found: dict[str, Path] = {}
+    for path in [path for store in _stores() for path in glob.glob(f"{glob.escape(str(store))}/manifests/*/*/*/*")]:
+        namespace, model, tag = Path(path).parts[-3:]
+        name = f"{namespace}/{model}:{tag}".removeprefix(f"{_NAMESPACE}/")
+        with suppress(StartupError):
+            weights = _blobs_of(Path(path)).get("model")
+            if weights and os.path.isfile(weights) and Path(path) in manifests_for(name):
+                found.setdefault(name, weights)
+    return found
 
 
 def _stores() -> list[Path]:
@@ -43,20 +66,15 @@ def _stores() -> list[Path]:
     return [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]  # the second is its service's
 
 
-def _read_manifest(name: str, path: Path, store: Path) -> OllamaModel:
+def _blobs_of(path: Path) -> dict[str, Path]:
+    """Return the blobs that a manifest lists, by their roles: "config", "model", "params", "system" and others."""
     manifest = read_json(path)
-    layers = {}  # each blob, by its role: "model", "params", "system" and others
     listed = manifest.get("layers")
-    for layer in listed if isinstance(listed, list) else ():
-        blob = _blob_of(layer, store)
-        if blob:
-            layers[str(layer.get("mediaType")).removeprefix(_LAYER_TYPE)] = blob
-    if "model" not in layers:
-        raise StartupError(f"Ollama's {name} has no GGUF weights on this machine.")
-    config = _blob_of(manifest.get("config"), store)
-    return OllamaModel(layers["model"], read_modelfile(name, layers, read_json(config) if config else {}))
-
-
-def _blob_of(layer: object, store: Path) -> Path | None:
-    digest = _DIGEST.fullmatch(str(layer.get("digest"))) if isinstance(layer, dict) else None
-    return store / "blobs" / f"sha256-{digest[1]}" if digest else None
+    layers = [layer for layer in listed if isinstance(layer, dict)] if isinstance(listed, list) else []
+    roles = {str(layer.get("mediaType")).removeprefix(_LAYER_TYPE): layer for layer in layers}
+    blobs = {}
+    for role, layer in (roles | {"config": manifest.get("config")}).items():
+        digest = _DIGEST.fullmatch(str(layer.get("digest"))) if isinstance(layer, dict) else None
+        if digest:
+            blobs[role] = path.parents[4] / "blobs" / f"sha256-{digest[1]}"
+    return blobs

@@ -98,12 +98,14 @@ def test_a_tag_downloads_lists_and_removes_one_file_of_a_repository(hub, whole, 
     with pytest.raises(StartupError, match="after a colon: Q8_0, Q4_K_M"):
         open_checkpoint("owner/tiny-GGUF:F16")
     assert last_logits(loaded("hf.co/owner/tiny-GGUF:q8_0")) == last_logits(loaded(whole))
-    assert library.pull("owner/tiny-GGUF").name == "owner/tiny-GGUF:Q4_K_M" and len(hub.fetched) == 3
+    assert library.pull("owner/tiny-GGUF").name == "owner/tiny-GGUF:Q4_K_M"
+    assert len(dict(hub.fetched)) == 3
 
     hub.repos.clear()
     assert open_checkpoint("owner/tiny-GGUF").path.name == "tiny-Q4_K_M.gguf"
     first, second = library.list_models(tmp_path)
-    assert library.remove(second.name, tmp_path) == second.nbytes
+    nbytes = second.nbytes
+    assert library.remove(second.name, tmp_path) == nbytes
     assert library.list_models(tmp_path) == [first]
     assert [entry.name for entry in library.list_folder(folder)] == [
         "tiny-Q4_K_M.gguf",

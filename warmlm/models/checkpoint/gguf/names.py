@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
 from warmlm.errors import StartupError
@@ -73,9 +73,10 @@ def bits_of(type_name: str) -> int | None:
 
 
 def with_tag(paths: Iterable[str], tag: str) -> list[str]:
-    """Return the models that a tag picks. It may also be a file's name."""
+    """Return the models that a tag picks. It may also be a file's name or path."""
     models = models_among(paths)
     exact = [path for path in models if tag.upper() in (tag_of(path).upper(), _file_name(path).upper())]
+    exact = [path for path in models if path == tag] or exact
     return exact or [path for path in models if tag_of(path) == f"UD-{tag.upper()}"]
 
 
@@ -89,6 +90,12 @@ def choose(repo: str, paths: Iterable[str], tag: str | None) -> str:
         tags = ", ".join(dict.fromkeys(map(tag_of, models)))
         raise StartupError(f"{repo} has no {tag or _DEFAULT_TAG} file; put one of these after a colon: {tags}.")
     return min(found, key=len)
+
+
+def own_tag(path: str, paths: Collection[str]) -> str:
+    """Return the shortest tag that picks this file and no other."""
+    tags = (tag_of(path), _file_name(path))
+    return next((tag for tag in tags if min(with_tag(paths, tag), key=len, default=path) == path), path)
 
 
 def _stem(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Works out from a GGUF file's header on the Hub how large its weights will be in MLX's formats."""
+"""Reads the header of a GGUF file on the Hub, so that a model is judged before it is downloaded."""
 
 import math
 from collections.abc import Iterator
@@ -10,22 +10,34 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.gguf.blocks import BLOCK_TYPES, mlx_bytes
-from warmlm.models.checkpoint.gguf.header import BadHeader, parse_header
+from warmlm.models.checkpoint.gguf.compat import standard_source
+from warmlm.models.checkpoint.gguf.header import BadHeader, Header, parse_header
+from warmlm.models.checkpoint.gguf.metadata import Source
 
 
-def converted_bytes(repo: str, commit: str, file: RepoFile) -> int:
-    """Return the size of a file's tensors once they are converted. Only the header is downloaded."""
+def read_source(repo: str, commit: str, parts: list[RepoFile]) -> Source:
+    """Return what the headers of a model's parts list."""
+    headers = [_read_header(repo, commit, part) for part in parts]
+    return standard_source(headers[0].metadata, {each.name: each for header in headers for each in header.tensors})
+
+
+def converted_bytes(source: Source) -> int:
+    """Return the size of a model's tensors in MLX's formats."""
+    return sum(
+        mlx_bytes(each.type, math.prod(each.shape)) if each.type in BLOCK_TYPES else each.nbytes
+        for each in source.tensors.values()
+    )
+
+
+def _read_header(repo: str, commit: str, file: RepoFile) -> Header:
     url = hf_hub_url(repo, file.path, revision=commit)
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with get_session().stream("GET", url, headers=build_hf_headers(), timeout=timeout, follow_redirects=True) as reply:
         hf_raise_for_status(reply)
         try:
-            tensors = parse_header(_Download(reply.iter_bytes(), file.size), Path(file.path)).tensors
+            return parse_header(_Download(reply.iter_bytes(), file.size), Path(file.path))
         except BadHeader as error:
             raise StartupError(f"{file.path} in {repo} {error}.") from None
-    return sum(
-        mlx_bytes(each.type, math.prod(each.shape)) if each.type in BLOCK_TYPES else each.nbytes for each in tensors
-    )
 
 
 class _Download:
