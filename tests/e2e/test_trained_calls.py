@@ -58,7 +58,5 @@ def test_granite_calls_with_another_familys_marker():
 def test_the_default_model_stops_after_the_calls_that_it_was_made_to_make():
     with serving(DEFAULT_MODEL) as client:
         assert cities_in(ask(client, [user("What's the weather in Oslo?")], tool_choice="required")) == ["Oslo"]
-        assert cities_in(ask(client, [user("Weather in Oslo and in Lima?")], tool_choice="required")) == [
-            "Oslo",
-            "Lima",
-        ]
+        question = user("Get the weather for Oslo, then get the weather for Lima.")
+        assert cities_in(ask(client, [question], tool_choice="required")) == ["Oslo", "Lima"]

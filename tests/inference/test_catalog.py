@@ -3,14 +3,18 @@
 import shutil
 
 import pytest
-from support.servers import in_process, user
+from support.loaded import change_json
+from support.pictures import write_vision_model
+from support.servers import CHAT, in_process, user
 
 from warmlm.errors import StartupError
 from warmlm.inference import catalog
 from warmlm.inference.catalog import Catalog
+from warmlm.inference.runners.choose import choose_runner
 from warmlm.settings import ModelChoice, Settings
 
 GREEDY = {"max_tokens": 6, "ignore_eos": True}
+NAMES = ("bare", "bare:latest", "tagged", "bare:7b")
 
 
 def names(client):
@@ -69,3 +73,56 @@ def test_what_is_ambiguous_with_several_models_is_refused(tiny, options, said):
     with pytest.raises(StartupError, match=said):
         several.ready.result()
     several.stop()
+
+
+def test_one_missing_model_of_several_is_refused_with_the_reason_until_it_comes(tiny, tmp_path):
+    models = (ModelChoice(str(tmp_path / "private folder" / "late"), "late"), ModelChoice(str(tiny()), "here"))
+    with in_process("", models=models) as client:
+        message = client.chat(400, model="late")["error"]["message"]
+        assert "there is no folder" in message and "private" not in message
+        assert names(client) == ["here"] and client.chat(model="here", **GREEDY)
+        assert [model["status"] for model in client.get("/health")["models"]] == ["failed", "loaded"]
+        shutil.copytree(tiny(), models[0].model)
+        assert client.chat(model="late", **GREEDY)["model"] == "late"
+
+
+def test_a_listing_tells_the_truth_before_a_load(tiny, tmp_path):
+    change_json(shutil.copytree(tiny(), tmp_path / "speech") / "config.json", model_type="whisper")
+    weights = shutil.copytree(tiny(), tmp_path / "half") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    shutil.copytree(tiny("lfm2"), tmp_path / "text")
+    write_vision_model(tmp_path / "images", "idefics3")
+    with in_process("", models_dir=tmp_path) as client:
+        before = client.get("/v1/models")["data"]
+        assert [(model["id"], "vision" in model["capabilities"]) for model in before] == [("images", 1), ("text", 0)]
+        assert "whisper" in client.chat(400, model="speech")["error"]["message"]
+        assert client.send("POST", CHAT, {"model": "half", "messages": [user("Hi")]}).status in (400, 404)
+        for model in before:
+            client.chat(model=model["id"], **GREEDY)
+        assert client.get("/v1/models")["data"] == [{**model, "loaded": True} for model in before]
+
+
+def test_latest_is_the_same_model_everywhere_and_shared_weights_share_no_digest(tiny):
+    models = (ModelChoice(str(tiny()), "bare"), ModelChoice(str(tiny()), "tagged:latest", {"system": "Be brief."}))
+    with in_process("", models=models) as client:
+        for path in (CHAT, "/v1/messages", "/api/chat"):
+            ask = {"messages": [user("Hi")], "max_tokens": 1, "options": {"num_predict": 1}}
+            statuses = [client.send("POST", path, {**ask, "model": name}).status for name in NAMES]
+            assert statuses == [200, 200, 200, 404]
+        assert client.get("/v1/models/bare:latest")["id"] == "bare"
+        assert len({model["digest"] for model in client.get("/api/tags")["models"]}) == 2
+
+
+def test_files_that_change_during_a_load_are_read_again(tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    edits = [50.0]
+
+    def edit_first(*arguments, **options):
+        if edits:
+            change_json(folder / "config.json", rope_theta=edits.pop())
+        return choose_runner(*arguments, **options)
+
+    monkeypatch.setattr("warmlm.inference.loaders.decode.choose_runner", edit_first)
+    with in_process(folder) as edited, in_process(tiny(rope_theta=50.0)) as clean:
+        assert edited.served.info.is_stale is False
+        assert edited.chat(logprobs=True, **GREEDY)["choices"] == clean.chat(logprobs=True, **GREEDY)["choices"]
