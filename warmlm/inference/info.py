@@ -1,8 +1,10 @@
 """Describes one version of a model from its small files alone, for listings. It keeps no tokenizer and no weights."""
 
 import hashlib
+import math
 import os
 import re
+import time
 from dataclasses import dataclass
 
 from warmlm import machine
@@ -21,6 +23,7 @@ _CAPABILITIES = {
     Kind.RERANKER: ("rerank",),
 }
 _OUTSIDE_CAPABILITIES = ("chat", "completions", "tools")
+_RETRY_SECONDS = 5
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _FOLDERS_OF_A_PATH = re.compile(r"(?<![\w:/.])(~|\.\.?)?/\S*/")
 
@@ -30,6 +33,7 @@ class ModelInfo:
     name: str
     stamp: Stamp | None = None  # of the files that it describes
     error: str | None = None  # why the files can't be served; nothing below is known then
+    retry_at: float = math.inf  # for an error, whose cause may be a passing one, or in another file
 
     kind: Kind | None = None
     capabilities: tuple[str, ...] = ()  # as /v1/models lists them
@@ -54,7 +58,7 @@ class ModelInfo:
 
     @property
     def is_stale(self) -> bool:
-        return self.stamp is None or self.stamp.changed()
+        return self.stamp is None or self.stamp.changed() or time.monotonic() > self.retry_at
 
     @property
     def digest(self) -> str:
@@ -70,7 +74,7 @@ def read_info(spec: ModelSpec) -> ModelInfo:
         return describe(spec, spec.open())
     except (StartupError, OSError) as error:
         reason = str(error) if isinstance(error, StartupError) else f"its files can't be read: {one_line(error)}."
-        return ModelInfo(spec.name, stamp, without_paths(reason, spec))
+        return ModelInfo(spec.name, stamp, without_paths(reason, spec), time.monotonic() + _RETRY_SECONDS)
 
 
 def describe(spec: ModelSpec, checkpoint: Checkpoint) -> ModelInfo:

@@ -23,7 +23,7 @@ from warmlm.models.store import hub
 from warmlm.settings import Settings
 
 PING_SECONDS = 2.0
-_MISSES = 5  # pings in a row that a rank may leave unanswered. Counted, so that a root that slept blames nobody
+_MISSES = 5  # unanswered pings in a row; they are counted, not timed, so that a root that was suspended loses no rank
 _MISSES_WHILE_FORMING = 30
 _PASS_SECONDS = 100  # when all answer pings, and yet the ring is silent
 _BLAME_SECONDS = 0.5  # when one dies, the others report a broken ring; its own closed link should come first
@@ -195,7 +195,7 @@ class RankGroup:
             raise GroupLost(self.problem)
 
     def _fail(self, worker: str | None, what: str) -> None:
-        """Note the first fault, and hang up on every rank. Later faults are only its echoes."""
+        """Note the first fault, and hang up on every rank. Later faults only follow from the first."""
         with self._lock:
             if self.problem:
                 return

@@ -12,7 +12,7 @@ _READ_BYTES = 2**16
 
 
 class LinkError(Exception):
-    """The message completes a sentence about the other end."""
+    """The link has failed. The message is a predicate, to follow the name of the other end."""
 
 
 class Link:

@@ -9,7 +9,7 @@ _BACKGROUND_CHUNK_SECONDS = 0.25
 _CHUNK_STEPS = 6  # the pause that a prefill may cause a stream, in that stream's usual steps
 _LEAST_CPU_CHUNK = 2
 _LEAST_GPU_CHUNK = 256  # fewer rows don't fill a GPU
-_TELLING_ROWS = 16
+_LARGE_PASS_ROWS = 16
 _MAX_DRAFTED = 64  # tokens in one pass
 _WORTHWHILE = 1.04  # a draft's expected gain must beat the estimate's noise
 
@@ -28,7 +28,7 @@ class CostModel:
     def observe_prefill(self, rows: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         self._prefill.observe(rows, seconds)
-        self._observe_row_cost(seconds / rows, telling=rows >= _TELLING_ROWS)
+        self._observe_row_cost(seconds / rows, is_large=rows >= _LARGE_PASS_ROWS)
 
     def observe_decode(self, rows: int, seconds: float, *, drafted: bool = False) -> None:
         seconds = max(seconds, 1e-6)
@@ -36,11 +36,11 @@ class CostModel:
             self._verifying.fade()
         elif self._verifying.observe(seconds, expected=self.step_seconds(rows)):
             return
-        self._observe_row_cost(seconds / rows, telling=False)
+        self._observe_row_cost(seconds / rows, is_large=False)
         self._decode.observe(rows, seconds)
 
     def step_seconds(self, rows: int) -> float:
-        # No pass beats prefill's rate, which tells what large ones cost before any has been tried.
+        # No pass is quicker for each row than prefill, so prefill's rate bounds the sizes that have not been tried.
         return max(self._decode.seconds(rows), 0.95 * rows * self._least_row_seconds)
 
     def chunk_tokens(self, decoding: int, *, background: bool = False) -> int:
@@ -79,11 +79,11 @@ class CostModel:
                 best_rate = expected_tokens / seconds
         return best_lengths
 
-    def _observe_row_cost(self, seconds: float, *, telling: bool) -> None:
-        """Follow the best rate of any pass. A short pass is mostly overhead, and so can only be good news."""
+    def _observe_row_cost(self, seconds: float, *, is_large: bool) -> None:
+        """Track the cost of a token. A short pass is mostly overhead, so it may lower that but never raise it."""
         if seconds < self._least_row_seconds:
             self._least_row_seconds = seconds
-        elif telling:
+        elif is_large:
             self._least_row_seconds = math.sqrt(self._least_row_seconds * seconds)
 
 
@@ -94,8 +94,8 @@ class _PrefillLine:
     Without that term, every slow pass would call for a smaller chunk, which would be no quicker.
     """
 
-    _FORGETTING = 0.6  # the weight of a pass, against the one after it
-    _DOUBT = 0.01  # pulls the fixed term to 0 while the passes are too alike in size to show one
+    _DECAY = 0.6  # the weight of a pass, against the one after it
+    _REGULARISATION = 0.01  # pulls the fixed term to 0 while the passes are too alike in size to show one
     _USEFUL_SHARE = 3  # a chunk's rows take at least this many times the fixed term
     _GROWTH = 1.5
 
@@ -115,13 +115,13 @@ class _PrefillLine:
     def observe(self, rows: int, seconds: float) -> None:
         self._passes.append((rows, seconds))
         # Least squares on the relative error, in which a pass is the point (1 / seconds, rows / seconds).
-        sum_aa = self._DOUBT / seconds**2
+        sum_aa = self._REGULARISATION / seconds**2
         sum_ab = 0.0
         sum_bb = 0.0
         sum_a = 0.0
         sum_b = 0.0
         for age, (count, taken) in enumerate(reversed(self._passes)):
-            weight = self._FORGETTING**age
+            weight = self._DECAY**age
             a = 1 / taken
             b = count / taken
             sum_aa += weight * a * a
@@ -157,7 +157,7 @@ class _DecodeCurve:
 
     def observe(self, rows: int, seconds: float) -> None:
         self._steps += 1
-        # The error is bounded, since a pass that lost its core says little.
+        # The error is bounded, since a pass that the system interrupted says little about the cost.
         error = max(-1.0, min(0.4, math.log(seconds / self.seconds(rows))))
         # A larger pass's error is mostly the curve's, but the base must still follow a growing context.
         self._base += error * (max(0.2, 1 / self._steps) if rows == 1 else 0.04)
@@ -189,7 +189,7 @@ class _Surcharge:
         self._last_excess = 0.0
 
     def observe(self, seconds: float, expected: float) -> bool:
-        """Return True if the pass took far longer than its rows explain. It takes two in a row to be believed."""
+        """Return True if the pass took far longer than its rows explain. Two such passes in a row raise the cost."""
         excess = seconds - expected if seconds > 2 * expected else 0.0
         self.seconds = min(excess, self._last_excess)
         self._last_excess = excess

@@ -1,4 +1,4 @@
-"""The decode engine. Each step schedules a batch, runs it, and commits what came of it."""
+"""The decode engine. Each step schedules a batch, runs it, and commits its tokens and KV."""
 
 import time
 
@@ -162,7 +162,7 @@ class DecodeEngine(Engine):
             self._drafter.follow_prefill(sequence)
 
     def _encode_images(self) -> bool:
-        """Run the vision encoder for one time slice. Return False when no sequence can be helped."""
+        """Run the vision encoder for one time slice. Return False if no sequence is waiting for it."""
         assert self._images
         helped = self._images.hand_out(self.scheduler.sequences)
         sequence = self._images.first_waiting(self.scheduler.sequences)

@@ -24,7 +24,7 @@ class _Encoding:
 
 
 class ImageEncoding:
-    """An image whose KV is cached never comes here. One that follows other text than before does, and is found."""
+    """An image whose KV is cached needs no embeddings. The same image after other text finds them in this cache."""
 
     def __init__(self, encoder: VisionEncoder) -> None:
         self._encoder = encoder

@@ -60,7 +60,7 @@ class KVManager:
     def start(self, sequence: Sequence) -> bool:
         """Give the sequence its cached prefix. Return False while it waits for the disk or for another sequence."""
         kv = sequence.kv
-        while not kv.state:  # a second round follows a file that was bad
+        while not kv.state:  # if a cached file turns out to be damaged, the prompt is looked up again
             if sequence.scores_prompt:
                 kv.hit = Hit()
                 sequence.prompt_scores = []
@@ -80,9 +80,9 @@ class KVManager:
         return True
 
     def save_progress(self, sequence: Sequence, *, prefilled: bool) -> bool:
-        """Copy new KV out, at a checkpoint or when enough has gathered. Return True if it did.
+        """Cache new KV, at a snapshot position or after enough tokens. Return True if it did.
 
-        Between checkpoints only the disk gets it, so that memory holds a running sequence's KV once.
+        Between snapshots only the disk gets it, so that memory holds a running sequence's KV once.
         """
         at_checkpoint = prefilled and sequence.computed in sequence.kv.checkpoints
         if not at_checkpoint and sequence.computed - sequence.kv.saved < _SAVE_EVERY:

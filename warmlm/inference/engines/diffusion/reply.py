@@ -18,7 +18,7 @@ DEFAULT_LENGTH = 128  # every pass pays for all the masks, so a reply can't defa
 
 
 class Reply:
-    """Each `next` of `slices` does a little of the work."""
+    """One choice of a request. Each `next` of `slices` computes a part of a forward pass."""
 
     def __init__(
         self, model: MaskedModel, prompter: Prompter, mask: int, job: Job[GenerateRequest], choice: int

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from warmlm.inference.engines.decode.sequence import Sequence
 
-_FIRST_PROBE = 16  # steps without a draft; the wait doubles each time that a probe is in vain
+_FIRST_PROBE = 16  # steps without a draft; the wait doubles each time that a trial draft is not worth its time
 _LAST_PROBE = 1024
 
 
 class Drafter:
-    """As it stands this drafts nothing. A subclass overrides `chances`, `propose`, and whatever else it needs."""
+    """The base class drafts nothing. A subclass overrides `chances`, `propose`, and whatever else it needs."""
 
     label = "baseline"  # as /health gives it
 
@@ -39,7 +39,7 @@ class Drafter:
 
 
 class TrackRecord:
-    """A costly drafter's recent acceptance rate and speed. It can learn these only by drafting, so it probes."""
+    """A costly drafter's recent acceptance rate and speed. When it is unused, it drafts now and then to probe."""
 
     def __init__(self, longest: int) -> None:
         self._longest = longest
