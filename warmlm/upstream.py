@@ -155,7 +155,7 @@ def is_yarn(module: "nn.Module") -> bool:
 
 
 def set_rope_periods(rope: "nn.Module", periods: "mx.array") -> None:
-    """Set a scaled RoPE's positions for each radian, for each pair of dimensions."""
+    """Set a scaled RoPE's inverse frequencies, one for each pair of dimensions."""
     rope._freqs = periods
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from unittest import mock
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.utils import load_model
 
 from support.engines import Driven
 from support.runners import tokens_of
-from warmlm.inference.kv.arrays import arrays_in
 from warmlm.kernels import hooks
 
 MODELS = {  # each kind's family, and how it differs from the tiny configuration
@@ -148,3 +148,8 @@ def count_mlx_lm(folder, streams, context, steps):
             step = generator.next_generated
         step()
         return _count_steps(step, steps).per(streams * steps)
+
+
+def arrays_in(tree):
+    """Return the MLX arrays in nested lists, tuples and dicts."""
+    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]

@@ -1,4 +1,4 @@
-"""Chooses where the model runs: a GPU as MLX has it, one tier of our kernels, or stock MLX."""
+"""Chooses where the model runs: a GPU, one tier of our kernels, or stock MLX."""
 
 import importlib
 import os
@@ -18,7 +18,7 @@ from warmlm.errors import StartupError, one_line
 from warmlm.origin import Origin
 
 _MODULE = "warmlm.kernels._native"
-GPUS = ("metal", "cuda")  # as a back end is named
+GPUS = ("metal", "cuda")  # values of `Backend.name`
 _REBUILD = "install a C++ compiler and Python's headers, then reinstall warmlm with pip's --no-cache-dir"
 
 
@@ -82,7 +82,7 @@ _spare_cpu_streams: list[mx.Stream] = []
 
 @contextmanager
 def own_stream(device: mx.Device) -> Iterator[None]:
-    """For the life of an inference thread. MLX never ends a CPU stream's thread, so we hand the stream on."""
+    """Give this thread its own CPU stream. MLX never ends a stream's thread, so streams are pooled and reused."""
     try:
         stream = _spare_cpu_streams.pop()
     except IndexError:
@@ -97,13 +97,13 @@ def own_stream(device: mx.Device) -> Iterator[None]:
         _spare_cpu_streams.append(stream)
 
 
-_models = 0  # that are loaded in this process
+_models = 0  # how many are loaded in this process
 _models_lock = threading.Lock()
 
 
 @contextmanager
 def worker_threads(count: int) -> Iterator[None]:
-    """The kernels' threads are shared by all models. The latest sets their number, and they end with the last."""
+    """Size the thread pool that all models share. The pool ends when the last model unloads."""
 
     def change(by: int, threads: int) -> None:
         global _models

@@ -14,7 +14,7 @@ FLOAT_MODES = {mx.float32: "f32", mx.float16: "f16", mx.bfloat16: "bf16"}
 GGUF_TYPES = frozenset(
     ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "gguf_mxfp4"]
 )
-# An nvfp4 tensor's global scale is its largest value, which the largest scale and code stand for.
+# An nvfp4 tensor's global scale is its largest value. This is the largest block scale times the largest code.
 _NVFP4_LARGEST = 448 * 6
 
 
@@ -56,7 +56,7 @@ class Source:
 
 @cache
 def formats() -> list[Format]:
-    """Return the table."""
+    """Return the table of src/weights/formats.h."""
     return [Format(index, *entry) for index, entry in enumerate(native().formats())]
 
 
@@ -89,7 +89,7 @@ def _format_of(layer: nn.Module) -> Format:
 
 
 def _scales_of(layer: nn.Module, entry: Format, shape: tuple[int, ...]) -> tuple[mx.array | None, mx.array | None]:
-    """Return the scales and biases that are kept apart from the weights, once sure that they cover every block."""
+    """Return the scales and biases, if the format stores them apart, after checking that they cover every block."""
     if entry.mode in GGUF_TYPES or entry.mode in FLOAT_MODES.values():
         return None, None
     scales = layer.get("scales")

@@ -53,7 +53,7 @@ def repack(
     weights = _pack_all(list(packers.values()), key, between_steps)
     for path, packed in zip(packers, weights, strict=True):
         layers[path].storage.packed = packed
-        if hasattr(layers[path], "principal"):  # from models/principal.py
+        if hasattr(layers[path], "principal"):  # from models/quantize/principal.py
             packed.set_principal(layers[path].principal.astype(np.float32))
     return sum(packed.nbytes for packed in weights)
 
@@ -111,7 +111,7 @@ def _drop_originals(storage: Storage) -> None:
     weight = storage.originals["weight"]
     if not storage.read_by_model:
         storage.originals = {}
-    elif weight.dtype in FLOAT_MODES:  # models read the type of their activations from here
+    elif weight.dtype in FLOAT_MODES:  # models take their activations' dtype from this weight
         storage.originals["weight"] = weight.astype(mx.float32)
 
 

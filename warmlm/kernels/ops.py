@@ -1,4 +1,4 @@
-"""Our kernels under the signatures of MLX's functions. Each returns None for what its kernel lacks."""
+"""Our kernels under the signatures of MLX's functions. Each returns None for a call that it can't run."""
 
 from functools import lru_cache, partial
 from typing import Any

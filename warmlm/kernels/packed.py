@@ -29,20 +29,20 @@ class Weights(Protocol):
 
 @dataclass
 class Storage:
-    """A layer's weights, and what the rehearsal showed of the model's use of them."""
+    """A layer's weights, and whether the model's own code read or wrote them during `repack`'s trial pass."""
 
     kind: type  # the layer's original class
     originals: dict[str, mx.array]
     count: int
     rows: int
     columns: int
-    packed: Weights | None = None  # None during the rehearsal
+    packed: Weights | None = None  # None during the trial pass
     read_by_model: bool = False
     written_by_model: bool = False
 
 
 class Packed(nn.Module):
-    """A layer that keeps its original arrays only if the model's own code reaches in for them."""
+    """A layer that keeps its original arrays only if the model's own code reads them."""
 
     storage: Storage
 
@@ -78,7 +78,7 @@ class PackedLinear(Packed):
 
 
 class PackedShard(Packed):
-    """A linear layer that has some of the inputs, under tensor parallelism. The ranks add up their results."""
+    """A linear layer with a shard of the input columns, under tensor parallelism. The ranks add up their results."""
 
     group: mx.distributed.Group
 
@@ -158,5 +158,5 @@ _BEHAVIOURS: dict[type, type[Packed]] = {
     MultiLinear: PackedHeads,
     QuantizedMultiLinear: PackedHeads,
 }
-# Each is still an instance of its original class, since some layers ask what their children are.
+# Each is still an instance of its original class, since some layers check their children with `isinstance`.
 REPLACEMENTS = {kind: type(packed.__name__, (packed, kind), {}) for kind, packed in _BEHAVIOURS.items()}

@@ -20,15 +20,15 @@ from warmlm.models.checkpoint.formats.layers import settle
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.layouts import Tensors, renamed
 from warmlm.models.families.table import classes_for
-from warmlm.models.quantize.rounding import quantize
+from warmlm.models.quantize.rounding import match_stored_formats, quantize
 from warmlm.models.weights import weights_of
 
 
 @dataclass(frozen=True)
 class _Family:
     prefix: str  # of the head's tensors; {layers} is the number of the model's own layers
-    renames: dict[str, str]  # what follows the prefix, to our names and to those of a model with one layer
-    settings: JsonObject  # that make the only layer of such a model like the head's
+    renames: dict[str, str]  # maps the rest of a tensor's name to ours, or to that of a one-layer model
+    settings: JsonObject  # config keys that make a one-layer model's layer like the head's
     has_zero_centred_norms: bool = False
 
 
@@ -123,7 +123,7 @@ def load_mtp_head(checkpoint: Checkpoint, model: nn.Module, bits: int | None) ->
     head = MTPHead(text_model(one_layer).model, config.text["hidden_size"], config.text["rms_norm_eps"], model)
     try:
         weights = settle(weights, weights_of(head))
-        _take_stored_formats(head, weights)
+        match_stored_formats(head, weights)
         head.load_weights(list(weights.items()))
     except ValueError as error:
         reason = one_line(ValueError(" ".join(str(error).split())))
@@ -139,7 +139,7 @@ def _head_tensors(checkpoint: Checkpoint, family: _Family) -> Tensors:
     prefix = re.compile(family.prefix.format(layers=checkpoint.config.text["num_hidden_layers"]))
     own = {prefix.sub("", name, 1): tensor for name, tensor in stored.items() if prefix.match(name)}
     tensors = renamed(own, family.renames)
-    # As mlx-lm does, we tell transformers' layout, whose norms leave out a 1, by the shape of its convolutions.
+    # transformers stores norm weights less 1. Like mlx-lm, we recognise its layout by the convolutions' shape.
     is_unconverted = any("conv1d.weight" in name and tensor.shape[-1] != 1 for name, tensor in stored.items())
     if family.has_zero_centred_norms and is_unconverted:
         tensors |= {name: tensor + 1 for name, tensor in tensors.items() if name.endswith("norm.weight")}
@@ -152,16 +152,3 @@ def _model_with_one_layer(values: JsonObject, family: _Family) -> nn.Module:
     config.get("text_config", config).update(family.settings, num_hidden_layers=1)
     build, arguments = classes_for(config, Kind.CHAT)
     return build(arguments.from_dict(config))
-
-
-def _take_stored_formats(head: MTPHead, weights: Tensors) -> None:
-    """Give each layer that is stored quantised the format that its tensors' shapes show."""
-
-    def format_of(path: str, layer: nn.Module) -> bool | dict[str, int]:
-        if f"{path}.scales" not in weights:
-            return False
-        inputs = layer.weight.shape[-1]
-        bits = 32 * weights[f"{path}.weight"].shape[-1] // inputs
-        return {"bits": bits, "group_size": inputs // weights[f"{path}.scales"].shape[-1]}
-
-    nn.quantize(head, class_predicate=format_of)

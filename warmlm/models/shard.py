@@ -1,4 +1,4 @@
-"""Shards a model between ranks, and works out between how many ranks it can be sharded."""
+"""Shards a model between ranks, and checks that it divides by their number."""
 
 from dataclasses import dataclass
 from typing import Protocol

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
 from warmlm.cache.rows import Rows
@@ -36,12 +35,6 @@ def dtype_name(array: Array) -> str:
 def dtype_named(name: str) -> mx.Dtype:
     dtype: mx.Dtype = mx.bool_ if name == "bool" else getattr(mx, name)
     return dtype
-
-
-def arrays_in(tree: object) -> list[mx.array]:
-    """Return the MLX arrays in nested lists, tuples and dicts."""
-    leaves = dict(tree_flatten(tree))
-    return [leaf for leaf in leaves.values() if isinstance(leaf, mx.array)]
 
 
 class Part(mx.array):

@@ -82,7 +82,7 @@ def narrower(a: int | None, b: int | None) -> int | None:
 
 
 class KVLayer(KVCache):
-    """A `TokenCache` that a model of mlx-lm's takes for its own cache.
+    """A `TokenCache` with the interface of mlx-lm's `KVCache`.
 
     Slots are in order of position, so undoing a draft only moves `offset`. A sliding window slides only when
     the buffer is full, so unlike mlx-lm's ring buffer it can always undo its last write.
@@ -95,9 +95,9 @@ class KVLayer(KVCache):
         self.row = 0  # this sequence's place in the buffer
         self.base = 0  # the position of slot 0
         self.offset = 0  # the position of the next token
-        self.sees_until: list[int] | None = None  # for each token of a pass in which an image attends both ways
+        self.sees_until: list[int] | None = None  # each token's last visible position + 1, for bidirectional images
         self._fetched_from = 0
-        self._reserved = range(0)  # from the first visible position at the latest reservation, to its end
+        self._reserved = range(0)  # the positions to keep, so that reserved tokens can be undone
 
     @property
     def keys(self) -> Storage:

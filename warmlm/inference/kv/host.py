@@ -28,7 +28,7 @@ class HostKVLayer(KVLayer):
     The buffers are numpy's, and a page is free until it is written.
     """
 
-    _described: tuple[KVBuffer, int] | None = None  # the buffer and the base that `_for_pass` stands for
+    _described: tuple[KVBuffer, int] | None = None  # the buffer and the base that `_for_pass` was made from
     _for_pass: object = None
 
     @property
@@ -71,7 +71,7 @@ class HostKVLayer(KVLayer):
 
 
 class _Slot:
-    """One recurrence's state, and the inputs of the tokens that the state has not been taken through."""
+    """One recurrence's state, and a journal of the inputs that are not yet applied to it."""
 
     def __init__(self, recurrence: Recurrence) -> None:
         self.recurrence = recurrence
@@ -103,7 +103,7 @@ class HostRecurrentLayer(StateCache):
         self._length = 0
         self._journaled = 0
         self._undoable = False  # whether there is a mark
-        self._settles = True  # whether the journal's tokens can no longer be undone
+        self._settles = True  # whether the journal is final, so that the next pass applies it
 
     @property
     def nbytes(self) -> int:

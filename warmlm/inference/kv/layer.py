@@ -15,7 +15,7 @@ from warmlm.inference.kv.footprint import Footprint
 
 
 class LayerCache(Protocol):
-    """One layer's memory of one sequence. A runner appends to it, in the way that its forward path needs."""
+    """One layer's cache for one sequence. A runner appends to it, in the way that its forward path needs."""
 
     @property
     def nbytes(self) -> int:
@@ -36,7 +36,7 @@ class LayerCache(Protocol):
         """Make room to append `count` tokens."""
 
     def move_to(self, length: int) -> None:
-        """Note that the cache stands after `length` tokens. This follows each pass, rollback and import."""
+        """Set the number of tokens in the cache. This follows each pass, rollback and import."""
 
     def mark(self) -> object:
         """Note that the next tokens may be undone, and return what `roll_back` needs for that."""
@@ -75,4 +75,4 @@ class StateCache(LayerCache, Protocol):
         """Return the state's arrays, with None for one that the model has not made."""
 
     def import_state(self, arrays: list[StoredArray | None]) -> None:
-        """Become a state that was exported."""
+        """Replace the state with one that `export_state` gave."""

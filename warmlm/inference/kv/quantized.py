@@ -7,11 +7,11 @@ import mlx.core as mx
 
 from warmlm.inference.kv.attention import KVLayer, Mask, PartShape, Storage, group_size
 
-_FEW_QUERIES = 16  # with more, MLX's fused attention repays decoding the cache
+_FEW_QUERIES = 16  # with more, it is quicker to dequantise the cache for MLX's fused attention
 
 
 class Dequantized(mx.array):
-    """Keys or values as the model wrote them. They are lazy, so `attend` can read the codes in their place."""
+    """Dequantised keys or values. They are lazy, so `attend` can read the codes without computing them."""
 
     def __init__(self, parts: list[mx.array], bits: int) -> None:
         size = parts[0].shape[-1] * 32 // bits

@@ -12,7 +12,7 @@ from warmlm.inference.kv.state import SequenceCache
 
 
 class Slots:
-    """Where one pass writes in each row. The layers with the same window share it, and so share their masks."""
+    """Where one pass writes in each row. Layers with the same window share one, and its masks."""
 
     def __init__(self, layers: list[KVLayer], count: int) -> None:
         starts = np.array([layer.offset - layer.base for layer in layers], np.int32)
@@ -77,7 +77,7 @@ def stack_row(state: SequenceCache) -> int:
 
 
 def is_one_stack(states: list[SequenceCache]) -> bool:
-    """Return whether these sequences, in this order, are all that share their buffers."""
+    """Return whether these sequences, in this order, are exactly the rows of one stack."""
     by_layer = map(list, zip(*(state.layers for state in states), strict=True))
     return all(_share_a_buffer(layers) for layers in by_layer if layers[0].shape.heads)
 

@@ -18,7 +18,7 @@ _BITS = {4: (5, 4), 8: (8, 8)}
 
 
 class UnquantizedCache(KVCache):
-    """A cache of our own models' that --kv-bits leaves as it is."""
+    """A KV cache that --kv-bits does not quantise. DFlash keeps its context in these."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class SequenceCache:
         """`model` is needed only if the layout is unknown, to make its own caches."""
         self.layout = layout
         self.length = 0
-        self.longest = 0  # the buffers have grown to hold this many tokens
+        self.longest = 0  # the largest length so far, which the buffers still have room for
         self.layers = [make_layer(shape) for shape in layout.shapes]
         self.recurrent = [make_recurrent(shape) for shape in layout.states]
         self.foreign: list[object] = make_prompt_cache(model) if model is not None and not layout.known else []
@@ -145,7 +145,7 @@ def caches_with(model: nn.Module, layers: Iterator[object], states: Iterator[obj
 
 
 def _swapped(cache: object, layers: Iterator[object], states: Iterator[object] | None) -> object:
-    # This is no closure, since one that calls itself is a reference cycle and would keep the KV until a collection.
+    # A recursive closure would be a reference cycle, and would keep the KV alive until garbage is collected.
     if isinstance(cache, CacheList):
         return CacheList(*(_swapped(each, layers, states) for each in cache.caches))
     if _is_attention(cache):

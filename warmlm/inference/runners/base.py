@@ -24,7 +24,7 @@ class Span:
     """One sequence's part in a forward pass: its next tokens."""
 
     state: SequenceCache
-    tokens: list[int] | mx.array  # an array while the pass that samples the token is still running
+    tokens: list[int] | mx.array  # a lazy array if the token is still being sampled
     wanted: int  # how many of the last tokens need logits
     embeddings: Mapping[int, NDArray[np.float32]] = field(default_factory=dict)  # of image tokens, by position
     positions: NDArray[np.int32] | None = None  # [token, 3]: time, row and column for multi-section RoPE
@@ -69,4 +69,4 @@ class LocalRunner(Runner, Protocol):
         return probe.footprint(self.max_rows)
 
     def building(self) -> AbstractContextManager[None]:
-        """Return the context that calls into the model belong in."""
+        """Return the context manager that every call of the model needs, which installs the back end's hooks."""

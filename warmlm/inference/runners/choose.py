@@ -27,19 +27,19 @@ def choose_runner(
     graph = GraphRunner(model, backend, shares=shares, sharded=sharded, kv_bits=kv_bits, between_steps=between_steps)
     if backend.tier is None:
         log.info("forward path: graph, on %s", backend.name)
-        return _noting_turns(graph)
+        return _warn_if_unbatched(graph)
     try:
         if not shares:
             raise PlanRefused("its ranks form a pipeline")
         runner = PlanRunner(graph)
     except PlanRefused as refusal:
         log.warning("forward path: graph, on %s; it has no plan, which is quicker, because %s", backend.name, refusal)
-        return _noting_turns(graph)
+        return _warn_if_unbatched(graph)
     log.info("forward path: plan, on %s", backend.name)
     return runner
 
 
-def _noting_turns(graph: GraphRunner) -> GraphRunner:
+def _warn_if_unbatched(graph: GraphRunner) -> GraphRunner:
     if graph.why_no_batching:
         log.warning("requests to this model take turns, since it can't be batched: %s", graph.why_no_batching)
     return graph

@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from warmlm.errors import StartupError, one_line
 from warmlm.inference.kv import quantized
-from warmlm.inference.kv.arrays import Array, arrays_in
+from warmlm.inference.kv.arrays import Array
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.state import Layout, SequenceCache, find_layout
 from warmlm.inference.runners.base import LocalRunner, RunnerKind, Span
@@ -23,6 +23,7 @@ from warmlm.kernels.backend import Backend
 from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
 from warmlm.models.families.patching import modules_with
+from warmlm.models.weights import bytes_of, read_weights
 from warmlm.version import ARITHMETIC_VERSION
 
 SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its own
@@ -30,14 +31,14 @@ SHARED_TOKENS = 64  # a longer span is a prefill chunk, and gets a pass of its o
 _UNSPLIT_TOKENS = 16  # on a GPU, the logits of this many tokens cost less than a second pass over the weights
 _MEASURED_TOKENS = 256  # an unknown cache is measured after this many tokens, and after twice as many
 _FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)  # for others, Metal's prefill attention stores every query's scores
-_SCORES = 2**28  # the most of those in one layer: 512 MB in bfloat16
+_SCORES = 2**28  # the most attention scores that one layer may store: 512 MB in bfloat16
 _FEWEST_PREFILL_ROWS = 256
-# What a model raises when it uses a cache of ours in a way that the cache does not offer.
-_MISUSE = (AttributeError, LookupError, TypeError, ValueError)
+# What a model raises when it asks one of our caches for something that only mlx-lm's has.
+MISUSE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class GraphRunner(LocalRunner):
-    """At load it builds, and never computes, one pass of each kind, to learn which the model accepts."""
+    """At load, it builds one pass of each kind without evaluating it, to learn which kinds the model accepts."""
 
     kind: RunnerKind = "graph"
 
@@ -53,8 +54,8 @@ class GraphRunner(LocalRunner):
     ) -> None:
         """Read the weights of `model`, calling `between_steps` after each tensor.
 
-        Without `shares`, sequences take turns. The ranks of a `sharded` model must all build the same passes,
-        so it gets none that depend on free memory.
+        Without `shares`, sequences are never batched. The ranks of a `sharded` model must all build the same passes,
+        so its batching does not depend on free memory.
         """
         self.model = model
         self.backend = backend
@@ -77,7 +78,7 @@ class GraphRunner(LocalRunner):
 
     @property
     def shares_passes(self) -> bool:
-        """Return whether sequences that decode share a pass over the weights."""
+        """Return whether decoding sequences can be batched in one pass."""
         return self.batching.ragged or self.batching.stacked
 
     def new_state(self) -> SequenceCache:
@@ -151,15 +152,12 @@ class GraphRunner(LocalRunner):
         return is_plain and span.wanted > 0 and len(span.tokens) <= SHARED_TOKENS
 
     def _read_weights(self, between_steps: Callable[[], None]) -> int:
-        tier = self.backend.tier
-        packed_bytes = (
-            0 if self.lazy else repack(self.model, tier, self._rehearse, between_steps, self.backend.weights_key)
-        )
-        weights = arrays_in(self.model.parameters())
-        for weight in weights:
-            mx.eval(weight)
-            between_steps()
-        return packed_bytes + sum(weight.nbytes for weight in weights)
+        packed_bytes = 0
+        if self.backend.tier:
+            key = self.backend.weights_key
+            packed_bytes = repack(self.model, self.backend.tier, self._rehearse, between_steps, key)
+        read_weights(self.model, between_steps)
+        return packed_bytes + bytes_of(self.model)
 
     def _rehearse(self) -> tuple[int, list[object]]:
         """Build a prefill and a decode step with mlx-lm's own caches. Return the logits' width and those caches."""
@@ -192,14 +190,14 @@ class GraphRunner(LocalRunner):
         return any(self._refusal(stacked_pass, [1] * sequences) for sequences in (2, 3))
 
     def _refusal(self, build: Pass, counts: list[int]) -> str:
-        """Return why the model refuses a pass over spans of these lengths, or nothing if it accepts it."""
+        """Return why the model refuses a pass over spans of these lengths, or "" if it accepts the pass."""
         states = [SequenceCache(self.model, self.layout) for _ in counts]
         try:
             with self.building():
                 for index, state in enumerate(states):
                     single_pass(self.model, [Span(state, [0] * (index + 1), 1)])
                 build(self.model, [Span(state, [0] * n, n) for state, n in zip(states, counts, strict=True)])
-        except _MISUSE as error:
+        except MISUSE as error:
             return one_line(error)
         return ""
 

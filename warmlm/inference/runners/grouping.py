@@ -51,7 +51,7 @@ def _split_by_length(spans: list[Span]) -> list[list[Span]]:
 
 
 def _split_by_tokens(spans: list[Span]) -> list[list[Span]]:
-    """Keep the spans with the same number of tokens together. If that is all of them, part them all."""
+    """Group the spans by their number of tokens. If all have the same number, give each a group of its own."""
     counts = sorted({len(span.tokens) for span in spans})
     if len(counts) == 1:
         return [[span] for span in spans]

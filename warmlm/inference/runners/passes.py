@@ -60,7 +60,7 @@ def ragged_pass(model: nn.Module, spans: list[Span]) -> list[mx.array]:
     if not is_one_stack(states):
         for state in states:
             for layer in state.layers:
-                layer.unstack()  # or the rows of sequences that have left would never be freed
+                layer.unstack()  # frees the rows of sequences that have left the batch
     rows = [slice(*ends) for ends in pairwise(accumulate((len(span.tokens) for span in spans), initial=0))]
     offsets = mx.array([span.state.length + index for span in spans for index in range(len(span.tokens))])
     by_layer = zip(*(state.layers for state in states), strict=True)

@@ -14,16 +14,13 @@ from warmlm.inference.kv.host import HostKVLayer, HostRecurrentLayer
 from warmlm.inference.kv.layer import StoredArray
 from warmlm.inference.kv.state import SequenceCache, caches_with
 from warmlm.inference.runners.base import LocalRunner, RunnerKind, Span
-from warmlm.inference.runners.graph import GraphRunner
+from warmlm.inference.runners.graph import MISUSE, GraphRunner
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import native
 from warmlm.kernels.plan import trace
 from warmlm.kernels.plan.nodes import PlanRefused
 from warmlm.kernels.plan.record import record_plan
 from warmlm.models.adapters import selecting
-
-# What a model raises when it asks a stand-in for something that the stand-in lacks, such as its position as an int.
-_MISUSE = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class PlanRunner(LocalRunner):
@@ -64,7 +61,7 @@ class PlanRunner(LocalRunner):
         return [logits[start:end] for start, end in pairwise(ends)]
 
     def replay(self, spans: list[Span], logits: NDArray[np.float32] | None) -> None:
-        """Advance the spans and fill `logits`, which is None on a machine that only helps another to get them."""
+        """Advance the spans and fill `logits`, which is None on every rank but the root."""
         self._plan.run([_native_span(span) for span in spans], logits)
         for span in spans:
             for layer in _recurrent_layers(span):
@@ -88,13 +85,13 @@ class PlanRunner(LocalRunner):
         try:
             with self.building(), hooks.overriding(trace.OVERRIDES), selecting(trace.adapter()):
                 logits = self.model(trace.token(), cache=caches, **options)
-        except _MISUSE as error:
+        except MISUSE as error:
             raise PlanRefused(f"it can't be traced ({one_line(error)})") from error
         stores = [layer.stored for layer in layers if layer.stored is not None]
         return logits, stores, [slot for state in states for slot in state.cache if slot is not None]
 
     def _starts_from_zeros(self) -> bool:
-        """Say whether the model takes an empty state for zeros, as a plan does. Only one that scans may not."""
+        """Return whether the model treats an empty recurrent state as zeros, as a plan does."""
         zeroed = self._graph.new_state()
         for layer, shape in zip(zeroed.recurrent, self.layout.states, strict=True):
             layer.import_state([_zeros(slot.shape) if slot else None for slot in shape.slots])

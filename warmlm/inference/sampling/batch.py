@@ -20,7 +20,7 @@ class Draw:
 
     sampler: Sampler
     logits: Tensor  # [width] or [1, width]
-    unsettled: Sequence[Tensor] = ()  # the tokens between those that the sampler has accepted and this one
+    unsettled: Sequence[Tensor] = ()  # earlier tokens that the sampler has not accepted yet, such as a draft
     top_logprobs: int | None = None  # None for no log-probabilities at all
 
 

@@ -30,13 +30,13 @@ class TokenTable:
         self._vocabulary = vocabulary
         self.eos = vocabulary.eos
         self.probe = width  # one past the model's logits, so that no model can write it
-        spellings = [vocabulary.bytes_of(token) for token in range(width)] + [b""]
-        unused = {token for token, data in enumerate(spellings) if not data}
+        token_bytes = [vocabulary.bytes_of(token) for token in range(width)] + [b""]
+        unused = {token for token, data in enumerate(token_bytes) if not data}
         self._hidden = (vocabulary.special - shown) | vocabulary.eos | unused
         self.eos_token_id = min(vocabulary.eos)
         self.bos_token_id = None
         self.special_token_ids = sorted(token for token in self._hidden if token <= width)
-        self.tokens = [data or b"<unused %d>" % token for token, data in enumerate(spellings)]
+        self.tokens = [data or b"<unused %d>" % token for token, data in enumerate(token_bytes)]
         self._by_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
@@ -96,7 +96,7 @@ class Constraint:
 
 
 class UniqueItemsConstraint(Constraint):
-    """Also keeps the items of some arrays distinct, by reading the JSON values that hold them."""
+    """Also keeps the items of some arrays distinct, by parsing the JSON that holds them."""
 
     def __init__(self, matcher: LLMatcher, table: TokenTable, schemas: list[JsonObject]) -> None:
         super().__init__(matcher, table)
@@ -131,7 +131,7 @@ class UniqueItemsConstraint(Constraint):
         mask = Constraint.allowed(ahead, [])
         narrowed = mask.copy()
         narrowed[ahead._forbidden()] = False
-        return narrowed if narrowed.any() else mask  # with no way out, `error` reports the duplicate
+        return narrowed if narrowed.any() else mask  # if only a duplicate is possible, `error` reports it
 
     def accept(self, token: int) -> None:
         is_valid = token not in self._table.eos and self._matcher.validate_tokens([token])
@@ -140,7 +140,7 @@ class UniqueItemsConstraint(Constraint):
             if self._reader is None and byte in b"[{":
                 self._reader = self._reader_after(data[:index])
             if self._reader is not None:
-                self._reader.read(byte, partial(self._remember, data[: index + 1]))
+                self._reader.read(byte, partial(self._checker_after, data[: index + 1]))
                 self._has_failed |= self._reader.has_duplicate
                 if self._reader.is_complete:
                     self._reader = None
@@ -160,7 +160,7 @@ class UniqueItemsConstraint(Constraint):
                 schemas.append(schema)
         return UniqueItems(schemas) if schemas else None
 
-    def _remember(self, data: bytes) -> Allows:
+    def _checker_after(self, data: bytes) -> Allows:
         matcher = self._matcher.deep_copy()
         matcher.consume_tokens(self._table.bytewise(data))
         return lambda text: matcher.validate_tokens(self._table.bytewise(text)) == len(text)
@@ -176,14 +176,14 @@ class Grammars:
         self._tokenizers: dict[frozenset[int], tuple[TokenTable, LLTokenizer]] = {}
 
     def compile(self, conversation: Conversation, prompt: Prompt, schema_param: str) -> Constraint | None:
-        """Returns the constraint for the prompt's grammar, or None if the reply is free."""
+        """Returns the constraint for the prompt's grammar, or None if the reply is unconstrained."""
         if prompt.grammar is None:
             return None
         table, tokenizer = self._tokenizer(self._vocabulary.special_within(prompt.reply_format.markers))
         grammar, unique_schemas = add_probes(prompt.grammar, table.probe)
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
         if matcher.is_error():
-            _blame_a_schema(tokenizer, conversation, schema_param)
+            _raise_for_bad_schema(tokenizer, conversation, schema_param)
         constraint = Constraint(matcher, table)
         if unique_schemas:
             table.starting_with(b",")  # sorts the table here, and not on the inference thread
@@ -207,7 +207,7 @@ class Grammars:
             return self._tokenizers[shown]
 
 
-def _blame_a_schema(tokenizer: LLTokenizer, conversation: Conversation, schema_param: str) -> None:
+def _raise_for_bad_schema(tokenizer: LLTokenizer, conversation: Conversation, schema_param: str) -> None:
     """Compiles the schemas one by one, and raises for the first that fails."""
     for param, subject, schema in _schemas(conversation, schema_param):
         alone = LLMatcher(tokenizer, f"start: {json_rule(schema)}", log_level=0, limits=PARSER_LIMITS)

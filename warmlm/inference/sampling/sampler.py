@@ -20,7 +20,7 @@ from warmlm.inference.sampling.selection import Tensor, pick_tokens, refuse_if_n
 if TYPE_CHECKING:
     from warmlm.inference.sampling.grammar import Constraint
 
-_UNIFORM_BITS = 22  # few enough that a float32 times a uniform stays below that float
+_UNIFORM_BITS = 22  # few enough that, in float32, x times a uniform number is always below x
 
 
 class Sampler:
@@ -77,7 +77,7 @@ class Sampler:
         return logits
 
     def draw(self, logits: Tensor, unsettled: Sequence[Tensor], label: str | None = None) -> Tensor:
-        """Return one token for one row of logits. A model that does not write in order gives each draw a `label`."""
+        """Return one token for one row of logits. Diffusion has no positions in order, so it gives a `label`."""
         if self._xp is np:
             refuse_if_not_finite(float(logits.max()))
         uniforms = self.uniforms(label or self.position + len(unsettled))
@@ -92,7 +92,10 @@ class Sampler:
 
 
 class _Penalties:
-    """The repetition penalty counts a window over the prompt and the reply. The others count the reply, or that too."""
+    """The repetition penalty counts a window over the prompt and the reply.
+
+    The presence and frequency penalties count the whole reply, or the same window if `shared_window` is set.
+    """
 
     def __init__(self, xp: ModuleType, sampling: Sampling, prompt: list[int], width: int) -> None:
         self._xp = xp

@@ -12,7 +12,7 @@ from warmlm.inference.request import Sampling
 
 Tensor = Any  # an array of `xp`, which is numpy or mlx.core; the two have no common type
 
-_GREEDY_BELOW = 1e-5  # temperatures that would overflow, and that leave no choice anyway
+_GREEDY_BELOW = 1e-5  # a lower temperature is greedy, since dividing by it would overflow
 _DRAW_BLOCK = 256  # tokens
 _SELECT_BLOCK = 64  # tokens
 _NEGLIGIBLE = 2.0**-25  # adding this to a float32 of at least 1 changes nothing

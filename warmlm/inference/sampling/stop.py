@@ -13,7 +13,7 @@ from warmlm.chat.vocabulary import Vocabulary
 from warmlm.inference.events import Call, Finish, FinishReason, Logprob, Reasoning, Sink, Text
 from warmlm.inference.request import GenerateRequest
 
-MAX_EQUAL_CALLS = 8  # in a free reply, which may well roll the same die several times
+MAX_EQUAL_CALLS = 8  # in an unconstrained reply, where a repeat (of `roll_die`, say) may be meant
 
 
 class StopDetector:
@@ -34,9 +34,9 @@ class StopDetector:
         self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
         self._splitter = splitter_for(form)
         self._stops = MarkerScanner(stops)
-        self._calls: Counter[str] = Counter()  # how often the model has written each
+        self._calls: Counter[str] = Counter()  # how often the model has written each call
         self._taken = 0  # characters of content that the stop scanner has been given
-        self._released = 0  # and that the client has
+        self._released = 0  # characters of content that have been sent
         self._logprobs: deque[tuple[int, Logprob]] = deque()  # each with the place of its token in the content
         self._latest = -1
         self.finish: Finish | None = None
@@ -46,7 +46,7 @@ class StopDetector:
         return self._splitter.thinking
 
     def feed(self, token: int, logprob: Logprob | None = None) -> None:
-        """Take the reply's next token, and send whatever text it settles."""
+        """Take the reply's next token, and send the text that can no longer be part of a stop string."""
         if token in self._eos:
             self.end("stop")
             return
@@ -82,15 +82,15 @@ class StopDetector:
 
     def _send_call(self, call: ToolCall) -> None:
         """Send a call, or end a reply that has begun to repeat one."""
-        spelled = json.dumps([call.name, call.arguments], sort_keys=True)
-        if self._calls[spelled] == (1 if self._form.only_calls else MAX_EQUAL_CALLS):
+        serialised = json.dumps([call.name, call.arguments], sort_keys=True)
+        if self._calls[serialised] == (1 if self._form.only_calls else MAX_EQUAL_CALLS):
             self._close("stop")
             return
         self._logprobs.clear()
         held = self._stops.flush()
         self._release(held, self._released + len(held))
         self._sink(Call(self._choice, self._calls.total(), call.name, call.arguments))
-        self._calls[spelled] += 1
+        self._calls[serialised] += 1
         if not self._form.parallel_calls:
             self._close("stop")
 

@@ -1,4 +1,4 @@
-"""Places a plan's buffers in memory, so that each takes the room of those that nothing reads any more."""
+"""Places a plan's buffers in memory, reusing the space of buffers that no later step reads."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class Place:
     start: int  # in floats for each row
     stride: int
     late: bool  # whether it is in the arena that has only the rows which need logits
-    last_step: int  # that reads it
+    last_step: int  # the last step that reads the buffer
 
 
 def place_buffers(program: Program, cache_steps: int) -> dict[int, Place]:

@@ -89,7 +89,7 @@ def _read_scores(node: Node) -> _Scores:
 
 
 def _cached(node: Node, heads: int, *, transposed: bool = False) -> Node:
-    """Return the cache's keys or values, after checking that `node` gives consecutive query heads one each."""
+    """Return the cache's keys or values, after checking that `node` repeats their heads as grouped queries need."""
     chain = []
     source = node
     while source.name in LAYOUTS and len(source.inputs) == 1 and source.spans_keys:

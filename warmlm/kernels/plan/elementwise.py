@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 def is_fused(recorder: Recorder, node: Node) -> bool:
-    """Say whether the node's only reader computes it on the way, so that it needs no step of its own."""
+    """Return whether the node is fused into its only reader's step."""
     readers = recorder.readers[node]
     if node.name not in recorder.functions or len(readers) != 1:
         return False
@@ -69,7 +69,7 @@ def reduce(recorder: Recorder, function: str, source: Addresses, axes: list[int]
 
 
 def as_integers(recorder: Recorder, source: Addresses) -> Addresses:
-    """Convert to the int32 that kernels take for ids and positions, once for all that read the same numbers."""
+    """Convert to the int32 that kernels take for ids and positions. Each source is converted once."""
     key = source.tobytes()
     if key not in recorder.integers:
         recorder.integers[key] = compute(recorder, Call("ToInteger", [source]), source.shape)
@@ -100,7 +100,7 @@ def compute(recorder: Recorder, call: Call, shape: tuple[int, ...], addends: int
 
 
 def _adds_vectors(node: Node) -> bool:
-    """Say whether the node sums the last axis but one, as a mixture does with its experts' outputs."""
+    """Return whether the node sums the last axis but one, as a mixture does with its experts' outputs."""
     if node.name != "Sum":
         return False
     shape = node.inputs[0].shape
@@ -126,7 +126,7 @@ def _collect_sources(call: Call, sources: list[Addresses]) -> None:
 
 
 def _flatten(call: Call, sources: list[Addresses], calls: list[tuple[str, list[int]]]) -> int:
-    """Append `call` after those that it needs, and return the index by which later calls name its result."""
+    """Append `call` after its operands, and return the index of its result."""
     identities = [id(source) for source in sources]
     operands = [
         _flatten(operand, sources, calls) if isinstance(operand, Call) else identities.index(id(operand))
@@ -137,7 +137,7 @@ def _flatten(call: Call, sources: list[Addresses], calls: list[tuple[str, list[i
 
 
 def _is_regular(source: Addresses, length: int) -> bool:
-    """Say whether every segment of `length` is a run of one buffer's columns, or every one repeats a number."""
+    """Return whether every segment of `length` is a run of one buffer's columns, or every one repeats a number."""
     segments = source.reshape(-1, length)
     buffers = buffers_of(segments[:, 0])
     steps = segments[:, 1:] - segments[:, :-1]

@@ -1,4 +1,4 @@
-"""The primitives that only rearrange elements. Each function does to addresses what MLX does to numbers."""
+"""The primitives that only rearrange elements. Each function applies one to an array of addresses."""
 
 from collections.abc import Callable
 

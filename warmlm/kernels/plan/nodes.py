@@ -30,11 +30,11 @@ class Node:
     name: str  # the primitive's, or "" for data
     parameters: Any  # the primitive's `state()`, which differs with its kind
     inputs: list["Node"] = field(default_factory=list)
-    varies: bool = False  # from token to token; if not, it is a constant
+    varies: bool = False  # whether it depends on the token; if not, it is a constant
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Return the array's shape, with one key standing for all of a sequence's."""
+        """Return the array's shape, with 1 for the length of the keys."""
         return tuple(1 if size == KEYS else size for size in self.array.shape)
 
     @property

@@ -1,4 +1,4 @@
-"""What the functions in the table of operations share while they record a plan."""
+"""The state of a plan that is being recorded, which the functions in the table of operations share."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple, Protocol
@@ -23,12 +23,12 @@ class Recurrence(Protocol):
 
 class StateUpdate(NamedTuple):
     recurrence: Recurrence
-    result: Addresses  # what the model must leave in its cache, if the kernel does what the model does
+    result: Addresses  # the kernel's new state, which must equal what the model leaves in its cache
 
 
 class Recorder:
     def __init__(self, tier: Any, early: list[Node], late: list[Node]) -> None:
-        """The caches need the `early` nodes. Only the logits need the `late` ones."""
+        """`early` has the nodes that the caches depend on, and `late` those that only the logits need."""
         self.tier = tier
         self.program = Program()
         self.functions = set(tier.elementwise_names())
@@ -41,7 +41,7 @@ class Recorder:
         self.integers: dict[bytes, Addresses] = {}  # the int32 copies made so far, by their source's addresses
         self.states: dict[int, StateUpdate] = {}  # by slot
         self.packed_bytes = 0  # of the weights that only the plan has packed
-        self.group_steps = 0  # after this many steps, no other machine is involved
+        self.group_steps = 0  # after this many steps, no other rank is involved
 
     def addresses(self, node: Node) -> Addresses:
         """Return the value of a node that has been recorded, of a constant, or of a recurrent state."""

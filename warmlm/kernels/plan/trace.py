@@ -1,4 +1,4 @@
-"""Stand-ins for a model's inputs and caches, with which one call of the model leaves a graph that can be a plan."""
+"""Placeholders for a model's inputs and caches. One call of the model on them gives the graph that a plan records."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -64,7 +64,7 @@ class TracedAttention:
 
 
 def traced_states(layers: list[list[tuple[int, ...] | None]]) -> list[ArraysCache]:
-    """Return a cache for each recurrent layer, from the shapes of its slots. The slots that have one are numbered."""
+    """Return a cache for each recurrent layer, from the shapes of its slots. Empty slots stay None."""
     numbers = count()
     caches = []
     for shapes in layers:

@@ -17,7 +17,7 @@ from warmlm.models.families.layouts import Tensors, renamed
 _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 _SWIGLUS = ("swiglu", "silu")  # in Nomic's model, either name means a gated layer
 _UNUSED = re.compile(r"cls\.seq_relationship|position_ids|token_type_ids|head\.decoder|.+\.(inv_freq|norm_factor)")
-_HEADS = ("head", "pooler", "classifier")  # a checkpoint may have those that another job needs
+_HEADS = ("head", "pooler", "classifier")  # dropped unless this kind of model has them
 # From the checkpoints' names to ours, in this order.
 _RENAMES = {
     r"^(bert|roberta|mpnet|nomic_bert)\.": "",

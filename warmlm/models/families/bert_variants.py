@@ -7,6 +7,7 @@ import numpy as np
 from mlx import nn
 from mlx_lm.models.switch_layers import SwitchMLP
 
+from warmlm.models.families.blocks import top_experts
 from warmlm.models.families.layers import Attend, Config, attend_to_all
 from warmlm.models.families.layouts import Tensors
 
@@ -92,7 +93,7 @@ class Mixture(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         weights = mx.softmax(self.router(x), axis=-1, precise=True)
-        chosen = mx.argpartition(-weights, self._chosen - 1, axis=-1)[:, : self._chosen]
+        chosen = top_experts(weights, self._chosen)
         outputs = self.experts(x, chosen) * mx.take_along_axis(weights, chosen, axis=-1)[..., None]
         mixed: mx.array = outputs.sum(axis=1) + self.get("bias", 0)
         return mixed

@@ -37,7 +37,7 @@ class JambaExperts(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         probabilities = mx.softmax(self.router(x), axis=-1, precise=True)
-        chosen = _largest(probabilities, self.num_experts_per_tok)
+        chosen = top_experts(probabilities, self.num_experts_per_tok)
         return _weighted_sum(self.switch_mlp(x, chosen), mx.take_along_axis(probabilities, chosen, axis=-1))
 
 
@@ -46,7 +46,7 @@ class ErnieExperts(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         probabilities = self.gate_act(self.gate(x).astype(mx.float32))
-        chosen = _largest(probabilities + self.selection_bias, self.k)
+        chosen = top_experts(probabilities + self.selection_bias, self.k)
         weights = mx.take_along_axis(probabilities, chosen, axis=-1)
         weights = weights / mx.maximum(weights.sum(axis=-1, keepdims=True), 1e-12)
         routed = _weighted_sum(self.switch_mlp(x, chosen), weights)
@@ -64,7 +64,7 @@ class GroupedGatedNorm(nn.Module):
         return normalized * nn.silu(gate) if self.norm_before_gate else normalized
 
 
-def _largest(scores: mx.array, count: int) -> mx.array:
+def top_experts(scores: mx.array, count: int) -> mx.array:
     return mx.argpartition(-scores, kth=count - 1, axis=-1)[..., :count]
 
 

@@ -50,7 +50,7 @@ def _ernie_moe(model: nn.Module, config: JsonObject) -> None:
 
 
 def _falcon_h1(model: nn.Module, config: JsonObject) -> None:
-    """mlx-lm folds the multipliers into the weights, but looks for the keys' under a name that no tensor has."""
+    """mlx-lm folds the multipliers into the weights, but misses `key_multiplier` through a wrong name."""
     for attention in modules_with(model, "k_proj"):
         attention.scale *= config["key_multiplier"]
     for norm in modules_with(model, "variance_epsilon"):

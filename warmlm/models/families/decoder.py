@@ -35,7 +35,7 @@ class DecoderEmbedder(nn.Module):
 
 
 class DecoderReranker(DecoderEmbedder):
-    """A language model that scores a pair at its last token: with a classifier, or by the word that it would say."""
+    """A language model that scores a pair at its last token: with a classifier, or by its next-token logits."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -7,7 +7,7 @@ _QWEN_VL_WINDOW = _QWEN_WINDOW | {"max_window_layers": 80}
 _DEEPSEEK = {"routed_scaling_factor": 2.5}
 _FALCON_SCALED = ("attention_out", "embedding", "key", "lm_head", "ssm_in", "ssm_out")
 
-# By model type, without "_text". A size is not here, since a wrong one fails on the tensors' shapes.
+# By model type, without "_text". Sizes are left out, since a wrong size is caught by the tensors' shapes.
 DEFAULTS: dict[str, JsonObject] = {
     "afmoe": {"route_scale": 1.0, "mup_enabled": False, "sliding_window": 1024},
     "bitnet": {"rope_theta": 5e5},

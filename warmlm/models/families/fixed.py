@@ -14,7 +14,7 @@ from warmlm.models.families.patching import modules_with
 _SILU = ("silu", "swish", "swiglu")
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 _GEMMA: dict[str, tuple[object, ...]] = {"hidden_activation": _GELU}
-# By family: each setting, with the values that mlx-lm computes rightly. A setting that is null or absent passes.
+# By family: each setting, with the values that mlx-lm supports. A setting may also be null or absent.
 _FIXED: dict[str, dict[str, tuple[object, ...]]] = {
     "deepseek_v2": {"rope_type": ("yarn",)},
     "falcon_h1": {"attention_in_multiplier": (1,)},

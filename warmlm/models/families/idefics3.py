@@ -1,13 +1,13 @@
-"""Gives Idefics3's and SmolVLM's language model, which mlx-lm lacks: a Llama under other tensor names."""
+"""Idefics3's and SmolVLM's language model, which mlx-lm lacks: a Llama under other tensor names."""
 
-import mlx.core as mx
 from mlx_lm.models import llama
 
 from warmlm.json_types import JsonObject
+from warmlm.models.families.layouts import Tensors, renamed
 
 MODEL_TYPES = ("idefics3", "smolvlm")
-# Each name as transformers or mlx-vlm has it, and as a Llama does. The first match wins.
-_PREFIXES = (("model.text_model.", "model."), ("language_model.lm_head.", "lm_head."), ("language_model.", "model."))
+# From transformers' and mlx-vlm's names to a Llama's.
+_RENAMES = {r"^language_model\.lm_head\.": "lm_head.", r"^(model\.text_model|language_model)\.": "model."}
 _ENCODER = ("vision_model.", "connector.")
 
 
@@ -21,14 +21,7 @@ class ModelArgs:
 
 
 class Model(llama.Model):
-    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    def sanitize(self, weights: Tensors) -> Tensors:
         own = {name: tensor for name, tensor in weights.items() if not name.removeprefix("model.").startswith(_ENCODER)}
-        sanitized: dict[str, mx.array] = super().sanitize({_rename(name): tensor for name, tensor in own.items()})
+        sanitized: Tensors = super().sanitize(renamed(own, _RENAMES))
         return sanitized
-
-
-def _rename(name: str) -> str:
-    for prefix, own_prefix in _PREFIXES:
-        if name.startswith(prefix):
-            return own_prefix + name.removeprefix(prefix)
-    return name

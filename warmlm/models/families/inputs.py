@@ -9,7 +9,7 @@ from warmlm.models.families.layers import Attend, Ints
 
 
 def within_inputs(positions: Ints, attend: Attend) -> Attend:
-    """Return an attention that keeps each input to itself. `attend` gets neighbours of one length as a batch."""
+    """Return an attention that stays within each input. `attend` gets adjacent inputs of one length as a batch."""
     lengths = np.diff(np.flatnonzero(positions == 0), append=len(positions)).tolist()
     groups = [(len(list(same)), length) for length, same in groupby(lengths)]
 

@@ -10,7 +10,7 @@ from warmlm.json_types import JsonObject
 
 Ints = NDArray[np.int32]
 
-# Takes a layer's index and its queries, keys and values, as [1, head, token, size]. The caller decides who sees whom.
+# Takes a layer's index and its queries, keys and values, as [1, head, token, size]. The caller chooses the mask.
 Attend = Callable[[int, mx.array, mx.array, mx.array], mx.array]
 
 

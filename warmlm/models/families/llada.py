@@ -5,6 +5,7 @@ from mlx import nn
 from mlx_lm.models import activations
 
 from warmlm.models.families.layers import Attend, Config, Ints, join_heads, split_heads
+from warmlm.models.families.layouts import Tensors, renamed
 
 _OFF = ("alibi", "attention_layer_norm", "bias_for_layer_norm", "include_bias", "input_emb_norm", "scale_logits")
 
@@ -35,11 +36,8 @@ class LLaDA(nn.Module):
         logits: mx.array = output_layer(self.ln_f(hidden))
         return logits
 
-    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-        return {
-            name.removeprefix("model.transformer.").replace("blocks.", "layers."): weight
-            for name, weight in weights.items()
-        }
+    def sanitize(self, weights: Tensors) -> Tensors:
+        return renamed(weights, {r"^model\.transformer\.": "", r"blocks\.": "layers."})
 
 
 class _Block(nn.Module):

@@ -18,7 +18,7 @@ def apply_scaling(model: nn.Module, config: JsonObject) -> None:
     """Change a newly built model in place. `config` is the language model's."""
     scaling = config.get("rope_scaling") or {}
     if scaling.get("type") == "longrope" and config.get("kv_lora_rank") and config.get("model_type") != "minicpm3":
-        raise ValueError(_NO_LONG_ROPE)  # latent attention turns neighbouring pairs, and mlx-lm's LongRoPE can't
+        raise ValueError(_NO_LONG_ROPE)  # latent attention needs interleaved pairs, which mlx-lm's LongRoPE lacks
     if scaling.get("type") in _SCALED_TYPES:
         _add_scaling(model, scaling, config.get("max_position_embeddings"))
     if scaling.get("type") == "yarn":
@@ -78,7 +78,7 @@ def _complete_yarn(model: nn.Module, scaling: JsonObject, base: float | None) ->
 
 
 def _untruncated_yarn_periods(dims: int, base: float, scaling: JsonObject) -> mx.array:
-    """Return the positions for each radian, for each pair of dimensions, as `mx.fast.rope` takes them."""
+    """Return the inverse frequency of each pair of dimensions, as `mx.fast.rope` takes them."""
 
     def pair_that_turns(times: float) -> float:
         period = scaling["original_max_position_embeddings"] / (times * 2 * math.pi)

@@ -63,7 +63,7 @@ def _build_corrected(model_class: type, config: JsonObject, args: object) -> nn.
     correct(model, config)
 
     def sanitize_once(tensors: Tensors) -> Tensors:
-        del model.sanitize  # the class's own shows again, and no cycle keeps the model alive
+        del model.sanitize  # uncovers the class's method, and breaks the reference cycle
         tensors = to_known_layout(config["model_type"], tensors)
         return model.sanitize(tensors) if hasattr(model, "sanitize") else tensors
 

@@ -48,7 +48,7 @@ _PATTERNS: dict[str, Pattern] = {
 
 
 def apply_window(model: nn.Module, family: str, config: JsonObject) -> None:
-    """Make the layers slide that do in transformers. `config` is the language model's."""
+    """Give a sliding window to the layers that have one in transformers. `config` is the language model's."""
     window = _window_within(config, stated_context(config))
     if not window or family not in _PATTERNS:
         return
@@ -81,7 +81,7 @@ def require_window(model: nn.Module, family: str, config: JsonObject, context: i
 
 
 def _window_within(config: JsonObject, context: int | None) -> int | None:
-    """Return the stated window, if it is switched on and a context of this length can outgrow it."""
+    """Return the stated window, if it is enabled and shorter than the context."""
     window = config.get("sliding_window")
     if not isinstance(window, int) or window <= 0 or not config.get("use_sliding_window", True):
         return None

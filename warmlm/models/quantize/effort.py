@@ -16,9 +16,9 @@ from warmlm.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_MOST_PARAMETERS = 2.2e9  # that are calibrated unasked
+_MOST_PARAMETERS = 2.2e9  # a larger model is calibrated only with --quantize-effort high
 _MOST_TOKENS = 4096
-_TOKENS_A_CHANNEL = 4  # a narrow model learns nothing from more
+_TOKENS_A_CHANNEL = 4  # more tokens do not improve a narrow model
 
 
 def wants_calibration(checkpoint: Checkpoint, model: nn.Module, settings: Settings, kind: Kind, sharded: bool) -> bool:
@@ -51,7 +51,7 @@ def calibrated_bytes(checkpoint: Checkpoint, bits: int, options: ReadOptions) ->
 def calibrate(checkpoint: Checkpoint, model: nn.Module, bits: int, settings: Settings, options: ReadOptions) -> bool:
     """Quantise the model in place, from its activations on the sample text.
 
-    Return False if that failed and was not asked for. The model is then unfit for use.
+    If that fails, raise with --quantize-effort high, and otherwise return False. The model must then be read again.
     """
     from threadpoolctl import threadpool_limits
 
@@ -90,7 +90,7 @@ def _obstacle(checkpoint: Checkpoint, model: nn.Module, kind: Kind, sharded: boo
 
 
 def _cost(checkpoint: Checkpoint, model: nn.Module, settings: Settings) -> str | None:
-    """Return why calibration is more than a first start should take, if it is."""
+    """Return why calibration is too costly to do by default, or None."""
     is_recurrent = any(isinstance(layer, nn.Conv1d) for layer in model.modules())  # stock MLX scans very slowly
     if is_recurrent or checkpoint.parameter_count > _MOST_PARAMETERS:
         return "would take long"

@@ -1,7 +1,7 @@
 """Quantises a model during one forward pass over the sample text.
 
 Each linear layer is quantised at the moment that the pass reaches it, from the inputs that it is given there, and
-then answers with its new weights. So this needs no knowledge of the architecture, each layer sees the errors of
+then runs with its new weights. So this needs no knowledge of the architecture, each layer sees the errors of
 those before it, and only one layer's 16-bit weights are in memory at a time.
 """
 
@@ -25,10 +25,10 @@ from warmlm.models.quantize.principal import INNER_LAYER, OUTPUT_LAYER, Budget, 
 
 log = logging.getLogger(__name__)
 
-_REPORTS = 10  # of progress
-_EMBEDDING_ROWS = 4096  # quantised at once
+_REPORTS = 10  # progress lines in the log
+_EMBEDDING_ROWS = 4096  # rows that are quantised at once
 
-_Rows = tuple[gptq.Codes, gptq.Grid]  # of a matrix, once they are quantised
+_Rows = tuple[gptq.Codes, gptq.Grid]  # some quantised rows of a matrix
 
 
 def quantize_calibrated(
@@ -54,8 +54,8 @@ def quantize_calibrated(
 
 
 @dataclass(frozen=True)
-class _Lessons:
-    """What the sample shows of one layer's inputs."""
+class _InputProfile:
+    """The statistics of one layer's inputs on the sample text."""
 
     statistics: gptq.Statistics
     principal: Directions
@@ -69,8 +69,8 @@ class _Quantizer:
         self._windows = windows
         self._done = 0
         self._between_steps = between_steps
-        self._latest: tuple[mx.array, Floats, _Lessons] | None = None  # layers in a row often share an input
-        self._watched: dict[str, _Lessons] = {}
+        self._latest: tuple[mx.array, Floats, _InputProfile] | None = None  # layers in a row often share an input
+        self._observed: dict[str, _InputProfile] = {}
 
     def run_linear(self, path: str, layer: nn.Module, x: mx.array) -> mx.array:
         """Quantise a linear layer from its input, and return its output."""
@@ -80,49 +80,49 @@ class _Quantizer:
         if self._latest is None or self._latest[0] is not x:
             self._latest = None
             inputs = _inputs_of(path, x)
-            self._latest = (x, inputs, self._learn(inputs, INNER_LAYER))
-        _, inputs, lessons = self._latest
-        codes, grid = self._round(path, layer, _floats(layer.weight), lessons)
-        self._finish(path, layer, [(codes, grid)], lessons)
+            self._latest = (x, inputs, self._profile_of(inputs, INNER_LAYER))
+        _, inputs, profile = self._latest
+        codes, grid = self._round(path, layer, _floats(layer.weight), profile)
+        self._finish(path, layer, [(codes, grid)], profile)
         output = mx.array(inputs @ grid.values(codes).T).reshape(*x.shape[:-1], -1)
         return output + layer.bias if "bias" in layer else output
 
-    def watch(self, path: str, x: mx.array) -> None:
-        """Learn from a layer's input, for `quantize_in_parts`."""
+    def observe(self, path: str, x: mx.array) -> None:
+        """Profile a layer's input, for `quantize_in_parts`."""
         self._latest = None
-        self._watched[path] = self._learn(_inputs_of(path, x), OUTPUT_LAYER)
+        self._observed[path] = self._profile_of(_inputs_of(path, x), OUTPUT_LAYER)
 
     def quantize_in_parts(self, path: str, layer: nn.Module) -> None:
-        """Quantise a layer some rows at a time. One whose inputs were not seen gets the search for its scales alone."""
+        """Quantise a layer some rows at a time. With no profile of its inputs, it gets no error feedback."""
         self._latest = None
-        lessons = self._watched.pop(path, None)
+        profile = self._observed.pop(path, None)
         rows = layer.weight.reshape(-1, layer.weight.shape[-1])
         parts = []
         for start in range(0, len(rows), _EMBEDDING_ROWS):
-            parts.append(self._round(path, layer, _floats(rows[start : start + _EMBEDDING_ROWS]), lessons))
+            parts.append(self._round(path, layer, _floats(rows[start : start + _EMBEDDING_ROWS]), profile))
             self._between_steps()
-        self._finish(path, layer, parts, lessons)
+        self._finish(path, layer, parts, profile)
 
-    def _learn(self, inputs: Floats, budget: Budget) -> _Lessons:
+    def _profile_of(self, inputs: Floats, budget: Budget) -> _InputProfile:
         statistics = gptq.statistics_of(inputs, self._between_steps)
         windows = self._windows if len(inputs) % self._windows == 0 else 1  # a layer may see only some tokens
-        return _Lessons(statistics, principal_directions(inputs.reshape(windows, -1, inputs.shape[1]), budget))
+        return _InputProfile(statistics, principal_directions(inputs.reshape(windows, -1, inputs.shape[1]), budget))
 
-    def _round(self, path: str, layer: nn.Module, weight: Floats, lessons: _Lessons | None) -> _Rows:
-        if not lessons:
+    def _round(self, path: str, layer: nn.Module, weight: Floats, profile: _InputProfile | None) -> _Rows:
+        if not profile:
             grid = self._grid(path, layer, weight, np.ones(weight.shape[1], np.float32))
             return grid.nearest(weight), grid
-        grid = self._grid(path, layer, weight, lessons.statistics.importance)
-        return gptq.round_with_feedback(weight, grid, lessons.statistics, self._between_steps), grid
+        grid = self._grid(path, layer, weight, profile.statistics.importance)
+        return gptq.round_with_feedback(weight, grid, profile.statistics, self._between_steps), grid
 
     def _grid(self, path: str, layer: nn.Module, weight: Floats, importance: Floats) -> gptq.Grid:
         def as_stored(values: Floats) -> Floats:
             stored = _floats(mx.array(values).astype(layer.weight.dtype))
-            return np.where(stored == 0, np.float32(2**-24), stored)  # a scale is divided by
+            return np.where(stored == 0, np.float32(2**-24), stored)  # a scale of 0 would divide by zero
 
         return gptq.search_grid(weight, importance, **self._formats[path], as_stored=as_stored)
 
-    def _finish(self, path: str, layer: nn.Module, parts: list[_Rows], lessons: _Lessons | None) -> None:
+    def _finish(self, path: str, layer: nn.Module, parts: list[_Rows], profile: _InputProfile | None) -> None:
         """Make the quantised layer from runs of rows, and let go of the original's weights."""
         quantized = layer.to_quantized(**self._formats[path])
         packed = np.concatenate([_pack(codes, quantized.bits) for codes, _ in parts])
@@ -130,8 +130,8 @@ class _Quantizer:
         for name in ("scales", "biases"):
             values = np.concatenate([getattr(grid, name) for _, grid in parts])
             quantized[name] = mx.array(values).astype(layer.weight.dtype).reshape(quantized[name].shape)
-        if lessons and len(lessons.principal):
-            quantized.principal = lessons.principal
+        if profile and len(profile.principal):
+            quantized.principal = profile.principal
         mx.eval(quantized.parameters())
         self.finished[path] = quantized
         self._report(layer.pop("weight").size)
@@ -163,14 +163,14 @@ class _Vocabulary(nn.Module):
         super().__init__()
         self.layer = layer
         self.weight = layer.weight
-        self._watch: Callable[[mx.array], None] = lambda x: quantizer.watch(path, x)
+        self._observe: Callable[[mx.array], None] = lambda x: quantizer.observe(path, x)
 
     def __call__(self, x: mx.array) -> mx.array:
         output: mx.array = self.layer(x) if isinstance(self.layer, nn.Embedding) else self.as_linear(x)
         return output
 
     def as_linear(self, x: mx.array) -> mx.array:
-        self._watch(x)
+        self._observe(x)
         return mx.zeros((*x.shape[:-1], len(self.weight)))
 
 

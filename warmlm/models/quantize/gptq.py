@@ -28,7 +28,7 @@ _SEARCH_VALUES = 2**17  # searched at once, which stay in the CPU's cache
 
 @dataclass(frozen=True)
 class Statistics:
-    """What the calibration text shows of a layer's inputs."""
+    """The statistics of a layer's inputs on the calibration text."""
 
     importance: Floats  # each channel's mean square
     order: NDArray[np.int64]  # the channels, from the most important
@@ -37,7 +37,7 @@ class Statistics:
 
 @dataclass(frozen=True)
 class Grid:
-    """The levels that a matrix is rounded to. A weight becomes `code * scale + bias`, with its group's of each."""
+    """The levels that a matrix is rounded to. A weight becomes `code * scale + bias`, by its group's scale and bias."""
 
     scales: Floats  # [row, group]
     biases: Floats

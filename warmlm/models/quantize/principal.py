@@ -1,7 +1,7 @@
 """The principal directions of a layer's inputs, which calibration finds and the CPU kernels use.
 
 A few channels of a model's activations are far larger than the rest, and they rise and fall together. The kernels take
-that part out of an input before they round it to int8. A layer holds its directions as `principal`. They are no
+that part out of an input before they round it to int8. A layer holds its directions as `principal`. They are not
 weights, so they have a file of their own, which mlx-lm does not read.
 """
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from warmlm.models.checkpoint.safetensors import read_tensors
 
-_TOKENS = 512  # that are looked at
+_TOKENS = 512  # sampled from the inputs
 _ITERATIONS = 12
 _GROUP = 64  # channels that share an int8 scale
 
@@ -25,14 +25,14 @@ Directions = NDArray[np.float16]  # [direction, channel]
 
 @dataclass(frozen=True)
 class Budget:
-    """Which directions are worth the time that they add to a product."""
+    """Limits on the directions, since each one slows the product."""
 
     most: int
-    least_gain: float  # by which each must lower `_peak_power`
+    least_gain: float  # how much each direction must lower `_peak_power`
 
 
 INNER_LAYER = Budget(most=4, least_gain=3)
-OUTPUT_LAYER = Budget(most=8, least_gain=1)  # int8 costs the most there, and few tokens pass
+OUTPUT_LAYER = Budget(most=8, least_gain=1)  # int8 errs the most there, and few tokens need logits
 _FIRST_TOKENS = Budget(most=1, least_gain=20)
 
 

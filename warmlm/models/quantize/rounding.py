@@ -1,5 +1,6 @@
 """Chooses each layer's format for --quantize, and rounds weights to it without calibration."""
 
+import mlx.core as mx
 from mlx import nn
 
 BITS = (3, 4, 5, 6, 8)
@@ -14,7 +15,7 @@ _SENSITIVE_BITS = {"v_proj": {3: 4, 4: 5, 5: 6}, "down_proj": {3: 4, 4: 5}}
 
 
 def uniform_formats(model: nn.Module, bits: int) -> Formats:
-    """Return the same bits for every layer that can be quantised, but where the model itself asks for more."""
+    """Return the same bits for every quantisable layer, except where the model's `quant_predicate` differs."""
     formats = {}
     for path, layer in model.named_modules():
         if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % _SMALL_GROUP_SIZE:
@@ -55,3 +56,19 @@ def quantize(model: nn.Module, bits: int) -> None:
 
 def round_to(model: nn.Module, formats: Formats) -> None:
     nn.quantize(model, class_predicate=lambda path, layer: formats.get(path, False))
+
+
+def match_stored_formats(model: nn.Module, stored: dict[str, mx.array], mode: str = "affine") -> None:
+    """Give each layer that is stored quantised the format that its tensors show. One with biases is always affine."""
+
+    def format_of(path: str, layer: nn.Module) -> bool | dict[str, int | str]:
+        if f"{path}.scales" not in stored:
+            return False
+        width = layer.weight.shape[-1]
+        return {
+            "bits": stored[f"{path}.weight"].shape[-1] * 32 // width,
+            "group_size": width // stored[f"{path}.scales"].shape[-1],
+            "mode": "affine" if f"{path}.biases" in stored else mode,
+        }
+
+    nn.quantize(model, class_predicate=format_of)

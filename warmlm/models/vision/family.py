@@ -41,7 +41,7 @@ class Family(ABC):
     """Knows one checkpoint's image tokens, how its pictures are cut up, and its vision encoder."""
 
     placeholder: int  # the token whose embeddings the encoder gives
-    marker: int | None = None  # the token that the chat template writes for an image, if it is another
+    marker: int | None = None  # the token that the chat template writes for an image, if it is not `placeholder`
     margin = ""  # text that goes on both sides of the marker
     bidirectional: Literal["all", "sliding"] | None = None  # the layers in which an image attends both ways
     # Where the encoder's tensors are in a checkpoint, less any leading "model.", and their place in our module.
@@ -50,7 +50,7 @@ class Family(ABC):
     def __init__(self, checkpoint: FolderCheckpoint) -> None:
         self.checkpoint = checkpoint
         stated = checkpoint.config.stated
-        # transformers fills in the defaults, and reads the older spellings.
+        # transformers fills in the defaults, and reads older config keys.
         self.config = CONFIG_MAPPING[stated["model_type"]].from_dict(copy.deepcopy(stated))
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Teaches one of mlx-lm's language models to take images, by wrapping three of its calls in place.
+"""Makes one of mlx-lm's language models accept images, by wrapping three of its calls in place.
 
 The model keeps its attributes and the names of its weights, and a pass without images runs the code that it had.
 """
@@ -13,7 +13,7 @@ from warmlm.models.families.patching import mix_in
 
 
 class Substitute(Protocol):
-    """A runner gives this to the model."""
+    """Puts image embeddings in the place of their placeholder tokens. A runner passes one to the model."""
 
     def __call__(self, x: mx.array, start: int = 0) -> mx.array:
         """Return `x`, with each image token's row replaced by the encoder's output from column `start` on."""

@@ -40,6 +40,6 @@ def bidirectional_blocks(images: Sequence[Placed], start: int, end: int) -> tupl
 
 
 def whole_blocks_end(images: Sequence[Placed], start: int, end: int) -> int:
-    """Return where a prefill chunk that is to end at `end` must end. A token needs all the keys of its block."""
+    """Extend a prefill chunk's `end` so that it cuts no bidirectional block, whose tokens need all of its keys."""
     blocks = bidirectional_blocks(images, start, end) if start < end else ()
     return max([end, *(block.stop for block in blocks)])

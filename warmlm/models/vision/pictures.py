@@ -1,4 +1,4 @@
-"""Decodes an image file into the picture that a person would see: upright, opaque and in colour."""
+"""Decodes an image file into an upright, opaque RGB picture."""
 
 import io
 import warnings
@@ -36,6 +36,6 @@ def _opaque(picture: Image.Image) -> Image.Image:
     if not picture.has_transparency_data:
         return picture if picture.mode == "RGB" else picture.convert("RGB")
     layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-    paper = Image.new("RGB", picture.size, "white")
-    paper.paste(layer, mask=layer)
-    return paper
+    background = Image.new("RGB", picture.size, "white")
+    background.paste(layer, mask=layer)
+    return background

@@ -1,4 +1,4 @@
-"""Turns an image file into tokens and pixels. It is for any thread but the inference thread."""
+"""Turns an image file into tokens and pixels. It runs on worker threads, never on the inference thread."""
 
 import hashlib
 import threading
@@ -13,10 +13,10 @@ from warmlm.models.vision.pictures import decode
 from warmlm.models.vision.support import open_family
 
 MAX_PIXELS = 64_000_000
-_BYTES_A_PIXEL = 64  # of the memory limit: decoding takes about 12
+_BYTES_A_PIXEL = 64  # of memory limit that each pixel requires; decoding takes about 12
 _LONGEST_SIDE = 4096
 _LOW_DETAIL_SIDE = 512
-_REMEMBERED = 1024  # files whose tokens are known
+_REMEMBERED = 1024  # the most files whose tokens are cached
 
 
 class Processor:

@@ -4,6 +4,7 @@ import mlx.core as mx
 from mlx import nn
 
 from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.quantize.rounding import match_stored_formats
 from warmlm.models.weights import weights_of
 
 _CHANNELS = 3
@@ -19,18 +20,7 @@ def load_weights(encoder: nn.Module, checkpoint: Checkpoint, prefixes: tuple[tup
                 stored[own_prefix + name.removeprefix(prefix)] = tensor
                 break
     mode = (checkpoint.config.stated.get("quantization") or {}).get("mode", "affine")
-
-    def quantization_of(path: str, layer: nn.Module) -> bool | dict[str, int | str]:
-        if f"{path}.scales" not in stored:
-            return False
-        width = layer.weight.shape[-1]
-        return {
-            "bits": stored[f"{path}.weight"].shape[-1] * 32 // width,
-            "group_size": width // stored[f"{path}.scales"].shape[-1],
-            "mode": "affine" if f"{path}.biases" in stored else mode,
-        }
-
-    nn.quantize(encoder, class_predicate=quantization_of)
+    match_stored_formats(encoder, stored, mode)
     names = list(weights_of(encoder))
     missing = [name for name in names if name not in stored]
     if missing:

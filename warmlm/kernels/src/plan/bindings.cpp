@@ -176,7 +176,6 @@ void bind_steps(nb::module_& m) {
         "recurrent"_a.noconvert());
   nb::class_<Plan>(m, "Plan")
       .def("__init__", construct_plan)
-      .def_prop_ro("logits_width", &Plan::logits_width)
       .def("run", run_plan, "spans"_a, "logits"_a.noconvert().none());
 }
 

@@ -37,7 +37,7 @@ struct Schedule {
   std::vector<Step> steps;
   size_t cache_steps;        // after these, only the rows that need logits go on
   std::vector<int> carried;  // the buffers that are in use at that point
-  size_t group_steps;        // after these, no other machine is involved
+  size_t group_steps;        // after these, no other rank is involved
 };
 
 // Memory for buffers. It is in huge pages, since a kernel that walks down a column touches a small
@@ -56,7 +56,7 @@ class Plan {
   explicit Plan(Schedule schedule);
 
   int logits_width() const { return schedule_.buffers[logits_buffer_].width; }
-  // With no place for the logits, it does only what other machines need in order to get them.
+  // If `logits` is null, it runs only the steps that the other ranks depend on.
   void run(const std::vector<Span>& spans, float* logits);
 
  private:

@@ -22,7 +22,7 @@ class Qwen3(qwen.Qwen):
         return _Encoder(self.config.vision_config, self._deepstack_blocks())
 
     def image_inputs(self) -> ImageInputs:
-        """The pairs of a head take turns between time, row and column, until the last two have had their share."""
+        """M-RoPE is interleaved: pairs cycle through time, row and column, and those left over get time."""
         text = self.config.text_config
         usual = [24, 20, 20] if self._has_deepstack() else [11, 11, 10]
         sections = text.rope_parameters.get("mrope_section", usual)
