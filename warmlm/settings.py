@@ -34,7 +34,7 @@ class Settings:
     shutdown_grace: float = 8
     log_level: str = "info"
 
-    models: tuple[ModelChoice, ...] = ()  # where `model` alone does not say it all
+    models: tuple[ModelChoice, ...] = ()  # every model that the flags or the configuration file name
     models_dir: Path | None = None
     library: bool = False
     allow_pull: bool = False
@@ -89,10 +89,15 @@ class Settings:
 
     @property
     def sampling(self) -> dict[str, float]:
-        """The sampling values that were chosen. A seed of -1 asks for a new one each time, as no seed does."""
+        """The sampling values that were chosen. A seed of -1 means a random seed for each request."""
         values = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p")}
         values["seed"] = None if self.seed == -1 else self.seed
         return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def stored_bytes(self) -> int:
+        """The memory for stored responses, threads and remembered tool calls, all together."""
+        return min(64 * 2**20, self.memory_limit // 32)
 
     @property
     def cache_root(self) -> Path:
@@ -112,7 +117,7 @@ class Settings:
 
     def refuse(self, subject: str, *names: str) -> None:
         """Raise `StartupError` if one of these fields is set."""
-        spelled = {
+        flags = {
             "draft_model": "--draft",
             "uses_mtp": "--draft mtp",
             "adapters": "--adapter",
@@ -121,7 +126,7 @@ class Settings:
         }
         for name in names:
             if getattr(self, name):
-                flag = spelled.get(name, f"--{name.replace('_', '-')}")
+                flag = flags.get(name, f"--{name.replace('_', '-')}")
                 raise StartupError(f"{flag} can't apply to {subject}; drop it.")
 
 

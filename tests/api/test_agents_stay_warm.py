@@ -5,7 +5,6 @@ import json
 import pytest
 from support.servers import CHAT, user, wait_until
 
-from warmlm.api.recall import LruStore
 from warmlm.inference.loaded import LoadedModel
 
 MESSAGES = "/v1/messages"
@@ -146,15 +145,3 @@ def test_the_history_without_its_reasoning_is_prefilled_before_the_next_turn(age
     wait_until(lambda: prefilled and max(map(max, script.passes)) > 100 and not agent.catalog.stats()["running"])
     usage = agent.chat(messages=[question, assistant(answer), user("More")], max_tokens=1)["usage"]
     assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 25
-
-
-def test_the_store_drops_the_least_recently_used_and_skips_what_could_never_fit():
-    store = LruStore(max_entries=3, max_bytes=10)
-    for key in "abc":
-        store.put(key, key, 3)
-    store.get("a")
-    store.put("d", "d", 1)
-    store.put("huge", "huge", 11)
-    assert [key for key in (*"abcd", "huge") if store.get(key)] == ["a", "c", "d"]
-    store.put("e", "e", 9)
-    assert [key for key in "acde" if store.get(key)] == ["d", "e"]

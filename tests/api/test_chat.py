@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.servers import CHAT, in_process, joined, user, wait_until
 
-from warmlm.api import service
+from warmlm.api.pipeline import service
 from warmlm.inference import job_queue
 
 
@@ -25,6 +25,10 @@ def open_request(client, **body):
         b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (CHAT.encode(), len(data), data)
     )
     return sock
+
+
+def test_a_model_that_is_not_a_string_is_refused(client):
+    assert client.chat(400, model=7)["error"]["param"] == "model"
 
 
 def test_a_reply_and_its_stream_agree_and_fit_the_sdks_types(client, script):

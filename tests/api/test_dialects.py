@@ -11,7 +11,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from support.servers import user
 from support.templates import CALL, FORECAST
 
-from warmlm.api import service
+from warmlm.api.pipeline import service
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 FUNCTION = {"type": "function", "name": "forecast", "description": "Weather", "parameters": FORECAST}

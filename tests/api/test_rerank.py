@@ -1,8 +1,14 @@
+import json
+import threading
+import time
+
 import pytest
-from support.servers import in_process
+from support.servers import in_process, wait_until
 
 from warmlm.api.openai import rerank
+from warmlm.api.parse.fields import Fields
 from warmlm.chat.vocabulary import Vocabulary
+from warmlm.errors import RequestError
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PATH = "/v1/rerank"
@@ -48,6 +54,28 @@ def test_a_query_that_is_far_too_long_is_refused_or_cut(ranker):
     error = ranker.post(PATH, 400, **ask)["error"]
     assert error["param"] == "query" and "--truncate" in error["message"]
     assert ranker.post(PATH, **ask, truncate=True)["usage"]["total_tokens"] == 512
+
+
+def test_a_client_that_leaves_ends_the_tokenising_of_its_documents(ranker, monkeypatch):
+    documents_read = []
+    stop_if_abandoned = Fields.stop_if_abandoned
+    stopped = threading.Event()
+
+    def slowly(fields):
+        documents_read.append(None)
+        time.sleep(0.02)
+        try:
+            stop_if_abandoned(fields)
+        except RequestError:
+            stopped.set()
+            raise
+
+    monkeypatch.setattr(Fields, "stop_if_abandoned", slowly)
+    body = json.dumps({"query": QUERY, "documents": ["a"] * 2048})
+    with ranker.connect() as link:
+        link.sendall(f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: documents_read)
+    assert stopped.wait(30) and len(documents_read) < 2048
 
 
 def test_the_querys_tokens_times_the_documents_have_a_limit(ranker, monkeypatch):

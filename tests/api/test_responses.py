@@ -1,10 +1,12 @@
 """The features that only the Responses API has."""
 
+from unittest import mock
+
 import pytest
 from openai.types.responses import ResponseItemList
-from support.servers import user
+from support.servers import in_process, user
 
-from warmlm.api.openai.responses import input as responses_input
+from warmlm.settings import Settings
 
 RESPONSES = "/v1/responses"
 
@@ -47,11 +49,23 @@ def test_a_configuration_update_sets_the_effort_and_the_format(thinker, submitte
     assert not submitted.text.endswith("<think>\n") and submitted[-1].constraint
 
 
-def test_references_cannot_multiply_a_stored_item_without_limit(client, script, monkeypatch):
-    script.say(client.served, "Ok")
-    (item,) = client.post(RESPONSES, input="One")["output"]
-    monkeypatch.setattr(responses_input, "MAX_BYTES", 1000)
-    assert "1000 bytes" in client.post(RESPONSES, 400, input=[{"id": item["id"]}] * 20)["error"]["message"]
+@pytest.fixture(scope="module")
+def small_store(tiny):
+    """Gives a server that stores 20,000 bytes."""
+    with mock.patch.object(Settings, "stored_bytes", 20_000), in_process(tiny()) as client:
+        yield client
+
+
+def test_references_cannot_multiply_a_stored_item_without_limit(small_store, script):
+    script.say(small_store.served, "Ok")
+    (item,) = small_store.post(RESPONSES, input="One")["output"]
+    assert "20000 bytes" in small_store.post(RESPONSES, 400, input=[{"id": item["id"]}] * 200)["error"]["message"]
+
+
+def test_the_oldest_responses_make_room_for_new_ones(small_store):
+    ask = {"input": "Hi", "max_output_tokens": 1, "metadata": {"note": "x" * 6000}}
+    ids = [small_store.post(RESPONSES, **ask)["id"] for _ in range(3)]
+    assert [small_store.send("GET", f"{RESPONSES}/{name}").status for name in ids] == [404, 200, 200]
 
 
 def test_logprobs_are_in_the_stream_the_reply_and_the_store(client, script):

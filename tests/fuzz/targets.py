@@ -20,20 +20,19 @@ from support.pictures import write_vision_model
 from support.replies import FORMATS, TOOL, form_for, split
 
 from warmlm.api.anthropic.messages import MessageExchange, count_message_tokens
-from warmlm.api.anthropic.threads import Threads
 from warmlm.api.bridge import Bridge, stdio
-from warmlm.api.lazy_json import encode_json
 from warmlm.api.openai import tokens
 from warmlm.api.openai.chat import ChatExchange
 from warmlm.api.openai.completions import CompletionExchange
 from warmlm.api.openai.embeddings import EmbeddingExchange
-from warmlm.api.openai.errors import error_body
+from warmlm.api.openai.exchange import error_body
 from warmlm.api.openai.infill import InfillExchange
 from warmlm.api.openai.rerank import RerankExchange
 from warmlm.api.openai.responses.exchange import ResponseExchange
-from warmlm.api.openai.responses.store import ResponseStore
 from warmlm.api.parse.fields import Fields
-from warmlm.api.recall import CallMemory
+from warmlm.api.pipeline.lazy_json import encode_json
+from warmlm.api.pipeline.recall import RecordStore
+from warmlm.api.pipeline.reply import Reply
 from warmlm.cache import files
 from warmlm.chat.formats.reasoning import REASONING_FORMATS
 from warmlm.chat.formats.writing import write_calls
@@ -154,14 +153,14 @@ class Validators(Target):
             embedding_model="sentence-transformers/all-MiniLM-L6-v2",
             rerank_model="cross-encoder/ms-marco-MiniLM-L6-v2",
         )
-        calls = CallMemory()
+        store = RecordStore(2**20)
         self.routes = {
             "chat": ChatExchange,
             "completions": CompletionExchange,
             "infill": InfillExchange,
-            "responses": partial(ResponseExchange, store=ResponseStore(), calls=calls),
-            "messages": partial(MessageExchange, calls=calls, threads=Threads()),
-            "count_tokens": partial(count_message_tokens, calls=calls),
+            "responses": partial(ResponseExchange, store=store),
+            "messages": partial(MessageExchange, store=store),
+            "count_tokens": partial(count_message_tokens, store=store),
             "embeddings": EmbeddingExchange,
             "rerank": RerankExchange,
             "tokenize": tokens.tokenize,
@@ -197,10 +196,17 @@ class Validators(Target):
             events.append(arrived.get(timeout=_SECONDS))
             if isinstance(events[-1], Failure):
                 raise events[-1].error
-        return self._stream(exchange, events) if getattr(exchange, "stream", False) else exchange.whole(events)
+        if getattr(exchange, "stream", False):
+            return self._stream(exchange, events)
+        reply = Reply(request.choices)
+        reply.add_all(events)
+        return exchange.whole(reply)
 
     def _stream(self, exchange, events):
-        frames = [*exchange.opening(), *(frame for event in events for frame in exchange.translate(event))]
+        reply = Reply(exchange.request.choices, streamed=True)
+        frames = list(exchange.opening())
+        for event in events:
+            frames += [frame for update in reply.add(event) for frame in exchange.frames(update, reply)]
         return b"".join(frames).decode()
 
 

@@ -1,4 +1,4 @@
-"""Decides who may use the server. Without these checks, any web page that the user opens could."""
+"""Decides who may use the server. Without these checks, any web page that the user opens could use it."""
 
 import hmac
 import ipaddress
@@ -28,7 +28,7 @@ class Access:
         self._key = settings.api_key.encode() if settings.api_key else None
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
         self._hosts = {_host_of(f"//{host}") for host in (*settings.allow_host, *_CONTAINER_HOSTS)}
-        # A page can point its own name at 127.0.0.1. Off loopback we can't know our names, so any will do.
+        # The Host check stops DNS rebinding. A server that is not on loopback can't know its names, so it skips it.
         self._checks_host = is_loopback(settings.host) and not settings.unix_socket and "*" not in self._hosts
 
     def check(self, request: Request) -> None:
@@ -84,12 +84,12 @@ class Access:
         """Tell whether the origin is this server's own page, reached by an address that is not loopback."""
         if origin.lower().partition("://")[2] != request.headers.get("host", "").lower():
             return False
-        # A stranger's name may lead here too, so a name counts only if we know it, or if a key guards the server.
+        # Anyone can point a DNS name here, so a name must be listed unless the server has an API key.
         host = _host_of(origin)
         return _is_address(host) or bool(self._key) or host in self._hosts or "*" in self._hosts
 
     def _allows(self, origin: str) -> bool:
-        """Tell whether an origin is local or listed. `null` is not local: a sandboxed frame gives any page that."""
+        """Tell whether an origin is local or listed. `null` is not local: any sandboxed frame has it."""
         origin = origin.lower()
         is_local = origin.partition("://")[0] in _DESKTOP_SCHEMES or is_loopback(_host_of(origin))
         return is_local or origin in self._origins or "*" in self._origins

@@ -9,7 +9,7 @@ from warmlm.api.dialect import Dialect, Route
 from warmlm.api.monitor.routes import monitor_routes
 from warmlm.api.ollama.routes import OLLAMA
 from warmlm.api.openai.routes import OPENAI
-from warmlm.api.service import Service
+from warmlm.api.pipeline.service import Service
 from warmlm.errors import RequestError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.limits import Limits

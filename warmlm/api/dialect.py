@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from warmlm.api.service import Service
+from warmlm.api.pipeline.service import Service
 from warmlm.errors import RequestError
 from warmlm.httpcore.messages import Handler, Request
 from warmlm.json_types import JsonObject
@@ -12,7 +12,7 @@ from warmlm.json_types import JsonObject
 @dataclass(frozen=True)
 class Route:
     method: str
-    path: str  # One that ends in /* takes everything below it.
+    path: str  # A path that ends in /* matches every path below it.
     handler: Handler
 
 
@@ -23,7 +23,7 @@ class Dialect:
     routes: Callable[[Service], Iterable[Route]]
     error_body: Callable[[RequestError], JsonObject]
     # Tells whether a request comes from this dialect's clients. Such a request gets this dialect's errors, and this
-    # dialect's handler where two have the same route.
+    # dialect's handler where two dialects have the same route.
     claims: Callable[[Request], bool]
     # People give clients a base URL with the version or without it.
     prefixes: tuple[str, ...] = ("", "/v1")

@@ -42,14 +42,14 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = _INTERRUPTED
     if any(thread.name in ("warmlm-inference", "warmlm-loading") for thread in threading.enumerate()):
-        # It is stuck, or still loading. Python would wait for the download's threads, and there is nothing to save.
+        # A model is stuck or still loading, so there is nothing to save. A normal exit would wait for its download.
         sys.stdout.flush()
         os._exit(status)
     return status
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    """Parses the arguments. For `launch`, those after `--` belong to the client, and are kept as `passed_on`."""
+    """Parse the arguments. For `launch`, those after `--` belong to the client, and are kept as `passed_on`."""
     end = argv.index("--") if argv[:1] == ["launch"] and "--" in argv else len(argv)
     parser = _parser(argv[:1])
     arguments, left_over = parser.parse_known_args(argv[:end])
@@ -62,7 +62,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _parser(wanted: list[str] | None = None) -> argparse.ArgumentParser:
-    """Lists every command, with the arguments of the wanted ones."""
+    """List every command, with the arguments of the wanted ones."""
     parser = argparse.ArgumentParser(prog="warmlm", description="A small, fast LLM server on MLX.")
     parser.add_argument("--version", action="version", version=f"warmlm {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -90,4 +90,4 @@ def _log_to_stderr(level: str) -> None:
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(level.upper())
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it reports that PyTorch is missing
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Otherwise it warns that PyTorch is missing.

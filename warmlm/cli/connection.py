@@ -25,7 +25,7 @@ _ADDRESS_HELP = {
     "unix_socket": "the running server's socket, if it has no port",
     "api_key": "the running server's key",
 }
-# A running server has made these choices already, so a command that is given one starts its own.
+# A running server can't change these flags, so a command that is given any of them starts its own server.
 _LOADING_FLAGS = (
     "--quantize --quantize-effort --kv-bits --max-seq-len --chat-template --revision --trust-remote-code --threads "
     "--memory-limit"
@@ -64,7 +64,7 @@ class Connection:
             return answer
 
     def post(self, path: str, body: JsonObject) -> Generator[JsonObject, None, None]:
-        """Yields each line of the answer as it arrives."""
+        """Yield each line of the answer as it arrives."""
         with self._request("POST", path, json.dumps(body), _GENERATION_SECONDS) as response:
             yield from map(json.loads, response)
 
@@ -88,7 +88,7 @@ class Connection:
             raise ServerError(f"no answer from a warmlm server at {self.address}: {one_line(error)}") from None
 
     def models(self) -> list[JsonObject]:
-        """Returns the models that a warmlm server here offers, or none if there is no such server."""
+        """Return the models that a warmlm server here offers, or none if there is no such server."""
         try:
             listing = self.get("/v1/models")
         except ServerError as error:
@@ -99,14 +99,14 @@ class Connection:
         return [entry for entry in entries or [] if entry.get("owned_by") == "warmlm"]
 
     def loaded(self, name: str) -> JsonObject:
-        """Has the server load a model, which settles its context, and returns the model's description."""
+        """Have the server load a model, which settles its context, and return the model's description."""
         list(self.post("/api/generate", {"model": name}))
         (description,) = self.post("/api/show", {"model": name})
         return description
 
 
 def _message(answer: object) -> str:
-    """Reads an error in OpenAI's shape or in Ollama's."""
+    """Read an error in OpenAI's shape or in Ollama's."""
     for name in ("error", "message"):
         if isinstance(answer, dict):
             answer = answer.get(name, answer)
@@ -118,12 +118,12 @@ def add_address_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = Tr
 
 
 def add_server_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = True, more: str = "") -> None:
-    """Adds the flags that find a running server, and those for one that the command starts."""
+    """Add the flags that find a running server, and those for one that the command starts."""
     add_address_flags(parser, unix_socket=unix_socket, more=f"{_LOADING_FLAGS} --cache-dir {more}")
 
 
 def running_server(arguments: argparse.Namespace, settings: Settings) -> tuple[Connection, str] | None:
-    """Returns the running server and its name for the model, if it offers what the arguments ask for."""
+    """Return the running server and its name for the model, if it offers what the arguments ask for."""
     if any(getattr(arguments, flag[2:].replace("-", "_")) is not None for flag in _LOADING_FLAGS.split()):
         return None
     connection = Connection.to(settings)
@@ -136,7 +136,7 @@ def running_server(arguments: argparse.Namespace, settings: Settings) -> tuple[C
 
 @contextmanager
 def server_for(arguments: argparse.Namespace, settings: Settings) -> Iterator[tuple[Connection, str]]:
-    """Gives a server for the model `arguments.name`, and its name for that model."""
+    """Give a server for the model `arguments.name`, and its name for that model."""
     running = running_server(arguments, settings)
     if running:
         yield running
@@ -146,7 +146,7 @@ def server_for(arguments: argparse.Namespace, settings: Settings) -> Iterator[tu
     from warmlm.server import in_background, listening
 
     model = arguments.name or settings.model
-    key = secrets.token_urlsafe()  # nobody else was told of this server
+    key = secrets.token_urlsafe()  # This server is private to the command.
     settings = replace(settings, model=model, host="127.0.0.1", port=0, unix_socket=None, api_key=key)
     print(f"loading {settings.model_name}", file=sys.stderr)
     catalog = Catalog(settings)
@@ -156,7 +156,7 @@ def server_for(arguments: argparse.Namespace, settings: Settings) -> Iterator[tu
         catalog.start()
         catalog.ready.result()
         name = settings.model_name
-        log.setLevel(logging.CRITICAL if log.level == logging.WARNING else log.level)  # the screen is the client's
+        log.setLevel(logging.CRITICAL if log.level == logging.WARNING else log.level)  # The client owns the terminal.
         with in_background(listening(settings, catalog)) as url:
             yield Connection(url, key), name
     finally:

@@ -160,7 +160,7 @@ def read_log_level(arguments: argparse.Namespace) -> str:
 def _value_of(flag: Flag, given: object) -> object:
     variable = f"WARMLM_{flag.field.upper()}"
     value = given
-    if isinstance(given, list):  # each of its words may name several
+    if isinstance(given, list):  # A repeated flag may have several values each time.
         value = [part for parts in given for part in parts]
     elif given is None and os.environ.get(variable):
         try:

@@ -8,7 +8,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def without_controls(text: str) -> str:
-    """Drops the characters with which a model's reply could command the terminal. Lines and tabs stay."""
+    """Drop the characters with which a model's reply could command the terminal. Lines and tabs stay."""
     return _CONTROLS.sub("", text)
 
 
@@ -21,7 +21,7 @@ def local_time(seconds: float) -> str:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Prints rows in columns that are as wide as they need to be. The first row is the heading."""
+    """Print rows in columns that are as wide as they need to be. The first row is the heading."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from warmlm.httpcore.limits import Limits
@@ -42,9 +42,9 @@ def read_object(body: bytes, limits: Limits) -> dict[str, Any]:
     return value
 
 
-def dump_json(value: object) -> bytes:
+def dump_json(value: object, default: Callable[[Any], object] | None = None) -> bytes:
     # ASCII only: some clients split streams at U+2028, and a lone surrogate has no UTF-8 form.
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+    return json.dumps(value, separators=(",", ":"), allow_nan=False, default=default).encode()
 
 
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from warmlm import machine, values
+from warmlm.api.pipeline import reply as builder
 from warmlm.errors import RequestError, StartupError
-from warmlm.inference.events import Embedding, Event, Failure, Score, Sink, Usage
+from warmlm.inference.events import Event, Sink
 from warmlm.json_types import JsonObject
 from warmlm.library.replies import AsyncStream, Prepare, Reply, Stream
 from warmlm.settings import DEFAULT_MODEL, Settings
@@ -28,7 +29,7 @@ _PathLike = str | os.PathLike[str]
 _Size = int | str  # bytes, or text such as "2G"
 _Messages = str | Sequence[Mapping[str, object]]
 _Prompt = str | Sequence[int]
-_CALLER = 4  # the stack level of the user's code, from where an option is warned of
+_CALLER = 4  # the stack level of the user's code, for warnings
 
 
 class Model:
@@ -133,10 +134,9 @@ class Model:
 
         inputs = [texts] if isinstance(texts, str) else list(texts)
         fields = _fields("embeddings", options, {"input": inputs}, _CALLER - 1)
-        with self._hold(options, EmbedRequest) as served:
-            events = _run(served, EmbeddingExchange(fields, served).request) if inputs else []
-        vectors = {event.choice: event.vector.tolist() for event in events if isinstance(event, Embedding)}
-        return [vectors[index] for index in range(len(inputs))]
+        with self._hold(fields, EmbedRequest) as model:
+            choices = _run(model, EmbeddingExchange(fields, model).request) if inputs else []
+        return [choice.vector.tolist() for choice in choices]
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool | None = None) -> list[float]:
         """Return each document's relevance to the query, in the documents' order. Higher is better."""
@@ -145,10 +145,9 @@ class Model:
 
         listed = [documents] if isinstance(documents, str) else list(documents)
         fields = _fields("rerank", {"truncate": truncate}, {"query": query, "documents": listed}, _CALLER - 1)
-        with self._hold({}, ScoreRequest) as served:
-            events = _run(served, RerankExchange(fields, served).request) if listed else []
-        scores = {event.choice: event.value for event in events if isinstance(event, Score)}
-        return [scores[index] for index in range(len(listed))]
+        with self._hold(fields, ScoreRequest) as model:
+            choices = _run(model, RerankExchange(fields, model).request) if listed else []
+        return [choice.score for choice in choices]
 
     def serve(self, host: str = "127.0.0.1", port: int = 0, *, api_key: str | None = None) -> str:
         """Serve HTTP from a background thread until the model is closed. Return the URL, without /v1."""
@@ -192,17 +191,16 @@ class Model:
         from warmlm.inference.request import GenerateRequest
 
         def prepare(sink: Sink) -> "tuple[OpenAIExchange, Job[Any]]":
-            with self._hold(fields.values, GenerateRequest) as model:
+            with self._hold(fields, GenerateRequest) as model:
                 exchange = exchange_class(fields, model)
                 return exchange, model.submit(single(fields, exchange.request), sink)
 
         return prepare
 
-    def _hold(self, options: Mapping[str, object], asks: "type[Request]") -> "AbstractContextManager[LoadedModel]":
+    def _hold(self, fields: "Fields", asks: "type[Request]") -> "AbstractContextManager[LoadedModel]":
         """Hold the model that does what is asked. The option `model` picks an adapter by its name."""
         self._refuse_if_closed()
-        name = options.get("model")
-        return self._catalog.hold(name if isinstance(name, str) else None, asks)
+        return self._catalog.hold(fields.string("model"), asks)
 
     def _refuse_if_closed(self) -> None:
         if self._catalog.ended.done() or not self._catalog.ready.done():
@@ -227,16 +225,13 @@ def _fields(route: str, options: Mapping[str, object], inputs: JsonObject, calle
     return Fields(listed | inputs)
 
 
-def _run(served: "LoadedModel", request: "Request") -> list[Event]:
-    """Submit a request, and return all its events. Ctrl-C cancels it."""
+def _run(model: "LoadedModel", request: "Request") -> list[builder.Choice]:
+    """Submit a request, and wait for its results. Ctrl-C cancels it."""
     arrived: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    job = served.submit(request, arrived.put)
+    reply = builder.Reply(request.choices)
+    job = model.submit(request, arrived.put)
     try:
-        events = [arrived.get()]
-        while not isinstance(events[-1], Usage | Failure):
-            events.append(arrived.get())
+        reply.add_all(iter(arrived.get, None))
     finally:
         job.cancel()
-    if isinstance(events[-1], Failure):
-        raise events[-1].error
-    return events
+    return reply.choices

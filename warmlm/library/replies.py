@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from warmlm.api.pipeline import reply as builder
 from warmlm.errors import RequestError
 from warmlm.inference.events import Event, Failure, Sink, Text, Usage
 from warmlm.json_types import JsonObject
@@ -35,17 +36,19 @@ class Reply:
 
 
 class _Generation:
-    """A submitted request, and the events that have been read from it."""
+    """A submitted request, and the reply so far."""
 
     def __init__(self, prepare: Prepare, sink: Sink) -> None:
         self._exchange, self._job = prepare(sink)
-        self._events: list[Event] = []
+        self._reply = builder.Reply(choices=1)
+        self._is_whole = False
         self.ended = False
         weakref.finalize(self, self._job.cancel).atexit = False
 
     def read(self, event: Event) -> str:
-        """Note an event, and return the text that it adds to the reply."""
-        self._events.append(event)
+        """Add an event to the reply, and return its text."""
+        self._reply.add(event)
+        self._is_whole = isinstance(event, Usage)
         self.ended = self.ended or isinstance(event, Usage | Failure)
         if isinstance(event, Failure) and not self._job.cancelled:
             raise event.error
@@ -56,18 +59,23 @@ class _Generation:
         self._job.cancel()
 
     def reply(self) -> Reply:
-        usage = self._events[-1] if self._events else None
-        if not isinstance(usage, Usage):
+        from warmlm.api.openai.chat import tool_call
+        from warmlm.api.pipeline.lazy_json import LazyList
+
+        if not self._is_whole:
             raise RequestError("the stream ended before the reply did")
-        choice = self._exchange.collect(0, self._events[:-1])
-        message = choice.get("message", {})
+        choice = self._reply.first
+        usage = self._reply.usage
         prompt = self._exchange.request.prompts[0]
+        logprobs = self._exchange.logprobs_of(choice)
+        if logprobs:
+            logprobs = {name: list(value) if isinstance(value, LazyList) else value for name, value in logprobs.items()}
         return Reply(
-            text=choice.get("text") or message.get("content") or "",
-            reasoning=message.get("reasoning_content", ""),
-            tool_calls=message.get("tool_calls", []),
-            logprobs=choice["logprobs"],
-            finish_reason=choice["finish_reason"],
+            text=self._exchange.text_of(choice),
+            reasoning=choice.reasoning,
+            tool_calls=list(map(tool_call, choice.calls)),
+            logprobs=logprobs,
+            finish_reason=str(choice.finish_reason),
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             completion_tokens=usage.completion_tokens,
@@ -114,7 +122,7 @@ class AsyncStream(AsyncIterator[str]):
     """A `Stream` for asyncio, which starts when it is first read. Cancelling the task that reads it cancels it too."""
 
     def __init__(self, prepare: Prepare) -> None:
-        import asyncio  # only a program that runs it already comes here
+        import asyncio  # It is slow to import, and a program that gets here has it loaded.
 
         self._prepare = prepare
         self._queue: asyncio.Queue[Event] = asyncio.Queue()
@@ -167,7 +175,7 @@ class AsyncStream(AsyncIterator[str]):
             return None
         self._generation = generation
         task = asyncio.current_task()
-        if task:  # it may be cancelled while it waits for something else, and go on holding the stream
+        if task:  # The task may be cancelled while it awaits something else, and still hold the stream.
             _cancel_with(task, weakref.ref(generation))
         return generation
 

@@ -45,7 +45,7 @@ def apply_edits(fields: Fields, conversation: Conversation, count_tokens: _Count
 
 
 def _clear_thinking(edit: Fields, conversation: Conversation) -> tuple[Conversation, dict[str, int]]:
-    """Drop the reasoning of all but the last turns that have any. A turn runs from one user's message to the next."""
+    """Keep reasoning in only the last `keep` turns that have it. Each user message starts a turn."""
     if edit.get("keep") == "all" or edit.object("keep").string("type") == "all":
         return conversation, {}
     keep = edit.object("keep").integer("value", 1) or _KEPT_THINKING_TURNS
@@ -66,7 +66,7 @@ def _clear_thinking(edit: Fields, conversation: Conversation) -> tuple[Conversat
 def _clear_tool_uses(
     edit: Fields, conversation: Conversation, count_tokens: _Counter
 ) -> tuple[Conversation, dict[str, int]]:
-    """Once the trigger is passed, replace the results of all but the last calls with a note."""
+    """Past the trigger's threshold, replace the results of all but the last `keep` calls with a note."""
     calls = [call for message in conversation.messages for call in message.tool_calls]
     keep = edit.object("keep").integer("value", 0)
     keep = _KEPT_TOOL_USES if keep is None else keep

@@ -19,7 +19,8 @@ from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.options import MAX_MESSAGES, MAX_PARTS
 from warmlm.api.parse.tools import with_tools
-from warmlm.api.recall import arguments_text, unseal
+from warmlm.api.pipeline.exchange import arguments_text
+from warmlm.api.pipeline.recall import unseal
 from warmlm.chat.messages import Conversation, Message, Role, Tool, ToolCall, join_parts
 from warmlm.inference.loaded import LoadedModel
 
@@ -27,10 +28,10 @@ _SILENT_BLOCKS = ("redacted_thinking", "fallback", "mcp_tool_listing")
 _THINKING_OFF = ("disabled", "between_tools")
 
 
-def read_conversation(fields: Fields, served: LoadedModel) -> Conversation:
+def read_conversation(fields: Fields, model: LoadedModel) -> Conversation:
     """Read all of a request that goes into the prompt."""
     tools = read_tools(fields)
-    reader = _MessageReader(ImageReader(served))
+    reader = _MessageReader(ImageReader(model))
     reader.read_all(fields.objects("messages", MAX_MESSAGES))
     if not reader.messages:
         fields.invalid("messages", "a list of at least one message")
@@ -54,7 +55,7 @@ def read_conversation(fields: Fields, served: LoadedModel) -> Conversation:
 
 @dataclass
 class _Turn:
-    """What the blocks of one message have given so far, apart from the results of calls."""
+    """The content of one message's blocks so far, apart from tool results."""
 
     parts: list[Part] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
@@ -80,7 +81,7 @@ class _MessageReader:
             self._read_message(message, cast(Role, roles[index]), has_expired)
 
     def _read_message(self, message: Fields, role: Role, has_expired: bool) -> None:
-        """Read one message. A user's becomes several when it carries the results of calls."""
+        """Read one message. Each tool result in it becomes a message of its own."""
         turn = _Turn()
         has_results = False
         for block in parts_of(message, "content"):

@@ -3,19 +3,17 @@
 from functools import partial
 
 from warmlm.api.anthropic import models
-from warmlm.api.anthropic.errors import error_body
-from warmlm.api.anthropic.messages import MessageExchange, count_message_tokens
-from warmlm.api.anthropic.threads import Threads
+from warmlm.api.anthropic.messages import MessageExchange, count_message_tokens, error_body
 from warmlm.api.dialect import Dialect, Route
-from warmlm.api.service import Service
+from warmlm.api.pipeline.service import Service
 from warmlm.httpcore.messages import Request
 
 
 def _routes(service: Service) -> list[Route]:
-    exchange = partial(MessageExchange, calls=service.calls, threads=Threads())
+    exchange = partial(MessageExchange, store=service.store)
     return [
-        Route("POST", "/messages", service.generating(exchange)),
-        Route("POST", "/messages/count_tokens", service.plain(partial(count_message_tokens, calls=service.calls))),
+        Route("POST", "/messages", service.handler(exchange)),
+        Route("POST", "/messages/count_tokens", service.handler(partial(count_message_tokens, store=service.store))),
         Route("GET", "/models", partial(models.list_models, service.catalog)),
         Route("GET", "/models/*", partial(models.retrieve_model, service.catalog)),
     ]

@@ -1,6 +1,6 @@
 """Reads the tools of a Messages request.
 
-Anthropic defines some tools that the client runs, such as `bash`. Its own models know them by heart, so a request
+Anthropic defines some tools that the client runs, such as `bash`. Its models were trained on them, so a request
 gives only their type. A local model is shown a description and a schema for each.
 """
 
@@ -40,7 +40,7 @@ def read_tools(fields: Fields) -> list[Tool]:
     """Read the tools that the client runs. Hosted ones are skipped, since agents offer them to every server."""
     entries = fields.objects("tools", MAX_TOOLS)
     tools = [tool for tool in map(read_one_tool, entries) if tool]
-    # A hosted search is not run, so with one the model could never find a deferred tool.
+    # warmlm does not run a hosted tool search, so the model could never find a deferred tool.
     if any((entry.string("type") or "").startswith("tool_search_tool") for entry in entries):
         return [replace(tool, deferred=False) for tool in tools]
     return tools

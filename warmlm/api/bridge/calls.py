@@ -60,7 +60,7 @@ class Bridge:
         self._waiting.put(None)
 
     def _watch_parent(self, parent: int) -> None:
-        """Exit when the parent dies. Stdin stays open if another process has inherited its other end."""
+        """Exit when the parent dies. Stdin may never end, if another process has inherited the parent's pipe."""
         while os.getppid() == parent:
             time.sleep(1)
         self._stop()

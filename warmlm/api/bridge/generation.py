@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 from warmlm import machine
 from warmlm.api.bridge.session import Session
-from warmlm.api.exchange import truncation_notice
 from warmlm.api.parse.conversation import single
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import MAX_IMAGES, ImageReader
 from warmlm.api.parse.options import read_request, read_truncate
+from warmlm.api.pipeline.exchange import truncation_notice
+from warmlm.api.pipeline.reply import Reply
 from warmlm.chat.messages import Image
-from warmlm.inference.events import Event, Failure, Finish, Text, Usage
+from warmlm.inference.events import Event, Failure, Text, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.json_types import JsonObject
@@ -38,20 +39,19 @@ class Generation:
         self._on_end = on_end
         self._job: Job[GenerateRequest] | None = None
         self._cancelled = False
-        self._pieces: list[str] = []
-        self._reason: str | None = None
+        self._reply = Reply(choices=1)
         self._notice: JsonObject = {}
 
     def start(self, params: Fields, session: Session) -> None:
         try:
-            with session.hold_model() as served:
-                request = _read_request(params, served)
+            with session.hold_model() as model:
+                request = _read_request(params, model)
                 self._notice = truncation_notice(request)
-                self._job = served.submit(request, self._on_event)
+                self._job = model.submit(request, self._on_event)
         except BaseException:
             self._on_end()
             raise
-        if self._cancelled:  # The cancel came while it waited for its turn.
+        if self._cancelled:  # It was cancelled while it was queued.
             self.cancel()
 
     def cancel(self) -> None:
@@ -60,17 +60,15 @@ class Generation:
             self._job.cancel()
 
     def interrupt_if_running(self) -> None:
-        """Cancel the generation if it has started. One that is still queued is meant for the next model."""
+        """Cancel the generation if it has started. A queued generation will run on the next model."""
         if self._job:
             self.cancel()
 
     def _on_event(self, event: Event) -> None:
+        self._reply.add(event)
         match event:
             case Text(text=text, token=token):
-                self._pieces.append(text)
                 self._send({"id": self._call_id, "event": "token", "data": {"token": text, "token_id": token}})
-            case Finish(reason=reason):
-                self._reason = reason
             case Usage():
                 self._conclude(event, interrupted=False)
             case Failure(usage=Usage() as usage) if self._cancelled:
@@ -82,9 +80,9 @@ class Generation:
     def _conclude(self, usage: Usage, *, interrupted: bool) -> None:
         _, peak_bytes = machine.resident_bytes()
         data = {
-            "text": "".join(self._pieces),
+            "text": self._reply.first.text,
             "interrupted": interrupted,
-            "finish_reason": self._reason,
+            "finish_reason": self._reply.first.finish_reason,
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
             "prompt_tps": usage.prefill_tps,
@@ -97,14 +95,14 @@ class Generation:
         self._send({"id": self._call_id, "event": "result", "data": data})
 
 
-def _read_request(params: Fields, served: LoadedModel) -> GenerateRequest:
+def _read_request(params: Fields, model: LoadedModel) -> GenerateRequest:
     refuse_unsupported("bridge", params)
-    request = single(params, read_request(params, served, defaults=_DEFAULT_SAMPLING))
+    request = single(params, read_request(params, model, defaults=_DEFAULT_SAMPLING))
     cap = _read_cap(params)
     # In mlx-lm this bounds memory, and never ends a reply. Here --memory-limit bounds it, so no token is forgotten.
     params.integer("max_kv_size", 2)
-    images = _read_images(params, served)
-    prompt = served.prompter.text(params.required_string("prompt"), images, truncate=read_truncate(params, served))
+    images = _read_images(params, model)
+    prompt = model.prompter.text(params.required_string("prompt"), images, truncate=read_truncate(params, model))
     return replace(request, prompts=(prompt,), max_tokens=cap)
 
 
@@ -115,10 +113,10 @@ def _read_cap(params: Fields) -> int | None:
     return None if cap == -1 else cap
 
 
-def _read_images(params: Fields, served: LoadedModel) -> list[Image]:
+def _read_images(params: Fields, model: LoadedModel) -> list[Image]:
     value = params.get("image") or []
     sources = value if isinstance(value, list) else [value]
     if len(sources) > MAX_IMAGES or not all(isinstance(source, str) for source in sources):
         params.invalid("image", f"a list of up to {MAX_IMAGES} paths, data URLs or strings of base64")
-    reader = ImageReader(served)
+    reader = ImageReader(model)
     return [reader.read_local(source, f"image[{index}]") for index, source in enumerate(sources)]

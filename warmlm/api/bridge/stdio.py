@@ -40,7 +40,7 @@ def _drain(reader: LineReader) -> Iterator[Message | LineError]:
 
 
 class LineWriter:
-    """Takes stdout for itself, and sends whatever else is printed to stderr. `send` never blocks."""
+    """Reserves stdout for the protocol, and redirects all other output to stderr. `send` never blocks."""
 
     def __init__(self, on_broken: Callable[[], None]) -> None:
         sys.stdout.flush()

@@ -14,7 +14,7 @@ _TOKEN_ARGUMENTS = ("truncation", "max_length", "return_dict", "return_tensors")
 _UNSUPPORTED_TOKEN_ARGUMENTS = ("padding", "return_assistant_tokens_mask", "tokenizer_kwargs")
 
 
-def apply_chat_template(params: Fields, served: LoadedModel) -> JsonObject:
+def apply_chat_template(params: Fields, model: LoadedModel) -> JsonObject:
     continues = params.flag("continue_final_message")
     opens_reply = params.flag("add_generation_prompt", not continues)
     if continues and opens_reply:
@@ -26,25 +26,25 @@ def apply_chat_template(params: Fields, served: LoadedModel) -> JsonObject:
         "continue_final_message": continues,
         "chat_template_kwargs": {name: value for name, value in params.values.items() if name not in own},
     }
-    conversation = read_conversation(Fields(body), _ImageMarks(served))
-    template = served.prompter.template
+    conversation = read_conversation(Fields(body), _ImageMarks(model))
+    template = model.prompter.template
     source = params.string("chat_template")
     if source is not None:
         template = template.with_source(source)
     text = template.apply(conversation, generation_prompt=opens_reply)
     if not params.flag("tokenize"):
         return {"text": text}
-    return {"text": text, "tokens": _tokenize(params, served, text)}
+    return {"text": text, "tokens": _tokenize(params, model, text)}
 
 
-def _tokenize(params: Fields, served: LoadedModel, text: str) -> list[int]:
+def _tokenize(params: Fields, model: LoadedModel, text: str) -> list[int]:
     for name in _UNSUPPORTED_TOKEN_ARGUMENTS:
         if params.get(name):
             params.refuse(name, "is not supported; leave it out")
-    tokens = served.prompter.vocabulary.encode(text)
+    tokens = model.prompter.vocabulary.encode(text)
     if not params.flag("truncation"):
         return tokens
-    return tokens[: params.integer("max_length", 1) or served.prompter.maximum + 1]
+    return tokens[: params.integer("max_length", 1) or model.prompter.maximum + 1]
 
 
 class _ImageMarks(ImageReader):

@@ -50,7 +50,7 @@ class Page:
 
 
 def _render(body: bytes) -> bytes:
-    from warmlm.api.monitor.markdown import tree  # a server that nobody browses to does without its libraries
+    from warmlm.api.monitor.markdown import tree  # Its libraries are imported only if the page is used.
 
     text = body.decode(errors="replace")
     if tree.is_too_large(text):

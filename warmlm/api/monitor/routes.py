@@ -6,7 +6,7 @@ from warmlm.api.dialect import Route
 from warmlm.api.monitor.health import health
 from warmlm.api.monitor.metrics import MetricsRoute
 from warmlm.api.monitor.page import FILES, Page
-from warmlm.api.service import Service
+from warmlm.api.pipeline.service import Service
 
 
 def monitor_routes(service: Service) -> list[Route]:

@@ -1,8 +1,10 @@
 """Answers POST /api/chat."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
-from warmlm.api.ollama.exchange import Arrival, OllamaExchange, Output
+from warmlm.api.ollama.exchange import Arrival, OllamaExchange
 from warmlm.api.ollama.options import read_format, read_think
 from warmlm.api.parse.content import Part, message_of, read_arguments, unread_image
 from warmlm.api.parse.conversation import chat_request
@@ -10,53 +12,47 @@ from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import MAX_IMAGES, ImageReader
 from warmlm.api.parse.options import MAX_MESSAGES
 from warmlm.api.parse.tools import MAX_TOOLS, ToolChoice, read_tool, with_tools
-from warmlm.api.recall import CallMemory
+from warmlm.api.pipeline.recall import RecordStore, recall_calls
+from warmlm.api.pipeline.reply import CallPart
 from warmlm.chat.messages import Conversation, Message, Role, ToolCall
-from warmlm.inference.events import Call
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.json_types import Json, JsonObject
+from warmlm.json_types import JsonObject
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ChatExchange(OllamaExchange):
-    def __init__(self, fields: Fields, arrival: Arrival, calls: CallMemory) -> None:
-        self._calls = calls
+    def __init__(self, fields: Fields, arrival: Arrival, store: RecordStore) -> None:
+        self._store = store
         super().__init__(fields, arrival)
 
-    def _read(self, fields: Fields, options: Fields, served: LoadedModel) -> GenerateRequest:
-        messages = _read_messages(fields, ImageReader(served))
+    def _read(self, fields: Fields, options: Fields, model: LoadedModel) -> GenerateRequest:
+        messages = _read_messages(fields, ImageReader(model))
         last = messages[-1]
         conversation = Conversation(
             messages,
-            read_think(fields, served),
+            read_think(fields, model),
             schema=read_format(fields),
             continues=last.role == "assistant" and not last.tool_calls,
             truncate=fields.flag("truncate", True),
         )
         functions = [tool.object("function", required=True) for tool in fields.objects("tools", MAX_TOOLS)]
         tools = [read_tool(function, "parameters") for function in functions]
-        self.conversation = self._calls.recall(with_tools(conversation, tools, ToolChoice()))
-        return chat_request(options, served, self.conversation, "format")
+        self.conversation = recall_calls(self._store, with_tools(conversation, tools, ToolChoice()))
+        return chat_request(options, model, self.conversation, "format")
 
-    def _payload(self, output: Output) -> JsonObject:
-        message: dict[str, Json] = {"role": "assistant", "content": "".join(output.text)}
-        if output.thinking:
-            message["thinking"] = "".join(output.thinking)
-        if output.calls:
-            message["tool_calls"] = [self._tool_call(call) for call in output.calls]
+    def _payload(self, text: str, thinking: str, calls: Sequence[CallPart]) -> JsonObject:
+        message: JsonObject = {"role": "assistant", "content": text}
+        if thinking:
+            message["thinking"] = thinking
+        if calls:
+            message["tool_calls"] = list(map(_tool_call, calls))
         return {"message": message}
 
-    def _tool_call(self, call: Call) -> JsonObject:
-        function = {"index": call.index, "name": call.name, "arguments": call.arguments}
-        return {"id": self._calls.remember(call, "call_"), "function": function}
+
+def _tool_call(call: CallPart) -> JsonObject:
+    return {"id": call.id, "function": {"index": call.index, "name": call.name, "arguments": call.arguments}}
 
 
 def read_images(fields: Fields, images: ImageReader) -> list[Part]:
@@ -69,10 +65,10 @@ def read_images(fields: Fields, images: ImageReader) -> list[Part]:
 def _read_messages(fields: Fields, images: ImageReader) -> tuple[Message, ...]:
     messages = []
     for each in fields.objects("messages", MAX_MESSAGES):
-        role = _ROLES.get(each.required_string("role").lower())
-        if role is None:
+        role = each.required_string("role").lower()
+        if role not in _ROLES:
             each.invalid("role", f"one of {', '.join(_ROLES)}")
-        message = message_of(role, [*read_images(each, images), each.string("content") or ""])
+        message = message_of(cast(Role, role), [*read_images(each, images), each.string("content") or ""])
         if role == "assistant":
             calls = tuple(map(_read_call, each.objects("tool_calls", MAX_TOOLS)))
             message = replace(message, reasoning=each.string("thinking"), tool_calls=calls)

@@ -1,17 +1,14 @@
 """Answers POST /api/embed, and /api/embeddings, which is its older form for one text."""
 
-from functools import partial
 from typing import TYPE_CHECKING
 
-from warmlm.api.exchange import final_usage, truncation_notice
-from warmlm.api.lazy_json import LazyList
 from warmlm.api.ollama.exchange import Arrival
-from warmlm.api.openai.embeddings import MAX_INPUTS
-from warmlm.api.parse.encoder_input import fit_input
+from warmlm.api.parse.encoder_input import MAX_INPUTS, fit_inputs
 from warmlm.api.parse.fields import Fields
-from warmlm.chat.prompts.prompt import Prompt
+from warmlm.api.pipeline.exchange import Exchange, truncation_notice
+from warmlm.api.pipeline.lazy_json import LazyList
+from warmlm.api.pipeline.reply import Choice, Reply
 from warmlm.errors import RequestError
-from warmlm.inference.events import Embedding, Event
 from warmlm.inference.request import EmbedRequest
 from warmlm.json_types import JsonObject
 
@@ -19,61 +16,56 @@ if TYPE_CHECKING:
     from warmlm.models.encoders.embedding import EmbeddingRecipe
 
 
-class EmbedQuery:
+class EmbedExchange(Exchange):
     """A request with no input only loads the model."""
 
     def __init__(self, fields: Fields, arrival: Arrival) -> None:
         self._arrival = arrival
         recipe = _recipe(arrival)
-        is_list = isinstance(fields.get("input"), list)
-        inputs = fields.members("input", MAX_INPUTS) if is_list else _single(fields, "input")
         dimensions = fields.integer("dimensions", 0) or recipe.size
-        prompts = _prompts(inputs, recipe, truncate=fields.flag("truncate", True))
+        prompts = fit_inputs(fields, _read_inputs(fields), recipe.tokens_of, fields.flag("truncate", True))
         self.request = EmbedRequest(prompts, dimensions if dimensions < recipe.size else None)
 
-    def whole(self, events: list[Event]) -> JsonObject:
+    def whole(self, reply: Reply) -> JsonObject:
         return {
-            "model": self._arrival.model,
-            "embeddings": LazyList(_embeddings(events), _unit_vector),
+            "model": self._arrival.name,
+            "embeddings": LazyList(reply.choices, _unit_vector),
             **self._arrival.durations(),
-            "prompt_eval_count": final_usage(events).prompt_tokens if events else 0,
+            "prompt_eval_count": reply.usage.prompt_tokens if reply.choices else 0,
             **truncation_notice(self.request),
         }
 
 
-class OldEmbeddingQuery:
+class OldEmbeddingExchange(Exchange):
     def __init__(self, fields: Fields, arrival: Arrival) -> None:
-        self.request = EmbedRequest(_prompts(_single(fields, "prompt"), _recipe(arrival), truncate=True))
+        self.request = EmbedRequest(fit_inputs(fields, _single(fields, "prompt"), _recipe(arrival).tokens_of, True))
 
-    def whole(self, events: list[Event]) -> JsonObject:
-        return {"embedding": _embeddings(events)[0].vector.tolist() if events else []}
+    def whole(self, reply: Reply) -> JsonObject:
+        return {"embedding": reply.first.vector.tolist() if reply.choices else []}
 
 
 def _recipe(arrival: Arrival) -> "EmbeddingRecipe":
-    served = arrival.served
-    if not served.embedding:
-        raise RequestError(f"{served.name} does not support embeddings; start warmlm with --embedding-model", "model")
-    return served.embedding
+    model = arrival.model
+    if not model.embedding:
+        raise RequestError(f"{model.name} does not support embeddings; start warmlm with --embedding-model", "model")
+    return model.embedding
 
 
-def _single(fields: Fields, name: str) -> Fields:
+def _read_inputs(fields: Fields) -> dict[str, str]:
+    if not isinstance(fields.get("input"), list):
+        return _single(fields, "input")
+    inputs = fields.members("input", MAX_INPUTS)
+    return {name: inputs.required_string(name) for name in inputs.values}
+
+
+def _single(fields: Fields, name: str) -> dict[str, str]:
     text = fields.string(name)
-    return Fields({name: text} if text else {})
+    return {name: text} if text else {}
 
 
-def _prompts(inputs: Fields, recipe: "EmbeddingRecipe", *, truncate: bool) -> tuple[Prompt, ...]:
-    return tuple(
-        fit_input(partial(recipe.tokens_of, inputs.required_string(name), name), truncate) for name in inputs.values
-    )
-
-
-def _embeddings(events: list[Event]) -> list[Embedding]:
-    return sorted((event for event in events if isinstance(event, Embedding)), key=lambda event: event.choice)
-
-
-def _unit_vector(embedding: Embedding) -> list[float]:
+def _unit_vector(choice: Choice) -> list[float]:
     """/api/embed gives vectors of length 1, whether or not the model normalises them."""
-    vector = embedding.vector
+    vector = choice.vector
     length = float(vector @ vector) ** 0.5
     values: list[float] = (vector / (length or 1)).tolist()
     return values

@@ -2,21 +2,22 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from warmlm.api.exchange import Exchange, truncation_notice
-from warmlm.api.lazy_json import encode_json
 from warmlm.api.ollama.options import read_options, read_token_cap, read_top_logprobs
 from warmlm.api.openai.exchange import token_logprobs
 from warmlm.api.parse.conversation import single
 from warmlm.api.parse.fields import Fields
+from warmlm.api.pipeline.exchange import TextExchange, truncation_notice
+from warmlm.api.pipeline.lazy_json import encode_json
+from warmlm.api.pipeline.reply import CallPart, Choice, PartEnd, Reply, Update
 from warmlm.errors import RequestError
-from warmlm.inference.events import Call, Event, Failure, Finish, Logprob, Reasoning, Text, Usage
+from warmlm.inference.events import Failure, Logprob, Reasoning, Text, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.json_types import Json, JsonObject
+from warmlm.json_types import JsonObject
 
 NDJSON = "application/x-ndjson"
 
@@ -25,8 +26,8 @@ NDJSON = "application/x-ndjson"
 class Arrival:
     """A request whose model is ready. The times are those of `time.monotonic_ns`."""
 
-    model: str  # as the request spelt it, which is how Ollama's replies name it
-    served: LoadedModel
+    name: str  # Ollama's replies name the model as the request did.
+    model: LoadedModel
     received_at: int
     loaded_at: int
 
@@ -35,94 +36,71 @@ class Arrival:
         return {"total_duration": total, "load_duration": self.loaded_at - self.received_at}
 
 
-@dataclass
-class Output:
-    """What the model wrote: all of it, or the part for one line of a stream."""
-
-    text: list[str] = field(default_factory=list)
-    thinking: list[str] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-
-    def add(self, event: Event) -> "Output":
-        if isinstance(event, Text):
-            self.text.append(event.text)
-            self.logprobs += event.logprobs
-        elif isinstance(event, Reasoning):
-            self.thinking.append(event.text)
-        elif isinstance(event, Call):
-            self.calls.append(event)
-        return self
-
-
-class OllamaExchange(Exchange):
+class OllamaExchange(TextExchange):
     stream_type = NDJSON
 
     def __init__(self, fields: Fields, arrival: Arrival) -> None:
         self.stream = fields.flag("stream", True)
         self._arrival = arrival
-        self._output = Output()
-        self._done_reason = "stop"
-        options = read_options(fields, arrival.served)
+        options = read_options(fields, arrival.model)
         cap = read_token_cap(options)
         top_logprobs = read_top_logprobs(fields)
-        request = single(options, self._read(fields, options, arrival.served))
+        request = single(options, self._read(fields, options, arrival.model))
         self.request = replace(request, max_tokens=cap, top_logprobs=top_logprobs)
 
     @abstractmethod
-    def _read(self, fields: Fields, options: Fields, served: LoadedModel) -> GenerateRequest:
-        """Reads the prompt and the sampling options."""
+    def _read(self, fields: Fields, options: Fields, model: LoadedModel) -> GenerateRequest:
+        """Read the prompt and the sampling options."""
 
     @abstractmethod
-    def _payload(self, output: Output) -> JsonObject:
-        """Returns the route's own fields for some output."""
+    def _payload(self, text: str, thinking: str, calls: Sequence[CallPart]) -> JsonObject:
+        """Return the route's own fields for some output."""
 
-    def _ending(self, output: Output) -> JsonObject:
-        """Returns the route's own fields for the last line, given all the output."""
+    def _ending(self, choice: Choice) -> JsonObject:
+        """Return the route's own fields for the last line."""
         return {}
 
-    def whole(self, events: list[Event]) -> Json:
-        for event in events:
-            self._note(event)
-        usage = events[-1]
-        assert isinstance(usage, Usage)
-        return self._last(self._output, usage)
+    def whole(self, reply: Reply) -> JsonObject:
+        choice = reply.first
+        return self._line(choice.text, choice.reasoning, choice.calls, choice.logprobs) | self._summary(reply)
 
-    def translate(self, event: Event) -> Iterator[bytes]:
-        self._note(event)
-        if isinstance(event, Failure):
-            yield json_line(error_body(event.error))
-        elif isinstance(event, Usage):
-            yield json_line(self._last(Output(), event))
-        elif isinstance(event, Text | Reasoning | Call):
-            yield json_line(self._part(Output().add(event)))
+    def frames(self, update: Update, reply: Reply) -> Iterator[bytes]:
+        match update:
+            case Text(text=text, logprobs=logprobs):
+                yield json_line(self._line(text, logprobs=logprobs))
+            case Reasoning(text=text):
+                yield json_line(self._line(thinking=text))
+            case PartEnd(part=CallPart() as call):
+                yield json_line(self._line(calls=[call]))
+            case Usage():
+                yield json_line(self._line() | self._summary(reply))
+            case Failure(error):
+                yield json_line(error_body(error))
 
-    def heartbeat(self) -> bytes:
-        return json_line(self._part(Output()))
+    def heartbeat(self, reply: Reply) -> bytes:
+        return json_line(self._line())
 
-    def _note(self, event: Event) -> None:
-        self._output.add(event)
-        if isinstance(event, Finish) and event.reason == "length":  # a reply that ends in calls is a "stop" too
-            self._done_reason = "length"
+    def _line(
+        self, text: str = "", thinking: str = "", calls: Sequence[CallPart] = (), logprobs: Sequence[Logprob] = ()
+    ) -> JsonObject:
+        payload = self._payload(text, thinking, calls)
+        line = {"model": self._arrival.name, "created_at": timestamp(), **payload, "done": False}
+        if logprobs:
+            line["logprobs"] = token_logprobs(self._arrival.model.prompter.vocabulary, logprobs)
+        return line
 
-    def _part(self, output: Output) -> dict[str, Json]:
-        part = {"model": self._arrival.model, "created_at": timestamp(), **self._payload(output), "done": False}
-        if output.logprobs:
-            part["logprobs"] = token_logprobs(self._arrival.served.prompter.vocabulary, output.logprobs)
-        return part
-
-    def _last(self, output: Output, usage: Usage) -> JsonObject:
+    def _summary(self, reply: Reply) -> JsonObject:
+        usage = reply.usage
         decode_seconds = usage.completion_tokens / usage.decode_tps if usage.decode_tps else 0
         return {
-            **self._part(output),
             "done": True,
-            "done_reason": self._done_reason,
-            **self._ending(self._output),
+            "done_reason": "length" if reply.first.finish_reason == "length" else "stop",  # also after tool calls
+            **self._ending(reply.first),
             **self._arrival.durations(),
             "prompt_eval_count": usage.prompt_tokens,
             "prompt_eval_cached_count": usage.cached_tokens,
             "eval_count": usage.completion_tokens,
-            # Apps divide by these two.
+            # Apps divide by these two durations, so neither may be 0.
             "prompt_eval_duration": max(1, round(usage.first_token_ms * 1e6)),
             "eval_duration": max(1, round(decode_seconds * 1e9)),
             **truncation_notice(self.request),
@@ -138,6 +116,6 @@ def json_line(value: JsonObject) -> bytes:
 
 
 def timestamp(seconds: float | None = None) -> str:
-    """Writes a time, or else the present one, in RFC 3339."""
+    """Write a time, or else the current time, in RFC 3339."""
     moment = datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC)
     return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from warmlm.api.ollama.exchange import NDJSON, error_body, json_line
 from warmlm.api.parse.fields import Fields
-from warmlm.api.service import Service
+from warmlm.api.pipeline.service import Service
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
@@ -110,8 +110,7 @@ class Library:
     async def _allowed(self, request: Request) -> Fields:
         if not self._service.settings.allow_pull:
             raise RequestError("this server's models can't be changed; start it with --allow-pull", status=403)
-        await self._service.ready()
-        return await self._service.prepare(request, lambda fields: fields)
+        return await self._service.read_body(request, lambda fields: fields)
 
     def _remove(self, name: str) -> None:
         from warmlm.models.store.inventory import list_models, remove
@@ -128,6 +127,6 @@ class Library:
 
 
 def _name(fields: Fields) -> str:
-    """Reads a Hub id, which Ollama's users write after hf.co/."""
+    """Read a Hub id, which Ollama's users write after hf.co/."""
     name = fields.required_string(fields.first_of("model", "name"))
     return name.removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")

@@ -11,7 +11,7 @@ from warmlm.inference.info import ModelInfo
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.kinds import Kind
 
-_FOREVER_SECONDS = 200 * 365 * 86400  # Ollama too gives a far date for "never"
+_FOREVER_SECONDS = 200 * 365 * 86400  # Ollama also gives a distant date for "never"
 
 
 def listed(info: ModelInfo) -> JsonObject:
@@ -49,7 +49,7 @@ def running(handle: ModelHandle) -> list[JsonObject]:
     return [{**listed(replace(model.info, name=name)), **figures} for name in handle.spec.names]
 
 
-def shown(handle: ModelHandle, name: str) -> JsonObject:
+def shown(handle: ModelHandle, name: str | None) -> JsonObject:
     info = handle.describe(name)
     summary = listed(info)
     return {

@@ -24,11 +24,11 @@ _LONGEST_DURATION_TEXT = 100
 _FOREVER_SECONDS = 10**9
 
 
-def read_options(fields: Fields, served: LoadedModel) -> Fields:
-    """Returns `options`, whose sampling fields have the names that the other dialects take too."""
+def read_options(fields: Fields, model: LoadedModel) -> Fields:
+    """Return `options`, whose sampling fields have the names that the other dialects take too."""
     options = fields.object("options")
     enforce(_LACKING, fields.values)
-    implied = {"repeat_last_n": served.repeat_last_n, "cache_salt": fields.get("cache_salt")}
+    implied = {"repeat_last_n": model.repeat_last_n, "cache_salt": fields.get("cache_salt")}
     stated = {name: value for name, value in options.values.items() if value is not None}
     return Fields(implied | stated, "options")
 
@@ -44,7 +44,7 @@ def read_top_logprobs(fields: Fields) -> int | None:
 
 
 def read_format(fields: Fields) -> JsonObject | None:
-    """Returns the JSON schema that the reply must fit."""
+    """Return the JSON schema that the reply must fit."""
     value = fields.get("format")
     if value in (None, ""):
         return None
@@ -55,20 +55,20 @@ def read_format(fields: Fields) -> JsonObject | None:
     return value
 
 
-def read_think(fields: Fields, served: LoadedModel) -> JsonObject:
-    """Returns the chat template's variables."""
+def read_think(fields: Fields, model: LoadedModel) -> JsonObject:
+    """Return the chat template's variables."""
     think = fields.get("think")
     if not (think is None or isinstance(think, bool) or think in _EFFORTS):
         fields.invalid("think", f"true, false or one of {', '.join(_EFFORTS)}")
-    if think and not served.prompter.can_think:
-        fields.refuse("think", f"can't be honoured: {served.name} does not support thinking")  # apps match the end
+    if think and not model.prompter.can_think:
+        fields.refuse("think", f"can't be honoured: {model.name} does not support thinking")  # Apps match on it.
     if isinstance(think, str):
         return read_variables(fields, think)
     return read_variables(fields, None, think)
 
 
 def read_keep_alive(fields: Fields) -> float | None:
-    """Returns the idle seconds after which the model is to be unloaded. A negative duration means never."""
+    """Return the idle seconds after which the model is to be unloaded. A negative duration means never."""
     value = fields.get("keep_alive")
     if value is None:
         return None

@@ -32,7 +32,7 @@ def read_conversation(fields: Fields, images: ImageReader) -> Conversation:
 
 
 def read_tool_choice(fields: Fields) -> ToolChoice:
-    """Read `tool_choice` and `parallel_tool_calls`. Chat nests the objects that Responses has flat."""
+    """Read `tool_choice` and `parallel_tool_calls`. Chat nests a choice's fields, and Responses does not."""
     parallel = fields.flag("parallel_tool_calls", True)
     if not isinstance(fields.get("tool_choice"), dict):
         return ToolChoice(fields.one_of("tool_choice", ("auto", "none", "required"), "auto"), None, parallel)

@@ -1,102 +1,108 @@
 """Frames the replies of OpenAI's chat and completions routes, which differ only inside each choice."""
 
-import json
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from warmlm.api.exchange import Exchange, final_usage, new_id, truncation_notice
-from warmlm.api.lazy_json import LazyList, encode_json
-from warmlm.api.openai.errors import error_body
 from warmlm.api.parse.fields import Fields
+from warmlm.api.pipeline.exchange import TextExchange, truncation_notice
+from warmlm.api.pipeline.lazy_json import LazyList, encode_json
+from warmlm.api.pipeline.reply import Choice, Reply, Update, new_id
 from warmlm.chat.vocabulary import Vocabulary
+from warmlm.errors import RequestError
 from warmlm.httpcore import sse
-from warmlm.inference.events import Event, Failure, Finish, Logprob, Usage
+from warmlm.inference.events import Failure, Finish, Logprob, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.json_types import Json, JsonObject
 
 _DONE = sse.event(b"[DONE]")
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 
 
-class OpenAIExchange(Exchange):
+class OpenAIExchange(TextExchange):
     """The base of the chat and completions exchanges."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, fields: Fields, served: LoadedModel) -> None:
+    def __init__(self, fields: Fields, model: LoadedModel) -> None:
         self.stream = fields.flag("stream")
         self._include_usage = fields.object("stream_options").flag("include_usage")
-        self._vocabulary = served.prompter.vocabulary
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": served.name}
-        self._finished: set[int] = set()
+        self._vocabulary = model.prompter.vocabulary
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model.name}
         self._last_finish: JsonObject | None = None
 
     @abstractmethod
-    def empty_delta(self, choice: int) -> dict[str, Json]:
-        """Return a chunk's choice that says nothing."""
+    def empty_delta(self, choice: int) -> JsonObject:
+        """Return a chunk's choice that adds nothing."""
 
     @abstractmethod
-    def delta(self, event: Event) -> JsonObject | None:
-        """Return the chunk's choice for an event, if it has one."""
+    def deltas(self, update: Update) -> Iterator[JsonObject]:
+        """Yield a chunk's choice for each piece of content in an update."""
 
     @abstractmethod
-    def whole_choice(self, choice: int, events: list[Event]) -> JsonObject:
-        """Build one choice of a reply that is not streamed, from that choice's events."""
+    def content_of(self, choice: Choice) -> JsonObject:
+        """Return the route's own fields of a finished choice."""
 
-    def collect(self, choice: int, events: list[Event]) -> dict[str, Json]:
-        """Build one choice as plain lists and dicts, for the Python API."""
-        return dict(json.loads(encode_json(self.whole_choice(choice, events))))
+    @abstractmethod
+    def logprobs_of(self, choice: Choice) -> JsonObject | None:
+        """Return a finished choice's log-probabilities, if the request asked for them."""
 
-    def whole(self, events: list[Event]) -> dict[str, Json]:
-        usage = final_usage(events)
-        by_choice: list[list[Event]] = [[] for _ in range(self.request.choices)]
-        for event in events:
-            if not isinstance(event, Usage | Failure):
-                by_choice[event.choice].append(event)
+    def text_of(self, choice: Choice) -> str:
+        return choice.text
+
+    def whole(self, reply: Reply) -> JsonObject:
         return {
             **self._head,
             "object": self.whole_object,
-            "usage": _usage(usage),
-            **self._closing_fields(usage),
-            "choices": [self.whole_choice(choice, own) for choice, own in enumerate(by_choice)],
+            "usage": _usage(reply.usage),
+            **self._closing_fields(reply.usage),
+            "choices": list(map(self._whole_choice, reply.choices)),
         }
 
-    def translate(self, event: Event) -> Iterator[bytes]:
-        if isinstance(event, Failure):
-            yield sse.event(encode_json(error_body(event.error)))
-            yield _DONE
-        elif isinstance(event, Usage):
-            closing = self._closing_fields(event)
-            yield self.chunk([self._last_finish], **closing)
-            if self._include_usage:
-                yield self.chunk([], usage=_usage(event), **closing)
-            yield _DONE
-        else:
-            yield from self._choice_chunks(event)
+    def frames(self, update: Update, reply: Reply) -> Iterator[bytes]:
+        match update:
+            case Failure(error):
+                yield sse.event(encode_json(error_body(error)))
+                yield _DONE
+            case Usage():
+                closing = self._closing_fields(update)
+                yield self.chunk([self._last_finish], **closing)
+                if self._include_usage:
+                    yield self.chunk([], usage=_usage(update), **closing)
+                yield _DONE
+            case Finish(choice, reason):
+                self._last_finish = self.empty_delta(choice) | {"finish_reason": reason}
+                if _unfinished(reply):  # The last choice's finish is held back, to be sent with the timings.
+                    yield self.chunk([self._last_finish])
+            case _:
+                yield from (self.chunk([delta]) for delta in self.deltas(update))
 
-    def heartbeat(self) -> bytes:
-        unfinished = (choice for choice in range(self.request.choices) if choice not in self._finished)
-        return self.chunk([self.empty_delta(next(unfinished, 0))])
+    def heartbeat(self, reply: Reply) -> bytes:
+        return self.chunk([self.empty_delta((_unfinished(reply) or reply.first).index)])
 
     def chunk(self, choices: list[Json], **more: Json) -> bytes:
         """Frame one event of the stream."""
         usage = {"usage": None} if self._include_usage else {}
         return sse.event(encode_json({**self._head, "object": self.chunk_object, "choices": choices, **usage, **more}))
 
-    def _choice_chunks(self, event: Event) -> Iterator[bytes]:
-        delta = self.delta(event)
-        if isinstance(event, Finish):
-            self._finished.add(event.choice)
-        if len(self._finished) == self.request.choices:
-            self._last_finish = delta  # It waits for the timings, which follow at once.
-        elif delta:
-            yield self.chunk([delta])
+    def _whole_choice(self, choice: Choice) -> JsonObject:
+        ending = {"logprobs": self.logprobs_of(choice), "finish_reason": choice.finish_reason}
+        return {"index": choice.index, **self.content_of(choice), **ending}
 
-    def _closing_fields(self, usage: Usage) -> dict[str, Json]:
+    def _closing_fields(self, usage: Usage) -> JsonObject:
         return {"timings": timings(usage), **truncation_notice(self.request)}
+
+
+def _unfinished(reply: Reply) -> Choice | None:
+    return next((choice for choice in reply.choices if not choice.finish_reason), None)
+
+
+def error_body(error: RequestError) -> JsonObject:
+    kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 def timings(usage: Usage) -> JsonObject:
@@ -110,7 +116,7 @@ def timings(usage: Usage) -> JsonObject:
 
 
 def token_logprobs(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> LazyList[Logprob]:
-    """Spell log-probabilities as the chat and Responses routes have them."""
+    """Write log-probabilities as the chat and Responses routes have them."""
     return LazyList(logprobs, partial(_token_with_alternatives, vocabulary))
 
 

@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from warmlm.api.exchange import Exchange, final_usage, truncation_notice
-from warmlm.api.openai.errors import error_body
+from warmlm.api.openai.exchange import error_body
 from warmlm.api.parse.conversation import single
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.infill import infill_prompt
 from warmlm.api.parse.options import read_request, read_token_cap, read_truncate, suggesting_truncation
+from warmlm.api.pipeline.exchange import TextExchange, truncation_notice
+from warmlm.api.pipeline.reply import Reply, Update
 from warmlm.httpcore import sse
 from warmlm.httpcore.json_body import dump_json
-from warmlm.inference.events import Event, Failure, Finish, Text, Usage
+from warmlm.inference.events import Failure, Text, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.json_types import JsonObject
 
@@ -21,51 +22,43 @@ MAX_FILES = 1024
 _MAX_INDENT = 4096
 
 
-class InfillExchange(Exchange):
-    def __init__(self, fields: Fields, served: LoadedModel) -> None:
+class InfillExchange(TextExchange):
+    def __init__(self, fields: Fields, model: LoadedModel) -> None:
         refuse_unsupported("infill", fields)
         self.stream = fields.flag("stream")
-        request = single(fields, read_request(fields, served))
+        request = single(fields, read_request(fields, model))
         cap = read_token_cap(fields)
         self._indent = _IndentGuard(fields.integer("n_indent", 0, _MAX_INDENT) or 0)
         # Editors send the cursor's line as `prompt`, and the lines above it as `input_prefix`.
         prefix = fields.required_string("input_prefix") + (fields.string("prompt") or "")
         suffix = fields.required_string("input_suffix")
         files = [_read_file(file) for file in fields.objects("input_extra", MAX_FILES)]
-        truncate = read_truncate(fields, served)
+        truncate = read_truncate(fields, model)
         with suggesting_truncation(truncate):
-            prompt = infill_prompt(served.prompter, prefix, suffix, files, truncate=truncate)
+            prompt = infill_prompt(model.prompter, prefix, suffix, files, truncate=truncate)
         self.request = replace(request, prompts=(prompt,), max_tokens=cap)
-        self._model = served.name
-        self._finish: Finish | None = None
+        self._name = model.name
 
-    def whole(self, events: list[Event]) -> JsonObject:
-        content = "".join(map(self._take, events))
-        return self._ending(final_usage(events), content)
+    def whole(self, reply: Reply) -> JsonObject:
+        return self._ending(reply, self._indent.feed(reply.first.text))
 
-    def translate(self, event: Event) -> Iterator[bytes]:
-        text = self._take(event)
-        if text:
-            yield _piece(text)
-        elif isinstance(event, Usage):
-            yield sse.event(dump_json(self._ending(event, "")))
-        elif isinstance(event, Failure):
-            yield sse.event(dump_json(error_body(event.error)))
+    def frames(self, update: Update, reply: Reply) -> Iterator[bytes]:
+        match update:
+            case Text(text=text) if kept := self._indent.feed(text):
+                yield _piece(kept)
+            case Usage():
+                yield sse.event(dump_json(self._ending(reply, "")))
+            case Failure(error):
+                yield sse.event(dump_json(error_body(error)))
 
-    def heartbeat(self) -> bytes:
+    def heartbeat(self, reply: Reply) -> bytes:
         return _piece("")
 
-    def _take(self, event: Event) -> str:
-        """Note an event, and return the text that it adds to the reply."""
-        if isinstance(event, Finish):
-            self._finish = event
-        return self._indent.feed(event.text) if isinstance(event, Text) else ""
-
-    def _ending(self, usage: Usage, content: str) -> JsonObject:
-        assert self._finish
-        word = self._finish.stop if self._finish.stop in self.request.stop else None
+    def _ending(self, reply: Reply, content: str) -> JsonObject:
+        usage = reply.usage
+        word = reply.first.stop if reply.first.stop in self.request.stop else None
         stop_type = "word" if word else "eos"
-        if self._indent.has_ended or self._finish.reason == "length":
+        if self._indent.has_ended or reply.first.finish_reason == "length":
             stop_type = "limit"
         return {
             "index": 0,
@@ -73,7 +66,7 @@ class InfillExchange(Exchange):
             "stop": True,
             "stop_type": stop_type,
             "stopping_word": word if stop_type == "word" else "",
-            "model": self._model,
+            "model": self._name,
             "tokens_evaluated": usage.prompt_tokens,
             "tokens_cached": usage.cached_tokens,
             "tokens_predicted": usage.completion_tokens,

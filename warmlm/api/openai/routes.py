@@ -5,30 +5,29 @@ from functools import partial
 from warmlm.api.dialect import Dialect, Route
 from warmlm.api.openai import models, tokens
 from warmlm.api.openai.chat import ChatExchange
-from warmlm.api.openai.completions import CompletionExchange
+from warmlm.api.openai.completions import CompletionExchange, OutsideCompletionExchange
 from warmlm.api.openai.embeddings import EmbeddingExchange
-from warmlm.api.openai.errors import error_body
+from warmlm.api.openai.exchange import error_body
 from warmlm.api.openai.infill import InfillExchange
-from warmlm.api.openai.outside import OutsideCompletionExchange
 from warmlm.api.openai.rerank import RerankExchange
 from warmlm.api.openai.responses.routes import responses_routes
-from warmlm.api.service import Service
+from warmlm.api.pipeline.service import Service
 from warmlm.inference.request import EmbedRequest, ScoreRequest
 
 
 def _routes(service: Service) -> list[Route]:
     completion = OutsideCompletionExchange if service.settings.sock else CompletionExchange
-    rerank = service.computing(RerankExchange, ScoreRequest)
+    rerank = service.handler(RerankExchange, ScoreRequest)
     return [
-        Route("POST", "/chat/completions", service.generating(partial(ChatExchange, calls=service.calls))),
-        Route("POST", "/completions", service.generating(completion)),
-        Route("POST", "/embeddings", service.computing(EmbeddingExchange, EmbedRequest)),
-        Route("POST", "/infill", service.generating(InfillExchange)),
+        Route("POST", "/chat/completions", service.handler(partial(ChatExchange, store=service.store))),
+        Route("POST", "/completions", service.handler(completion)),
+        Route("POST", "/embeddings", service.handler(EmbeddingExchange, EmbedRequest)),
+        Route("POST", "/infill", service.handler(InfillExchange)),
         Route("POST", "/rerank", rerank),
         Route("POST", "/reranking", rerank),  # llama.cpp's name
         Route("POST", "/v2/rerank", rerank),  # Cohere's newer client adds its own version to the base URL.
-        Route("POST", "/tokenize", service.plain(tokens.tokenize, None)),
-        Route("POST", "/detokenize", service.plain(tokens.detokenize, None)),
+        Route("POST", "/tokenize", service.handler(tokens.tokenize, None)),
+        Route("POST", "/detokenize", service.handler(tokens.detokenize, None)),
         Route("GET", "/models", partial(models.list_models, service.catalog)),
         Route("GET", "/models/*", partial(models.retrieve_model, service.catalog)),
         *responses_routes(service),

@@ -106,7 +106,7 @@ def read_part(part: Fields, images: ImageReader) -> list[Part]:
 
 
 def read_result_part(part: Fields, images: ImageReader) -> list[Part]:
-    """Read one part of a tool's result. An agent can't take back what a tool returned, so nothing is refused."""
+    """Read one part of a tool's result. An agent can't change a result, so a bad part becomes a placeholder."""
     try:
         return read_part(part, images)
     except ContextOverflow:

@@ -10,7 +10,7 @@ from warmlm.chat.prompts.history import SYSTEM_ROLES
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.json_types import Json, JsonObject
+from warmlm.json_types import JsonObject
 
 # Local models have no control for verbosity, so they are asked in words.
 _VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give thorough, detailed answers."}
@@ -33,7 +33,7 @@ def read_variables(fields: Fields, effort: str | None, thinking: bool | None = N
     """Return the chat template's variables, given the dialect's own effort and switch for thinking."""
     if "enable_thinking" in fields:
         thinking = fields.flag("enable_thinking")
-    variables: dict[str, Json] = {}
+    variables: JsonObject = {}
     if effort is not None:
         variables["reasoning_effort"] = effort
         variables["enable_thinking"] = effort != "none"
@@ -54,25 +54,25 @@ def with_verbosity(messages: Sequence[Message], holder: Fields) -> tuple[Message
 
 
 def chat_request(
-    fields: Fields, served: LoadedModel, conversation: Conversation, schema_param: str, stop_name: str = "stop"
+    fields: Fields, model: LoadedModel, conversation: Conversation, schema_param: str, stop_name: str = "stop"
 ) -> GenerateRequest:
     """Render a conversation and compile its grammar. `schema_param` names the output format in errors."""
     from warmlm.chat.schema import blaming
 
-    request = read_request(fields, served, stop_name)  # first, since these checks are quick and the rest is not
+    request = read_request(fields, model, stop_name)  # first, since these checks are quick and the rest is not
     if _asks_about_unread_image(conversation):
         remedy = "remove the image, or ask a model with vision"
-        raise RequestError(f"the last message has an image, but {served.info.why_no_images}; {remedy}", "messages")
+        raise RequestError(f"the last message has an image, but {model.info.why_no_images}; {remedy}", "messages")
     with suggesting_truncation(conversation.truncate), blaming(f"the schema in {schema_param}", schema_param):
-        prompt = served.prompter.chat(conversation)
-    constraint = served.grammars.compile(conversation, prompt, schema_param)
+        prompt = model.prompter.chat(conversation)
+    constraint = model.grammars.compile(conversation, prompt, schema_param)
     return replace(request, prompts=(prompt,), constraint=constraint)
 
 
 def _asks_about_unread_image(conversation: Conversation) -> bool:
-    """Tell whether the reply is to a question with an image that the model can't see, and so would be made up.
+    """Tell whether the user's last message has an image that the model can't see. The answer would be made up.
 
-    Many agents send a tool's image in the user's name, right after the result. They can't take it back, so it passes.
+    Many agents send a tool's image as a user message, right after the result. They can't remove it, so it is allowed.
     """
     answered = conversation.messages[:-1] if conversation.continues else conversation.messages
     turns = [message for message in answered if message.role not in SYSTEM_ROLES]
@@ -83,15 +83,15 @@ def _asks_about_unread_image(conversation: Conversation) -> bool:
 
 
 def single(fields: Fields, request: GenerateRequest) -> GenerateRequest:
-    """Refuse a request for several choices, where the reply has room for one."""
+    """Refuse a request for several choices, on a route whose reply has only one."""
     if request.n > 1:
         fields.refuse("n", "must be 1 here, since a reply in this dialect has one choice")
     return request
 
 
-def count_tokens(served: LoadedModel, conversation: Conversation) -> int:
-    """Count a conversation's tokens, even if they don't fit: agents ask in order to find that out."""
+def count_tokens(model: LoadedModel, conversation: Conversation) -> int:
+    """Count a conversation's tokens, even if they don't fit: agents count them to learn whether they fit."""
     try:
-        return len(served.prompter.chat(conversation).tokens)
+        return len(model.prompter.chat(conversation).tokens)
     except ContextOverflow as overflow:
         return overflow.tokens

@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 from collections.abc import Collection
 from typing import NoReturn, TypeVar
 
@@ -16,12 +17,18 @@ _Value = TypeVar("_Value")
 class Fields:
     """One JSON object of a request. Each reader raises a `RequestError` that names the field by its whole path."""
 
-    def __init__(self, values: JsonObject, path: str = "") -> None:
+    def __init__(self, values: JsonObject, path: str = "", *, abandoned: threading.Event | None = None) -> None:
         self.values = values
         self._path = path
+        self._abandoned = abandoned
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
+
+    def stop_if_abandoned(self) -> None:
+        """Raise if no client waits for this request any more. A reader calls this between slow steps."""
+        if self._abandoned and self._abandoned.is_set():
+            raise RequestError("the request was cancelled", status=503)
 
     def get(self, name: str) -> Json:
         return self.values.get(name)
@@ -30,7 +37,7 @@ class Fields:
         return f"{self._path}.{name}" if self._path else name
 
     def first_of(self, *names: str) -> str:
-        """Return the first of several spellings that the object has, or else the first spelling."""
+        """Return the first of a field's names that the object has, or else its first name."""
         return next((name for name in names if name in self), names[0])
 
     def invalid(self, name: str, expected: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Reads a request's images, in each dialect's spelling. Nothing that a client names over HTTP is fetched or opened."""
+"""Reads a request's images, in each dialect's form. No URL or path from an HTTP client is fetched or opened."""
 
 import base64
 import re
@@ -22,9 +22,9 @@ _TO_STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n=")
 class ImageReader:
     """Reads the images of one request, and keeps their number and their tokens within the limits."""
 
-    def __init__(self, served: LoadedModel) -> None:
-        self.has_vision = served.images is not None
-        self._served = served
+    def __init__(self, model: LoadedModel) -> None:
+        self.has_vision = model.images is not None
+        self._model = model
         self._count = 0
         self._tokens = 0
 
@@ -43,12 +43,12 @@ class ImageReader:
     def read_local(self, text: str, param: str) -> Image:
         """Read an image for the bridge, whose client is the user's own program and may name a file."""
         if not self.has_vision:
-            raise RequestError(f"{param} can't be read: {self._served.info.why_no_images}", param)
+            raise RequestError(f"{param} can't be read: {self._model.info.why_no_images}", param)
         if DATA_URL.match(text) or len(text) > _MAX_PATH_CHARACTERS:
             return self.read_encoded(text, param)
         try:
             path = user_path(text.removeprefix("file://"))
-            if not path.is_file():  # A pipe is no file either, and might never end.
+            if not path.is_file():  # This also excludes a pipe, which might never end.
                 data = _decode(text, param, "is neither a file nor base64")
             elif path.stat().st_size > Limits.body_bytes:
                 raise RequestError(f"{param} is larger than {Limits.body_bytes} bytes", param)
@@ -59,15 +59,15 @@ class ImageReader:
         return self._read(data, param, low_detail=False)
 
     def _read(self, data: bytes, param: str, low_detail: bool) -> Image:
-        assert self._served.images
+        assert self._model.images
         if self._count == MAX_IMAGES:
             raise RequestError(f"a request may have {MAX_IMAGES} images at most", param)
         # Each image takes a while to read, so the rest are not read once the context is full.
-        maximum = self._served.prompter.maximum
+        maximum = self._model.prompter.maximum
         if self._tokens > maximum:
             raise ContextOverflow(self._tokens, maximum, param, why="from its first images alone")
         try:
-            image = self._served.images.read(data, low_detail=low_detail)
+            image = self._model.images.read(data, low_detail=low_detail)
         except ValueError as error:
             raise RequestError(f"{param} {error}", param) from None
         self._count += 1

@@ -11,8 +11,8 @@ from warmlm.errors import ContextOverflow
 if TYPE_CHECKING:
     from warmlm.chat.prompts.prompter import Prompter
 
-_CHARACTERS_A_TOKEN = 4  # about what code has
-_REPLY_SHARE = 8  # A prompt that is cut leaves this fraction of the context for the reply.
+_CHARACTERS_A_TOKEN = 4  # typical of source code
+_REPLY_SHARE = 8  # A truncated prompt leaves one eighth of the context for the reply.
 
 
 def infill_prompt(

@@ -8,7 +8,7 @@ from warmlm.api.parse.fields import Fields, shown
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Sampling, Unmasking
-from warmlm.json_types import Json
+from warmlm.json_types import JsonObject
 
 MAX_N = 128
 MAX_STOPS = 64
@@ -25,26 +25,26 @@ _RANDOM_SEED = -1  # as llama.cpp has it
 
 
 def read_request(
-    fields: Fields, served: LoadedModel, stop_name: str = "stop", *, defaults: Sampling | None = None
+    fields: Fields, model: LoadedModel, stop_name: str = "stop", *, defaults: Sampling | None = None
 ) -> GenerateRequest:
     """Read the options into a request that has no prompt yet. `defaults` replace the model's own."""
-    if not served.generates:
-        job = "makes embeddings" if served.embedding else "ranks documents"
-        raise RequestError(f"{served.name} {job}, and can't write; start warmlm with a chat model too", "model")
+    if not model.generates:
+        job = "makes embeddings" if model.embedding else "ranks documents"
+        raise RequestError(f"{model.name} {job}, and can't write; start warmlm with a chat model too", "model")
     return GenerateRequest(
         (),
-        _read_sampling(fields, served, defaults or served.defaults),
+        _read_sampling(fields, model, defaults or model.defaults),
         n=fields.integer(fields.first_of("n", "n_cmpl"), 1, MAX_N) or 1,
-        default_max_tokens=None if any(name in fields for name in _CAP_NAMES) else served.default_max_tokens,
-        stop=_read_stops(fields, stop_name) if stop_name in fields else served.default_stops,
+        default_max_tokens=None if any(name in fields for name in _CAP_NAMES) else model.default_max_tokens,
+        stop=_read_stops(fields, stop_name) if stop_name in fields else model.default_stops,
         ignore_eos=fields.flag("ignore_eos"),
-        unmasking=_read_unmasking(fields, served),
+        unmasking=_read_unmasking(fields, model),
         cache_salt=_read_salt(fields),
     )
 
 
 def read_token_cap(fields: Fields, default: int | None = None) -> int | None:
-    """Read the most tokens of a reply, in OpenAI's or llama.cpp's spelling. None, written as -1, is no cap."""
+    """Read the most tokens of a reply, under OpenAI's or llama.cpp's name. Return None for -1, which is no cap."""
     name = fields.first_of("max_completion_tokens", "max_tokens", "n_predict")
     cap = fields.integer(name, -2 if name == "n_predict" else -1)  # llama.cpp's -2 is "until the context is full".
     if cap is None:
@@ -52,7 +52,7 @@ def read_token_cap(fields: Fields, default: int | None = None) -> int | None:
     return None if cap < 0 else cap
 
 
-def read_truncate(fields: Fields, served: LoadedModel) -> bool:
+def read_truncate(fields: Fields, model: LoadedModel) -> bool:
     """Tell whether a prompt that is too long may be cut. The request decides, and otherwise `--truncate` does."""
     if "truncate" in fields:
         return fields.flag("truncate")
@@ -60,12 +60,12 @@ def read_truncate(fields: Fields, served: LoadedModel) -> bool:
         return fields.flag("truncation")
     if "truncation" in fields:
         return fields.one_of("truncation", ("auto", "disabled")) == "auto"
-    return fields.get("truncate_prompt_tokens") == -1 or served.truncate
+    return fields.get("truncate_prompt_tokens") == -1 or model.truncate
 
 
 @contextmanager
 def suggesting_truncation(truncate: bool) -> Iterator[None]:
-    """Add the remedy to the message of a `ContextOverflow`, unless cutting has been tried."""
+    """Add the remedy to the message of a `ContextOverflow`, unless truncation was on already."""
     try:
         yield
     except ContextOverflow as overflow:
@@ -74,9 +74,9 @@ def suggesting_truncation(truncate: bool) -> Iterator[None]:
         raise
 
 
-def _read_sampling(fields: Fields, served: LoadedModel, defaults: Sampling) -> Sampling:
+def _read_sampling(fields: Fields, model: LoadedModel, defaults: Sampling) -> Sampling:
     top_k = fields.integer("top_k", -1)
-    stated: dict[str, Json] = {
+    stated: JsonObject = {
         "temperature": fields.number("temperature", 0, 100),
         "top_p": fields.number("top_p", 0, 1),
         "top_k": 0 if top_k == -1 else top_k,
@@ -84,14 +84,14 @@ def _read_sampling(fields: Fields, served: LoadedModel, defaults: Sampling) -> S
         "seed": fields.integer("seed"),
         "presence_penalty": fields.number("presence_penalty", -2, 2),
         "frequency_penalty": fields.number("frequency_penalty", -2, 2),
-        "logit_bias": {**defaults.logit_bias, **_read_bias(fields, served.token_count)},
+        "logit_bias": {**defaults.logit_bias, **_read_bias(fields, model.token_count)},
         **_read_repetition(fields),
     }
     sampling = replace(defaults, **{name: value for name, value in stated.items() if value is not None})
     return replace(sampling, seed=None) if sampling.seed == _RANDOM_SEED else sampling
 
 
-def _read_repetition(fields: Fields) -> dict[str, Json]:
+def _read_repetition(fields: Fields) -> JsonObject:
     """Read the repetition penalty and its window, in mlx-lm's names or llama.cpp's."""
     penalty = fields.number(fields.first_of("repetition_penalty", "repeat_penalty"), 0, 100)
     if penalty == 0:  # mlx-lm's way to turn it off
@@ -116,11 +116,11 @@ def _read_salt(fields: Fields) -> str:
     return salt or ""
 
 
-def _read_unmasking(fields: Fields, served: LoadedModel) -> Unmasking:
-    if "diffusion" not in served.info.capabilities:
+def _read_unmasking(fields: Fields, model: LoadedModel) -> Unmasking:
+    if "diffusion" not in model.info.capabilities:
         for name in ("steps", "block_length"):
             if name in fields:
-                reason = f"would change the answer of a masked-diffusion model, and {served.name} is not one"
+                reason = f"would change the answer of a masked-diffusion model, and {model.name} is not one"
                 fields.refuse(name, f"{reason}; leave it out")
         return Unmasking()
     if fields.get("cfg_scale"):

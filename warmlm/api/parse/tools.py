@@ -1,4 +1,4 @@
-"""Reads tools and the choice among them, which the chat dialects spell in different ways."""
+"""Reads tools and the choice among them, which the chat dialects write in different ways."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from warmlm.api.parse.fields import Fields, shown
 from warmlm.chat.messages import Conversation, Message, Tool
 from warmlm.errors import RequestError
-from warmlm.json_types import Json, JsonObject
+from warmlm.json_types import JsonObject
 
 MAX_TOOLS = 1024
 
@@ -40,7 +40,7 @@ def read_tool(fields: Fields, schema_name: str) -> Tool:
 
 def object_schema(properties: JsonObject, *required: str) -> JsonObject:
     """Build the JSON schema of a tool's arguments."""
-    schema: dict[str, Json] = {"type": "object", "properties": properties}
+    schema: JsonObject = {"type": "object", "properties": properties}
     if required:
         schema["required"] = list(required)
     return schema
@@ -73,7 +73,7 @@ def with_tools(conversation: Conversation, tools: Sequence[Tool], choice: ToolCh
 
 
 def _load_each_once(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[tuple[Message, ...], set[str]]:
-    """Let only the first message that loads a deferred tool do so. Also return the deferred tools left unloaded."""
+    """Load each deferred tool in the first message that names it. Also return the names of those never loaded."""
     unloaded = {tool.name for tool in tools if tool.deferred}
     result = []
     for message in messages:

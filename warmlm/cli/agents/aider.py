@@ -20,7 +20,7 @@ def _set_up(target: Target) -> Setup:
         f"--editor-model={name}",
         f"--openai-api-base={target.url}/v1",
         f"--model-metadata-file={target.file_with({name: metadata})}",
-        "--map-refresh=files",  # or the repository map, near the top of the prompt, changes with each message
+        "--map-refresh=files",  # Otherwise the repository map changes with each message, and misses the cache.
     ]
     return Setup(arguments, {"OPENAI_API_BASE": f"{target.url}/v1"}, ["OPENAI_API_KEY", "AIDER_OPENAI_API_KEY"])
 

@@ -18,11 +18,11 @@ def _set_up(target: Target) -> Setup:
         "ANTHROPIC_API_KEY": "",  # the user's real key is not for this server
         **dict.fromkeys(_MODEL_VARIABLES, target.model),
         **dict.fromkeys(_CLOUD_SWITCHES, "0"),
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),  # or it assumes a million
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),  # Its default is a million.
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.reply_tokens),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
-    # The `env` of the user's own settings beats the environment, and --settings beats that.
+    # The `env` in the user's settings overrides the environment, and --settings overrides both.
     settings = target.file_with({"env": environment})
     # Its auto mode has the model review each command, in a prompt of its own of about 31,000 tokens.
     return Setup(["--settings", settings, "--permission-mode", "default"], environment, ["ANTHROPIC_AUTH_TOKEN"])

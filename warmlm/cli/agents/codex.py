@@ -44,7 +44,7 @@ def _set_up(target: Target) -> Setup:
         "model_context_window": target.context,
         "model_auto_compact_token_limit": target.context - target.reply_tokens,
         "model_catalog_json": target.file_with({"models": [_catalog_entry(target)]}),
-        "web_search": "disabled",  # OpenAI's servers run it
+        "web_search": "disabled",  # Only OpenAI's servers can run it.
     }
     arguments = []
     for name, value in overrides.items():

@@ -1,4 +1,4 @@
-"""Sets up opencode, through the variable that holds a configuration to lay over the user's."""
+"""Sets up opencode, through the variable that holds a configuration that overrides the user's."""
 
 import json
 
@@ -10,7 +10,7 @@ _KEY_VARIABLE = "WARMLM_CLIENT_KEY"
 def _set_up(target: Target) -> Setup:
     model = {
         "name": target.model,
-        "limit": {"context": target.context, "output": target.reply_tokens},  # or it never compacts
+        "limit": {"context": target.context, "output": target.reply_tokens},  # Without these it never compacts.
         "modalities": {"input": target.modalities, "output": ["text"]},
     }
     provider = {

@@ -1,4 +1,4 @@
-"""Describes a coding agent, the model that it is pointed at, and the settings that do so."""
+"""Describes a coding agent, the model that it is pointed at, and the settings that point it there."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ class Target:
         return ["text", "image"] if "vision" in self.capabilities else ["text"]
 
     def file_with(self, content: Mapping[str, object]) -> str:
-        """Writes JSON into warmlm's own cache folder, for a client that takes a setting only as a file."""
+        """Write JSON into warmlm's own cache folder, for a client that takes a setting only as a file."""
         data = json.dumps(content, indent=2).encode()
         path = self.cache_root.absolute() / "launch" / f"{hashlib.sha256(data).hexdigest()[:16]}.json"
         partial = path.with_suffix(f".{os.getpid()}")

@@ -56,14 +56,14 @@ def _set_up(agent: Agent, connection: Connection, model: str, settings: Settings
 
 
 def _shell_command(agent: Agent, setup: Setup, passed_on: list[str]) -> str:
-    """Writes the command for a POSIX shell. The key stays in its variable, and off the screen."""
+    """Write the command for a POSIX shell. The key stays in its variable, and off the screen."""
     lines = [f"{name}={shlex.quote(value)}" for name, value in setup.environment.items()]
     lines += [f'{name}="${{WARMLM_API_KEY:-none}}"' for name in setup.key_variables]
     return " \\\n".join([*lines, shlex.join([agent.program, *setup.arguments, *passed_on])])
 
 
 def _run_client(command: list[str], environment: dict[str, str]) -> int:
-    """Runs the client on this terminal, and returns its exit status as a shell would."""
+    """Run the client on this terminal, and return its exit status as a shell would."""
     try:
         client = subprocess.Popen(command, env=environment)
     except OSError as error:

@@ -8,7 +8,7 @@ from warmlm.cli.flags import read_settings
 from warmlm.cli.terminal import local_time, print_table
 from warmlm.models.fit import readable_size
 
-_FOREVER = timedelta(days=3650)  # Ollama's API has no word for it, and gives a far date
+_FOREVER = timedelta(days=3650)  # Ollama's API gives a distant date for "never".
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

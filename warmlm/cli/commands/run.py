@@ -76,7 +76,7 @@ class _Chat:
         self._turns.clear()
 
     def ask(self, text: str) -> None:
-        """Adds a turn. One that is refused is left out, and one that is interrupted keeps what was written."""
+        """Add a turn. A refused turn is left out, and an interrupted turn keeps its partial reply."""
         question = {"role": "user", "content": text}
         reply = {"role": "assistant", "content": "", "thinking": ""}
         body = {**self._request, "messages": [*self._system, *self._turns, question]}
@@ -105,7 +105,7 @@ class _Chat:
 
 
 def _show(message: JsonObject, reply: dict[str, str]) -> None:
-    """Prints a piece of the reply, and adds it to the whole."""
+    """Print a piece of the reply, and add it to the whole."""
     if message["content"] and reply["thinking"] and not reply["content"]:
         print("\n", file=sys.stderr, flush=True)
     for name, stream in (("thinking", sys.stderr), ("content", sys.stdout)):

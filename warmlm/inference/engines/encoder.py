@@ -24,7 +24,7 @@ from warmlm.models.families.layers import Attend, Ints, attend_to_all
 
 log = logging.getLogger("warmlm")
 
-# Tokens in a pass. Another model's stream waits for one layer of it.
+# Tokens in a pass. Another model's stream may have to wait for one layer of a pass.
 _CPU_ROWS = 512
 _GPU_ROWS = 8192
 
@@ -111,7 +111,7 @@ class EncoderEngine(Engine, Generic[RequestT]):
 
 
 def _end_to_end(inputs: list[list[int]]) -> tuple[Ints, Ints, Attend]:
-    """Return the tokens and positions of the inputs laid end to end, and an attention that keeps each to itself."""
+    """Return the tokens and positions of the inputs laid end to end, and an attention that stays within each input."""
     positions = np.concatenate([np.arange(len(tokens), dtype=np.int32) for tokens in inputs])
     return np.concatenate(inputs, dtype=np.int32), positions, within_inputs(positions, attend_to_all)
 

@@ -35,7 +35,7 @@ _MOST_CHARACTERS_A_TOKEN = 64  # text past this many for each token of the conte
 
 
 class EmbeddingRecipe:
-    """Without those files, an encoder gets the mean and a decoder its last token, as in sentence-transformers."""
+    """If the model names no pooling, an encoder uses mean pooling and a decoder its last token's state."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, context: int) -> None:
         self.name = public_name(checkpoint.name)
@@ -140,7 +140,7 @@ def render_inputs(checkpoint: Checkpoint, vocabulary: Vocabulary, **texts: str) 
 
 
 def within_reach(text: str, vocabulary: Vocabulary, maximum: int, param: str, truncate: bool) -> str:
-    """Return a text that is quick to tokenise. One far past `maximum` tokens is refused, or with `truncate` cut."""
+    """Bound a text before tokenising. A text far past `maximum` tokens is refused, or with `truncate` cut."""
     if truncate:
         return text[: maximum * _MOST_CHARACTERS_A_TOKEN]
     vocabulary.refuse_if_far_over(text, maximum, param)

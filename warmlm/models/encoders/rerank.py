@@ -118,7 +118,7 @@ class RerankRecipe:
         return self._encode(start + document)[: max(0, self.maximum - len(closing))] + closing
 
     def _as_text(self, text: str) -> str:
-        """Mark a cut inside each special token that a user wrote, so that it stays text."""
+        """Split each special token in a user's text with a mark, so that it is tokenised as plain text."""
         text = text.translate(dict.fromkeys(map(ord, (_CUT, _QUERY, _DOCUMENT))))
         return self._special.sub(lambda match: match[0][0] + _CUT + match[0][1:], text)
 

@@ -1,1 +1,1 @@
-"""Renders a reply's Markdown for the web page. `tree.render` is the way in."""
+"""Renders a reply's Markdown for the web page. `tree.render` is the entry point."""

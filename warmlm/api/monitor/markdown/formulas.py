@@ -52,7 +52,7 @@ def _is_formula(match: re.Match[str]) -> bool:
 
 
 def formula_block(state: StateBlock, first: int, end: int, silent: bool) -> bool:
-    """Read a formula that has lines of its own, before one such as `- x` or `=` is taken for a list or a heading."""
+    """Read a formula that has lines of its own, before a line such as `- x` or `=` starts a list or a heading."""
     opening = _BLOCK_OPENING.match(line_text(state, first))
     if not opening or state.is_code_block(first):
         return False

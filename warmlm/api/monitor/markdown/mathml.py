@@ -16,14 +16,14 @@ _MAX_DEPTH = 48  # of elements
 
 # Commands that hide text, move it over other text, or expand without bound.
 _REFUSED = re.compile(r"\\(?:[egx]?def|(?:future)?let|[a-z]*command|[hv]?phantom|mathchoice|m?kern|[hm]skip)(?![a-z])")
-# What models write, and the spelling of it that the converter knows.
+# What models write, and the equivalent that the converter knows.
 _REWRITES = (
     (re.compile(r"\\?%"), r"{\\%}"),  # a model means "per cent", and LaTeX would take the rest for a comment
     (re.compile(r"\\\\\[[\d.]{1,6}(?:pt|em|ex|mm)\]"), r"\\\\"),
     (re.compile(r"\\(begin|end)\{split\}"), r"\\\1{aligned}"),
 )
 
-# Those of MathML, and three of HTML for styled text. Nothing here runs, fetches or links.
+# MathML's elements, and three of HTML's for styled text. None of them runs code, fetches or links.
 _TAGS = frozenset(
     {"math", "mrow", "mi", "mn", "mo", "mtext", "mspace", "mfrac", "msqrt", "mroot", "mpadded", "mstyle"}
     | {"msub", "msup", "msubsup", "munder", "mover", "munderover", "mmultiscripts", "mprescripts"}
@@ -33,7 +33,7 @@ _ATTRIBUTES = frozenset(
     {"display", "displaystyle", "scriptlevel", "mathvariant", "linethickness", "accent", "accentunder"}
     | {"form", "stretchy", "symmetric", "largeop", "movablelimits", "lspace", "rspace", "minsize", "maxsize", "width"}
 )
-# Alignment, rules and thin negative spaces. Colours are dropped, since one could be that of the page.
+# Alignment, rules and thin negative spaces. Colours are dropped, since text in the page's colour would be hidden.
 _STYLE = re.compile(r"(?:(?:text-align|justify-items|(?:padding|border)-\w+):[\w .%]+|margin-left:-0\.[0-2]\d*em)")
 _NAMED_CHARACTER = re.compile(r"&([A-Z]\w+;)")  # such as &ApplyFunction;, which XML does not know
 

@@ -56,7 +56,7 @@ def _alignment(delimiter: str) -> str | None:
 def _push_row(state: StateBlock, number: int, tag: str, alignments: list[str | None]) -> None:
     row = line_text(state, number)
     cells = _split(row, _PIPE)
-    if len(cells) > len(alignments):  # only then, since a lone backtick in each of two cells is no code span
+    if len(cells) > len(alignments):  # Otherwise two cells' lone backticks would pair up as a code span.
         cells = _split(row, _PIPE_OR_SPAN)
     state.push("tr_open", "tr", 1)
     for column, cell in enumerate(cells):

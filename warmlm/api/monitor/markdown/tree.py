@@ -17,7 +17,7 @@ MAX_MARKS = 64 * 1024
 _MARKS = "\n|*_~>-+[$\\"  # each may become an element, which takes a kilobyte or two while it is rendered
 _MAX_DEPTH = 64  # of elements; markdown-it-py bounds blocks, but not emphasis inside emphasis
 _DECORATION_SECONDS = 1.0  # of CPU time; code and formulas that are reached later are shown as they were written
-_ADDRESS = re.compile(r"(https?://(?:[.:?!,;*]*+(?:[\w\-~/#@$&+=%]|\([\w\-.%]*+\)))++)", re.ASCII)  # less a full stop
+_ADDRESS = re.compile(r"(https?://(?:[.:?!,;*]*+(?:[\w\-~/#@$&+=%]|\([\w\-.%]*+\)))++)", re.ASCII)  # no final full stop
 _WORD = re.compile(r"[^\W\d_]+")
 _BLOCKS = frozenset({"p", "li", "ul", "ol", "blockquote", "table", "th", "td", "h1", "h2", "h3", "h4", "h5", "h6"})
 
@@ -76,7 +76,7 @@ class _Builder:
                 return [element("code", [token.content])]
             case "formula":
                 return [self._formula(token)]
-            case "image":  # a link, since fetching it would tell its host what the model chose to put in the address
+            case "image":  # It is shown as a link, since fetching it could leak the conversation through its URL.
                 label = " ".join(filter(None, (token.content, str(token.attrs.get("title", "")))))
                 address = str(token.attrs["src"])
                 return [element("a", [label or address], _link(address))]

@@ -1,6 +1,6 @@
 """Describes the tools that OpenAI defines and the client runs: `apply_patch`, `shell`, `local_shell`, `tool_search`.
 
-OpenAI's models know these by heart, so a request gives only their type. A local model is shown each as a function,
+OpenAI's models were trained on these, so a request gives only their type. A local model is shown each as a function,
 and its calls become that tool's own type of item.
 """
 

@@ -5,48 +5,48 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
-from warmlm.api.exchange import Exchange, new_id, truncation_notice
-from warmlm.api.lazy_json import encode_json, json_size
 from warmlm.api.openai.exchange import timings
 from warmlm.api.openai.responses.input import read_conversation, read_history
-from warmlm.api.openai.responses.output import Output, StreamEvents
-from warmlm.api.openai.responses.store import ResponseStore, Stored, with_id
+from warmlm.api.openai.responses.output import Output
+from warmlm.api.openai.responses.store import store_response
 from warmlm.api.openai.responses.tools import Toolbox
 from warmlm.api.parse.conversation import chat_request, count_tokens, single
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import MAX_TOP_LOGPROBS, read_truncate
-from warmlm.api.recall import CallMemory
+from warmlm.api.pipeline.exchange import TextExchange, truncation_notice
+from warmlm.api.pipeline.lazy_json import encode_json
+from warmlm.api.pipeline.recall import RecordStore, recall_calls
+from warmlm.api.pipeline.reply import Reply, Update, new_id
 from warmlm.errors import ContextOverflow
 from warmlm.httpcore import sse
-from warmlm.inference.events import Call, Event, Failure, Finish, Reasoning, Text, Usage
+from warmlm.inference.events import Failure, Usage
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
-from warmlm.json_types import Json, JsonObject
+from warmlm.json_types import JsonObject
 
 _ECHOED = ("instructions", "previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")
 _FUNCTION_DEFAULTS = {"description": None, "parameters": None, "strict": False}
 
 
-def count_input_tokens(fields: Fields, served: LoadedModel, store: ResponseStore, calls: CallMemory) -> JsonObject:
+def count_input_tokens(fields: Fields, model: LoadedModel, store: RecordStore) -> JsonObject:
     refuse_unsupported("responses", fields)
-    conversation = read_conversation(fields, served, read_history(fields, store), Toolbox(fields))
-    return {"object": "response.input_tokens", "input_tokens": count_tokens(served, calls.recall(conversation))}
+    conversation = read_conversation(fields, model, read_history(fields, store), Toolbox(fields))
+    return {"object": "response.input_tokens", "input_tokens": count_tokens(model, recall_calls(store, conversation))}
 
 
-class ResponseExchange(Exchange):
-    def __init__(self, fields: Fields, served: LoadedModel, store: ResponseStore, calls: CallMemory) -> None:
+class ResponseExchange(TextExchange):
+    def __init__(self, fields: Fields, model: LoadedModel, store: RecordStore) -> None:
         refuse_unsupported("responses", fields)
         self.stream = fields.flag("stream")
         self._store = store
-        self._calls = calls
-        self._toolbox = Toolbox(fields)
+        toolbox = Toolbox(fields)
         cap = _read_cap(fields)
         top_logprobs = _read_top_logprobs(fields)
         history = read_history(fields, store)
         try:
-            self.conversation = calls.recall(read_conversation(fields, served, history, self._toolbox))
-            request = single(fields, chat_request(fields, served, self.conversation, "text.format"))
+            self.conversation = recall_calls(store, read_conversation(fields, model, history, toolbox))
+            request = single(fields, chat_request(fields, model, self.conversation, "text.format"))
         except ContextOverflow as overflow:
             if not self.stream:
                 raise
@@ -54,60 +54,20 @@ class ResponseExchange(Exchange):
             request = GenerateRequest(())
         self.request = replace(request, max_tokens=cap, top_logprobs=top_logprobs)
 
-        self._response = _new_response(fields, served, self.request)
-        self._history = tuple(with_id(item.values) for item in history) if self._response["store"] else ()
-        self._history_bytes = sum(map(json_size, self._history))
-        seals_reasoning = "reasoning.encrypted_content" in fields.strings("include")
-        self._output = Output(self._response["id"], served.prompter.vocabulary, seals_reasoning=seals_reasoning)
-        self._response["output"] = self._output.items
+        self._response = _new_response(fields, model, self.request)
+        self._history = [item.values for item in history] if self._response["store"] else []
+        seals = "reasoning.encrypted_content" in fields.strings("include")
+        self._output = Output(self._response["id"], model.prompter.vocabulary, toolbox, seals_reasoning=seals)
         self._sequence_numbers = count()
-        self._is_cut_off = False
 
-    def whole(self, events: list[Event]) -> JsonObject:
-        for event in events:
-            list(self._apply(event))
-        return self._response
-
-    def opening(self) -> Iterator[bytes]:
-        yield self._frame({"type": "response.created", "response": self._response})
-        yield self.heartbeat()
-
-    def translate(self, event: Event) -> Iterator[bytes]:
-        return map(self._frame, self._apply(event))
-
-    def heartbeat(self) -> bytes:
-        return self._frame({"type": "response.in_progress", "response": self._response})
-
-    def _frame(self, data: JsonObject) -> bytes:
-        return sse.event(encode_json({**data, "sequence_number": next(self._sequence_numbers)}), data["type"])
-
-    def _apply(self, event: Event) -> StreamEvents:
-        """Add an event to the response, and yield what a stream would say of it."""
-        match event:
-            case Text(text=text, logprobs=logprobs):
-                yield from self._output.add_text(text, logprobs)
-            case Reasoning(text=text):
-                yield from self._output.add_reasoning(text)
-            case Call(name=name):
-                yield from self._output.add_call(event, self._calls.remember(event, "call_"), self._toolbox.find(name))
-            case Finish(reason=reason):
-                # A request that only warms the cache has done all that it was asked to.
-                self._is_cut_off = reason == "length" and self.request.max_tokens != 0
-                yield from self._output.close("incomplete" if self._is_cut_off else "completed")
-            case Usage():
-                self._conclude(event)
-                yield {"type": f"response.{self._response['status']}", "response": self._response}
-            case Failure(error):
-                list(self._output.close("incomplete"))
-                self._response["status"] = "failed"
-                self._response["error"] = {"code": error.code or "server_error", "message": str(error)}
-                yield {"type": "response.failed", "response": self._response}
-
-    def _conclude(self, usage: Usage) -> None:
-        self._response |= {
-            "status": "incomplete" if self._is_cut_off else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut_off else None,
-            "completed_at": None if self._is_cut_off else int(time.time()),
+    def whole(self, reply: Reply) -> JsonObject:
+        usage = reply.usage
+        # A request that only warms the cache has done all that it was asked to.
+        is_cut_off = reply.first.finish_reason == "length" and self.request.max_tokens != 0
+        response = self._so_far(reply) | {
+            "status": "incomplete" if is_cut_off else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+            "completed_at": None if is_cut_off else int(time.time()),
             "timings": timings(usage),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
@@ -117,8 +77,36 @@ class ResponseExchange(Exchange):
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
-        if self._response["store"]:
-            self._store.put(Stored(self._history, self._response), self._history_bytes + json_size(self._response))
+        if response["store"]:
+            store_response(self._store, response, self._history)
+        return response
+
+    def opening(self) -> Iterator[bytes]:
+        yield self._status_frame("created", self._response)
+        yield self._status_frame("in_progress", self._response)
+
+    def frames(self, update: Update, reply: Reply) -> Iterator[bytes]:
+        match update:
+            case Usage():
+                response = self.whole(reply)
+                yield self._status_frame(response["status"], response)
+            case Failure(error):
+                details = {"code": error.code or "server_error", "message": str(error)}
+                yield self._status_frame("failed", self._so_far(reply) | {"status": "failed", "error": details})
+            case _:
+                yield from map(self._frame, self._output.events(update, reply.first))
+
+    def heartbeat(self, reply: Reply) -> bytes:
+        return self._status_frame("in_progress", self._so_far(reply))
+
+    def _so_far(self, reply: Reply) -> JsonObject:
+        return self._response if self.refusal else self._response | {"output": self._output.items(reply.first)}
+
+    def _status_frame(self, status: str, response: JsonObject) -> bytes:
+        return self._frame({"type": f"response.{status}", "response": response})
+
+    def _frame(self, data: JsonObject) -> bytes:
+        return sse.event(encode_json({**data, "sequence_number": next(self._sequence_numbers)}), data["type"])
 
 
 def _read_cap(fields: Fields) -> int | None:
@@ -134,7 +122,7 @@ def _read_top_logprobs(fields: Fields) -> int | None:
     return 0 if "message.output_text.logprobs" in fields.strings("include") else None
 
 
-def _new_response(fields: Fields, served: LoadedModel, request: GenerateRequest) -> dict[str, Json]:
+def _new_response(fields: Fields, model: LoadedModel, request: GenerateRequest) -> JsonObject:
     """Build a response with every field, since clients check even the first event against the whole schema."""
     tools = [_FUNCTION_DEFAULTS | tool if tool["type"] == "function" else tool for tool in fields.get("tools") or []]
     reasoning = fields.object("reasoning")
@@ -144,7 +132,7 @@ def _new_response(fields: Fields, served: LoadedModel, request: GenerateRequest)
         "object": "response",
         "created_at": int(time.time()),
         "status": "in_progress",
-        "model": served.name,
+        "model": model.name,
         **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
         **{name: fields.get(name) for name in _ECHOED},
         "temperature": request.sampling.temperature,
@@ -158,10 +146,11 @@ def _new_response(fields: Fields, served: LoadedModel, request: GenerateRequest)
         "parallel_tool_calls": fields.flag("parallel_tool_calls", True),
         "text": {**text.values, "format": text.get("format") or {"type": "text"}},
         "reasoning": {"effort": reasoning.string("effort"), "summary": reasoning.string("summary")},
-        "truncation": "auto" if read_truncate(fields, served) else "disabled",
+        "truncation": "auto" if read_truncate(fields, model) else "disabled",
         **truncation_notice(request),
         "store": fields.flag("store", True),
         "background": False,
         "service_tier": "default",
         "metadata": fields.object("metadata").values,
+        "output": [],
     }

@@ -1,45 +1,48 @@
 """Gathers a Responses request's history from its input and from the store, and reads it into a conversation."""
 
+import json
 from dataclasses import replace
 
-from warmlm.api.lazy_json import json_size
 from warmlm.api.openai.chat_input import read_tool_choice
 from warmlm.api.openai.responses.items import ItemReader
-from warmlm.api.openai.responses.store import MAX_BYTES, ResponseStore
+from warmlm.api.openai.responses.store import stored_item, stored_response
 from warmlm.api.openai.responses.tools import Toolbox
 from warmlm.api.parse.conversation import read_schema, read_variables, with_verbosity
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.options import MAX_MESSAGES, read_truncate
 from warmlm.api.parse.tools import with_tools
+from warmlm.api.pipeline.recall import RecordStore
 from warmlm.chat.messages import Conversation, Message
 from warmlm.inference.loaded import LoadedModel
 
 
-def read_history(fields: Fields, store: ResponseStore) -> list[Fields]:
+def read_history(fields: Fields, store: RecordStore) -> list[Fields]:
     """Return all the items that a response follows, with each reference replaced by its item."""
     items = []
     previous = fields.string("previous_response_id")
     if previous:
-        stored = store.get(previous, "previous_response_id")
-        items += [Fields(item, "previous_response_id") for item in (*stored.items, *stored.response["output"])]
+        stored = stored_response(store, previous, "previous_response_id")
+        earlier = [*json.loads(stored.history), *map(json.loads, stored.output)]
+        items += [Fields(item, "previous_response_id") for item in earlier]
     if isinstance(fields.get("input"), str):
         return [*items, Fields({"role": "user", "content": fields.get("input")})]
 
     referenced_bytes = 0
     for item in fields.objects("input", MAX_MESSAGES):
         if item.get("type") == "item_reference" or item.values.keys() == {"id"}:
-            item = Fields(store.item(item.required_string("id")))
-            referenced_bytes += json_size(item.values)
-        if referenced_bytes > MAX_BYTES:
-            fields.refuse("input", f"may refer to {MAX_BYTES} bytes of stored items at most")
+            data = stored_item(store, item.required_string("id"))
+            referenced_bytes += len(data)
+            if referenced_bytes > store.max_bytes:
+                fields.refuse("input", f"may refer to {store.max_bytes} bytes of stored items at most")
+            item = Fields(json.loads(data))
         items.append(item)
     return items
 
 
-def read_conversation(fields: Fields, served: LoadedModel, history: list[Fields], toolbox: Toolbox) -> Conversation:
+def read_conversation(fields: Fields, model: LoadedModel, history: list[Fields], toolbox: Toolbox) -> Conversation:
     """Read all of a request that goes into the prompt."""
-    reader = ItemReader(toolbox, ImageReader(served))
+    reader = ItemReader(toolbox, ImageReader(model))
     messages = reader.read(history)
     if not messages:
         fields.invalid("input", "a string or a list of items")
@@ -54,7 +57,7 @@ def read_conversation(fields: Fields, served: LoadedModel, history: list[Fields]
         with_verbosity(messages, text),
         read_variables(fields, reader.effort or reasoning.string("effort")),
         schema=read_schema(reader.output_format or text.object("format")),
-        truncate=read_truncate(fields, served),
+        truncate=read_truncate(fields, model),
     )
     return with_tools(conversation, toolbox.tools, toolbox.resolve(read_tool_choice(fields)))
 

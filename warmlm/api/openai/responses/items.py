@@ -19,7 +19,7 @@ from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
 from warmlm.api.parse.options import MAX_PARTS
 from warmlm.api.parse.tools import MAX_TOOLS
-from warmlm.api.recall import unseal
+from warmlm.api.pipeline.recall import unseal
 from warmlm.chat.messages import Message, Role, ToolCall, join_parts
 
 _ROLES = ("system", "developer", "user", "assistant")
@@ -34,19 +34,19 @@ class ItemReader:
         self._toolbox = toolbox
         self._images = images
         self._has_begun = False  # whether anything but instructions has been read
-        # The latest `configuration_update` of each.
+        # These are set by `configuration_update` items, and the latest one wins.
         self.effort: str | None = None
         self.output_format: Fields | None = None
 
     def read(self, items: Iterable[Fields]) -> list[Message]:
         """Read the items in order. The reasoning, text and calls of one turn are separate items, and are joined."""
         messages: list[Message] = []
-        for role, group in groupby(filter(None, map(self._read_and_note, items)), key=lambda message: message.role):
+        for role, group in groupby(filter(None, map(self._read_and_track, items)), key=lambda message: message.role):
             neighbours = list(group)
             messages += [_join_turn(neighbours)] if role == "assistant" else neighbours
         return messages
 
-    def _read_and_note(self, item: Fields) -> Message | None:
+    def _read_and_track(self, item: Fields) -> Message | None:
         message = self._read_item(item)
         if message and message.role not in ("system", "developer"):
             self._has_begun = True
@@ -58,7 +58,7 @@ class ItemReader:
             case "message":
                 role = cast(Role, item.one_of("role", _ROLES))
                 return message_of(role, read_content(item, "content", self._images))
-            case "agent_message":  # Codex gives a sub-agent its task in one.
+            case "agent_message":  # Codex sends a sub-agent's task as this type.
                 return message_of("user", read_content(item, "content", self._images))
             case "reasoning":
                 return _read_reasoning(item)

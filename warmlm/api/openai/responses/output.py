@@ -1,115 +1,106 @@
-"""Builds the output items of a response, and the events that announce each step to a stream."""
+"""Translates a reply's parts into the output items of a response, and its updates into a stream's events."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from warmlm.api.exchange import in_deltas
 from warmlm.api.openai.exchange import token_logprobs
 from warmlm.api.openai.responses.client_tools import CLIENT_TOOLS
 from warmlm.api.openai.responses.store import output_item_id
-from warmlm.api.openai.responses.tools import OfferedTool
-from warmlm.api.recall import arguments_text, seal
+from warmlm.api.openai.responses.tools import Toolbox
+from warmlm.api.pipeline.exchange import arguments_text, in_deltas
+from warmlm.api.pipeline.recall import seal
+from warmlm.api.pipeline.reply import CallPart, Choice, Part, PartEnd, PartStart, Passage, Update
 from warmlm.chat.vocabulary import Vocabulary
-from warmlm.inference.events import Call, Logprob
+from warmlm.inference.events import Reasoning, Text
 from warmlm.json_types import Json, JsonObject
 
-# Each must be encoded before the next is asked for, since the items in it go on changing.
-StreamEvents = Iterator[JsonObject]
+# The types of call whose arguments are streamed as text, and the field that holds the text.
+_STREAMED_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 class Output:
-    """The output of one response. At most one item is in progress, and it is the last."""
+    """The output of one response, which has one item for each part of the reply."""
 
-    def __init__(self, response_id: str, vocabulary: Vocabulary, *, seals_reasoning: bool) -> None:
-        self.items: list[dict[str, Json]] = []
+    def __init__(self, response_id: str, vocabulary: Vocabulary, toolbox: Toolbox, *, seals_reasoning: bool) -> None:
         self._response_id = response_id
         self._vocabulary = vocabulary
+        self._toolbox = toolbox
         self._seals_reasoning = seals_reasoning
-        # What has arrived for the item in progress.
-        self._pieces: list[str] = []
-        self._logprobs: list[Logprob] = []
 
-    def add_text(self, text: str, logprobs: Sequence[Logprob]) -> StreamEvents:
-        if self._type_in_progress() != "message":
-            yield from self._open("msg_", {"type": "message", "role": "assistant", "content": []})
-            yield self._open_part({"type": "output_text", "text": "", "annotations": [], "logprobs": []})
-        self._pieces.append(text)
-        self._logprobs += logprobs
-        spelled: object = token_logprobs(self._vocabulary, logprobs) if logprobs else []
-        yield self._event("output_text.delta", content_index=0, delta=text, logprobs=spelled)
+    def items(self, choice: Choice) -> list[JsonObject]:
+        return [self._item(index, part) for index, part in enumerate(choice.parts)]
 
-    def add_reasoning(self, text: str) -> StreamEvents:
-        if self._type_in_progress() != "reasoning":
-            yield from self._open("rs_", {"type": "reasoning", "summary": [], "content": []})
-            yield self._open_part({"type": "reasoning_text", "text": ""})
-        self._pieces.append(text)
-        yield self._event("reasoning_text.delta", content_index=0, delta=text)
+    def events(self, update: Update, choice: Choice) -> Iterator[JsonObject]:
+        """Yield the stream's events for an update of the choice's content."""
+        last = len(choice.parts) - 1
+        match update:
+            case PartStart(index=index, part=Passage() as passage):
+                item = self._item(index, passage)
+                yield _item_event("added", index, item | {"content": []})
+                yield _event("content_part.added", index, item["id"], content_index=0, part=item["content"][0])
+            case PartStart(index=index, part=call):
+                yield from _call_events(index, self._item(index, call))
+            case Text(text=text, logprobs=logprobs):
+                delta = {"delta": text, "logprobs": token_logprobs(self._vocabulary, logprobs)}
+                yield _event("output_text.delta", last, self._id("msg_", last), content_index=0, **delta)
+            case Reasoning(text=text):
+                yield _event("reasoning_text.delta", last, self._id("rs_", last), content_index=0, delta=text)
+            case PartEnd(index=index, part=part):
+                item = self._item(index, part)
+                for content in item.get("content", ()):
+                    whole = {name: content[name] for name in ("text", "logprobs") if name in content}
+                    yield _event(f"{content['type']}.done", index, item["id"], content_index=0, **whole)
+                    yield _event("content_part.done", index, item["id"], content_index=0, part=content)
+                yield _item_event("done", index, item)
 
-    def add_call(self, call: Call, call_id: str, offered: OfferedTool | None) -> StreamEvents:
-        """Add a call as the type of item that its tool has. `offered` is None for a tool that the model made up."""
-        if offered and offered.kind in CLIENT_TOOLS:
-            item = {"call_id": call_id, **CLIENT_TOOLS[offered.kind].to_item(call.arguments)}
-            if offered.kind == "tool_search":
-                item["execution"] = "client"
-            yield from self._open("tc_", item)
+    def _item(self, index: int, part: Part) -> JsonObject:
+        if isinstance(part, CallPart):
+            return {**self._call_item(index, part), "status": "completed"}
+        is_open = part.status == "in_progress"  # Its text is then sent only in deltas.
+        text = "" if is_open else part.text
+        if part.is_reasoning:
+            item: JsonObject = {"id": self._id("rs_", index), "type": "reasoning", "summary": []}
+            content: JsonObject = {"type": "reasoning_text", "text": text}
+            if self._seals_reasoning and not is_open:
+                item["encrypted_content"] = seal(text)
         else:
-            yield from self._stream_call(call, call_id, offered)
-        yield from self.close("completed")
+            item = {"id": self._id("msg_", index), "type": "message", "role": "assistant"}
+            logprobs = token_logprobs(self._vocabulary, [] if is_open else part.logprobs)
+            content = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+        return {**item, "content": [content], "status": part.status}
 
-    def close(self, status: str) -> StreamEvents:
-        """End the item in progress, if there is one."""
-        if self._type_in_progress() is None:
-            return
-        item = self.items[-1]
-        if "content" in item:
-            yield from self._close_part(item)
-        item["status"] = status
-        yield {"type": "response.output_item.done", "output_index": len(self.items) - 1, "item": item}
-
-    def _stream_call(self, call: Call, call_id: str, offered: OfferedTool | None) -> StreamEvents:
-        names = {"name": offered.name if offered else call.name}
-        if offered and offered.namespace:
-            names["namespace"] = offered.namespace
+    def _call_item(self, index: int, call: CallPart) -> JsonObject:
+        """Give a call the type of item that its tool has. A tool that the model made up counts as a function."""
+        offered = self._toolbox.find(call.name)
+        if offered and offered.kind in CLIENT_TOOLS:
+            execution = {"execution": "client"} if offered.kind == "tool_search" else {}
+            fields = CLIENT_TOOLS[offered.kind].to_item(call.arguments)
+            return {"id": self._id("tc_", index), "call_id": call.id, **fields, **execution}
         is_custom = offered is not None and offered.kind == "custom"
         kind = "custom_tool_call" if is_custom else "function_call"
-        field = "input" if is_custom else "arguments"
+        item = {"id": self._id("fc_", index), "type": kind, "call_id": call.id}
+        item["name"] = offered.name if offered else call.name
+        if offered and offered.namespace:
+            item["namespace"] = offered.namespace
         free_text = call.arguments.get("input")
         text = free_text if is_custom and isinstance(free_text, str) else arguments_text(call.arguments)
+        return {**item, _STREAMED_CALLS[kind]: text}
 
-        yield from self._open("fc_", {"type": kind, "call_id": call_id, **names, field: ""})
-        for piece in in_deltas(text):
-            yield self._event(f"{kind}_{field}.delta", delta=piece)
-        self.items[-1][field] = text
-        yield self._event(f"{kind}_{field}.done", name=names["name"], **{field: text})
+    def _id(self, prefix: str, index: int) -> str:
+        return output_item_id(prefix, self._response_id, index)
 
-    def _type_in_progress(self) -> str | None:
-        if self.items and self.items[-1]["status"] == "in_progress":
-            return str(self.items[-1]["type"])
-        return None
 
-    def _open(self, id_prefix: str, item: JsonObject) -> StreamEvents:
-        yield from self.close("completed")
-        index = len(self.items)
-        self.items.append({"id": output_item_id(id_prefix, self._response_id, index), **item, "status": "in_progress"})
-        yield {"type": "response.output_item.added", "output_index": index, "item": self.items[-1]}
+def _call_events(index: int, item: JsonObject) -> Iterator[JsonObject]:
+    field = _STREAMED_CALLS.get(item["type"])
+    yield _item_event("added", index, item | {"status": "in_progress"} | ({field: ""} if field else {}))
+    if field:
+        for piece in in_deltas(item[field]):
+            yield _event(f"{item['type']}_{field}.delta", index, item["id"], delta=piece)
+        yield _event(f"{item['type']}_{field}.done", index, item["id"], name=item["name"], **{field: item[field]})
 
-    def _open_part(self, part: JsonObject) -> JsonObject:
-        self._pieces = []
-        self._logprobs = []
-        self.items[-1]["content"].append(part)
-        return self._event("content_part.added", content_index=0, part=part)
 
-    def _close_part(self, item: dict[str, Json]) -> StreamEvents:
-        whole: dict[str, Json] = {"text": "".join(self._pieces)}
-        if item["type"] == "message":
-            whole["logprobs"] = token_logprobs(self._vocabulary, self._logprobs) if self._logprobs else []
-        elif self._seals_reasoning:
-            item["encrypted_content"] = seal(whole["text"])
-        part = item["content"][0]
-        part.update(whole)
-        yield self._event(f"{part['type']}.done", content_index=0, **whole)
-        yield self._event("content_part.done", content_index=0, part=part)
+def _item_event(step: str, index: int, item: JsonObject) -> JsonObject:
+    return {"type": f"response.output_item.{step}", "output_index": index, "item": item}
 
-    def _event(self, kind: str, **more: Json) -> JsonObject:
-        """Return an event about the item in progress."""
-        index = len(self.items) - 1
-        return {"type": f"response.{kind}", "item_id": self.items[index]["id"], "output_index": index, **more}
+
+def _event(kind: str, index: int, item_id: str, **more: Json) -> JsonObject:
+    return {"type": f"response.{kind}", "item_id": item_id, "output_index": index, **more}

@@ -4,39 +4,39 @@ from functools import partial
 
 from warmlm.api.dialect import Route
 from warmlm.api.openai.responses.exchange import ResponseExchange, count_input_tokens
-from warmlm.api.openai.responses.store import ResponseStore, page_of_items
-from warmlm.api.service import Service
+from warmlm.api.openai.responses.store import RESPONSE, page_of_items, stored_response
+from warmlm.api.pipeline.service import Service
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import HttpError, Request, Response
 
 
 def responses_routes(service: Service) -> list[Route]:
-    store = ResponseStore()
-    respond = partial(ResponseExchange, store=store, calls=service.calls)
-    count = partial(count_input_tokens, store=store, calls=service.calls)
+    store = service.store
+    respond = partial(ResponseExchange, store=store)
+    count = partial(count_input_tokens, store=store)
     return [
-        Route("POST", "/responses", service.generating(respond)),
-        Route("POST", "/responses/input_tokens", service.plain(count)),
+        Route("POST", "/responses", service.handler(respond)),
+        Route("POST", "/responses/input_tokens", service.handler(count)),
         Route("POST", "/responses/compact", _refuse_compaction),
         Route("GET", "/responses", _refuse_upgrade),
-        Route("GET", "/responses/*", partial(_retrieve, service, store)),
-        Route("DELETE", "/responses/*", partial(_delete, store)),
+        Route("GET", "/responses/*", partial(_retrieve, service)),
+        Route("DELETE", "/responses/*", partial(_delete, service)),
     ]
 
 
-async def _retrieve(service: Service, store: ResponseStore, request: Request) -> Response:
+async def _retrieve(service: Service, request: Request) -> Response:
     """Answer GET /responses/ID and GET /responses/ID/input_items."""
     name = _name_in(request)
-    stored = store.get(name.removesuffix("/input_items"), "response_id", status=404)
+    stored = stored_response(service.store, name.removesuffix("/input_items"), "response_id", status=404)
     if name.endswith("/input_items"):
-        return await service.json_reply(lambda: page_of_items(stored.items, request.query))
-    return await service.json_reply(lambda: stored.response)
+        return await service.json_reply(lambda: page_of_items(stored, request.query))
+    return json_response(stored.response)
 
 
-async def _delete(store: ResponseStore, request: Request) -> Response:
+async def _delete(service: Service, request: Request) -> Response:
     name = _name_in(request)
-    store.get(name, "response_id", status=404)
-    store.remove(name)
+    stored_response(service.store, name, "response_id", status=404)
+    service.store.remove(RESPONSE, name)
     return json_response({"id": name, "object": "response.deleted", "deleted": True})
 
 
@@ -49,7 +49,7 @@ async def _refuse_compaction(request: Request) -> Response:
 
 
 async def _refuse_upgrade(request: Request) -> Response:
-    """Refuse a WebSocket. Codex tries one first, and falls back to HTTP on this status only."""
+    """Refuse a WebSocket. Codex tries a WebSocket first, and falls back to HTTP on this status only."""
     if "websocket" in request.header_list("upgrade"):
         raise HttpError(426, "WebSockets are not served; POST the request", {"Upgrade": "HTTP/1.1"})
     raise HttpError(405, f"{request.path} takes POST, not {request.method}", {"Allow": "POST, OPTIONS"})

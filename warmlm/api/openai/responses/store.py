@@ -1,53 +1,58 @@
 """Keeps recent responses in memory, for `previous_response_id`, item references and the routes that read them."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from warmlm.api.exchange import new_id
 from warmlm.api.parse.fields import Fields, shown
-from warmlm.api.recall import LruStore
+from warmlm.api.pipeline.recall import RecordStore
+from warmlm.api.pipeline.reply import new_id
 from warmlm.errors import RequestError
-from warmlm.json_types import Json, JsonObject
+from warmlm.json_types import JsonObject
 
-MAX_RESPONSES = 1000
-MAX_BYTES = 64 * 2**20
+RESPONSE = "response"  # the kind of record
 _MAX_PAGE = 100
 _DEFAULT_PAGE = 20
 _ID_DIGITS = 24
 
 
-@dataclass(frozen=True)
-class Stored:
-    items: tuple[JsonObject, ...]  # all the input that led to the response, without the instructions
-    response: JsonObject
+class Stored(NamedTuple):
+    """A stored response. Its parts are serialised apart, so that a request parses only those that it uses."""
+
+    response: bytes
+    history: bytes  # the list of all the input items that led to the response, without the instructions
+    output: list[bytes]
 
 
-class ResponseStore:
-    def __init__(self) -> None:
-        self._stored: LruStore[Stored] = LruStore(MAX_RESPONSES, MAX_BYTES)
+def store_response(store: RecordStore, response: JsonObject, history: Sequence[JsonObject]) -> None:
+    items = [item if isinstance(item.get("id"), str) else {**item, "id": new_id("item_")} for item in history]
+    store.put(RESPONSE, response["id"], response, items, *map(_without_logprobs, response["output"]))
 
-    def put(self, stored: Stored, size: int) -> None:
-        self._stored.put(stored.response["id"], stored, size)
 
-    def get(self, name: str, param: str, status: int = 400) -> Stored:
-        stored = self._stored.get(name)
-        if stored is None:
-            message = f"the response {shown(name)} is not stored here any more; send the whole conversation as input"
-            raise RequestError(message, param, status=status, code="previous_response_not_found")
-        return stored
+def stored_response(store: RecordStore, name: str, param: str, status: int = 400) -> Stored:
+    record = store.get(RESPONSE, name)
+    if record is None:
+        message = f"the response {shown(name)} is not stored here any more; send the whole conversation as input"
+        raise RequestError(message, param, status=status, code="previous_response_not_found")
+    response, history, *output = record
+    return Stored(response, history, output)
 
-    def remove(self, name: str) -> None:
-        self._stored.remove(name)
 
-    def item(self, name: str) -> JsonObject:
-        """Return an item of a stored response's output, by the id that `output_item_id` gave it."""
-        digits = name.partition("_")[2][:_ID_DIGITS]
-        stored = self._stored.get(f"resp_{digits}")
-        for item in stored.response["output"] if stored else ():
-            if item["id"] == name:
-                return dict(item)
+def stored_item(store: RecordStore, name: str) -> bytes:
+    """Return an item of a stored response's output, by the id that `output_item_id` gave it."""
+    digits = name.partition("_")[2]
+    _, _, *output = store.get(RESPONSE, f"resp_{digits[:_ID_DIGITS]}") or (b"", b"")
+    by_suffix = {f"{index:02d}": item for index, item in enumerate(output)}
+    item = by_suffix.get(digits[_ID_DIGITS:])
+    if item is None:
         raise RequestError(f"the item {shown(name)} is not stored here any more; send it whole", "input")
+    return item
+
+
+def _without_logprobs(item: JsonObject) -> JsonObject:
+    """Strip an output item for use as input. Its log-probabilities may be a thousand times the size of its text."""
+    return item | {"content": [item["content"][0] | {"logprobs": []}]} if item["type"] == "message" else item
 
 
 def output_item_id(prefix: str, response_id: str, index: int) -> str:
@@ -55,18 +60,13 @@ def output_item_id(prefix: str, response_id: str, index: int) -> str:
     return f"{prefix}{response_id.removeprefix('resp_')}{index:02d}"
 
 
-def with_id(item: JsonObject) -> JsonObject:
-    """Return an input item with an id, by which a page of items can start after it."""
-    return item if isinstance(item.get("id"), str) else {**item, "id": new_id("item_")}
-
-
-def page_of_items(items: Sequence[JsonObject], query: str) -> JsonObject:
+def page_of_items(stored: Stored, query: str) -> JsonObject:
     """Return the page of a response's input items that a query string asks for."""
     options = Fields(dict(parse_qsl(query)))
     limit = options.string("limit") or str(_DEFAULT_PAGE)
     if limit not in map(str, range(1, _MAX_PAGE + 1)):
         options.invalid("limit", f"an integer from 1 to {_MAX_PAGE}")
-    ordered = list(items)
+    ordered = json.loads(stored.history)
     if options.one_of("order", ("asc", "desc"), "desc") == "desc":
         ordered.reverse()
     ids = [item["id"] for item in ordered]
@@ -84,8 +84,8 @@ def page_of_items(items: Sequence[JsonObject], query: str) -> JsonObject:
 
 
 def _listed(item: JsonObject) -> JsonObject:
-    """Spell out the short forms that a request may use, since the listing has only the full ones."""
-    listed: dict[str, Json] = {"status": "completed", **item, "type": item.get("type") or "message"}
+    """Expand the short forms that a request may use, since the listing has only the full ones."""
+    listed: JsonObject = {"status": "completed", **item, "type": item.get("type") or "message"}
     text = item.get("content")
     if listed["type"] == "message" and isinstance(text, str):
         is_reply = item["role"] == "assistant"

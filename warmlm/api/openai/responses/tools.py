@@ -41,7 +41,7 @@ class Toolbox:
         return self._offered.get(name)
 
     def add(self, entries: list[Fields], *, deferred: bool) -> tuple[str, ...]:
-        """Add the tools that an input item defines, and return their names. A known name keeps its definition."""
+        """Add the tools that an input item defines, and return their names. An existing tool is not redefined."""
         names = []
         for fields in entries:
             for each in _read_entry(fields):
@@ -69,7 +69,7 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 def _read_entry(fields: Fields, namespace: str | None = None) -> list[OfferedTool]:
-    """Read one member of `tools`. A hosted tool, such as web search, gives none: agents offer them to every server."""
+    """Read one member of `tools`. Hosted tools, such as web search, are skipped: agents offer them everywhere."""
     kind = fields.required_string("type")
     if kind == "namespace" and namespace is None:
         name = read_tool_name(fields)
@@ -92,7 +92,7 @@ def _read_custom_tool(fields: Fields) -> Tool:
 
 
 def _with_preface(members: list[OfferedTool], description: str | None) -> list[OfferedTool]:
-    """Show a namespace's description once, before that of its first tool. Templates know no namespaces."""
+    """Show a namespace's description once, before that of its first tool. Chat templates have no namespaces."""
     if not members or not description:
         return members
     first = members[0]

@@ -18,7 +18,7 @@ _ALTERNATIVE = struct.Struct("<id")
 
 
 class Inbox:
-    """The events that the model has sent and the client has yet to get. The inference thread never waits for it."""
+    """Queues the events that the client has yet to get. Adding one never blocks the inference thread."""
 
     def __init__(self, max_bytes: int, *, streams: bool) -> None:
         """Without `streams`, the reader is woken only by the last event."""
@@ -62,7 +62,7 @@ class Inbox:
         return None
 
     def take(self, limit: int | None = None) -> list[Event]:
-        """Remove and return the events that have arrived, up to `limit` of them and no further than the last."""
+        """Remove and return up to `limit` of the events that have arrived, stopping at a `Usage` or `Failure`."""
         events: list[Event] = []
         while self._events and len(events) != limit:
             event = self._events.popleft()

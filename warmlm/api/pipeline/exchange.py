@@ -1,67 +1,56 @@
-"""Defines the two halves that every route of a model has: reading one request, and writing its reply."""
+"""Defines what a dialect gives the pipeline for one route: how to read a request, and how to write its reply."""
 
-import uuid
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Protocol
 
+from warmlm.api.pipeline.reply import Reply, Update
 from warmlm.chat.messages import Conversation
 from warmlm.errors import RequestError
-from warmlm.inference.events import Event, Usage
 from warmlm.inference.request import GenerateRequest, Request
 from warmlm.json_types import Json, JsonObject
 
 _DELTA_CHARACTERS = 64
 
 
-class Query(Protocol):
-    """A validated request whose reply is sent in one piece."""
-
-    @property
-    def request(self) -> Request:
-        """The work for the model."""
-
-    def whole(self, events: list[Event]) -> Json:
-        """Build the reply from all of its events, of which the last is `Usage`. It may hold a `LazyList`."""
-
-
 class Exchange(ABC):
-    """A validated request to generate text, whose reply may be streamed. The constructor raises `RequestError`."""
+    """A validated request. The constructor reads the body, and raises `RequestError`."""
+
+    request: Request
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> Json:
+        """Translate a finished reply into one body, which may hold `LazyList`s."""
+
+
+class TextExchange(Exchange):
+    """A validated request to generate text, whose reply may be streamed."""
 
     request: GenerateRequest
     stream: bool
     stream_type = "text/event-stream"
+    call_prefix = "call_"  # of a tool call's id
     # A chat route sets this, so that the start of the next turn can be prefilled while the server is idle.
     conversation: Conversation | None = None
     # A dialect sets this if its clients want the error as an event of the stream, in place of a status.
     refusal: RequestError | None = None
-
-    @abstractmethod
-    def whole(self, events: list[Event]) -> Json:
-        """Build the reply that is not streamed. The last event is `Usage`."""
 
     def opening(self) -> Iterable[bytes]:
         """Give the frames that open the stream."""
         return ()
 
     @abstractmethod
-    def translate(self, event: Event) -> Iterable[bytes]:
-        """Give the frames of the stream for one event."""
+    def frames(self, update: Update, reply: Reply) -> Iterable[bytes]:
+        """Translate the reply's latest update into frames of the stream."""
 
     @abstractmethod
-    def heartbeat(self) -> bytes:
-        """Give a real event of the dialect that says nothing. Some clients ignore SSE comments, and some fail."""
+    def heartbeat(self, reply: Reply) -> bytes:
+        """Give an empty event of the dialect. An SSE comment won't do: some clients ignore those, and some fail."""
 
 
-def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex[:24]
-
-
-def final_usage(events: list[Event]) -> Usage:
-    """Return the `Usage` that ends a finished request's events."""
-    usage = events[-1]
-    assert isinstance(usage, Usage)
-    return usage
+def arguments_text(arguments: JsonObject) -> str:
+    """Write a call's arguments as the string of JSON that clients get."""
+    return json.dumps(arguments, ensure_ascii=False)
 
 
 def in_deltas(text: str) -> Iterator[str]:

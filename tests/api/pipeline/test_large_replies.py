@@ -1,6 +1,7 @@
 """Replies with many log-probabilities stay within a bound on memory, and are encoded piece by piece."""
 
 import asyncio
+import copy
 import json
 
 import pytest
@@ -8,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.servers import CHAT, user
 
-from warmlm.api import service
-from warmlm.api.inbox import Inbox
-from warmlm.api.lazy_json import LazyList, encode_json
+from warmlm.api.pipeline import service
+from warmlm.api.pipeline.inbox import Inbox
+from warmlm.api.pipeline.lazy_json import LazyList, encode_json
 from warmlm.inference.events import Failure, Logprob, Text
 
 TOP = tuple((token, -token / 3) for token in range(20))
@@ -27,7 +28,7 @@ def with_lazy_lists(value):
         return {name: with_lazy_lists(member) for name, member in value.items()}
     if not isinstance(value, list):
         return value
-    return [with_lazy_lists(member) for member in value] if len(value) == 2 else LazyList(value, with_lazy_lists)
+    return [with_lazy_lists(member) for member in value] if len(value) == 2 else LazyList(value, copy.copy)
 
 
 @given(JSON_VALUES)
