@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal
 
 from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.json_types import JsonObject
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+SYSTEM_ROLES = ("system", "developer")
 
 # A Unicode noncharacter, which marks the place of each of a message's images in its content.
 IMAGE = "\ufdd2"
@@ -67,6 +69,11 @@ class Conversation:
     schema: JsonObject | None = None  # a JSON schema for the reply's content
     continues: bool = False  # the reply goes on from the last message, which is the assistant's
     truncate: bool = False  # old turns may be dropped to fit the context
+
+
+def system_length(messages: Iterable[Message]) -> int:
+    """Returns the number of system and developer messages at the start of a conversation."""
+    return len(list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages)))
 
 
 def join_parts(parts: Iterable[str]) -> str:

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_request, suggesting_truncation
-from warmlm.chat.messages import Conversation, Message, join_parts
-from warmlm.chat.prompts.history import SYSTEM_ROLES
+from warmlm.chat.messages import SYSTEM_ROLES, Conversation, Message, join_parts
 from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest

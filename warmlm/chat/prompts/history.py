@@ -3,14 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import takewhile
 
 from warmlm.chat.formats.values import Expected
-from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_json_lines, join_parts
+from warmlm.chat.messages import SYSTEM_ROLES, Conversation, Message, Tool, ToolCall, as_json_lines, join_parts
 from warmlm.chat.prompts.results import in_order_of_calls
 from warmlm.json_types import Json
-
-SYSTEM_ROLES = ("system", "developer")
 
 # Claude Code starts its system prompt with a billing line, and ends it with a count. Both are new in each request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -23,11 +20,6 @@ def stable(conversation: Conversation) -> Conversation:
     tools = {tool.name: tool for tool in conversation.tools}
     messages = [_as_written(message, tools) for message in _without_volatile_lines(conversation.messages)]
     return _with_loaded_tools(replace(conversation, messages=tuple(in_order_of_calls(messages))))
-
-
-def system_length(messages: Iterable[Message]) -> int:
-    """Returns the number of system and developer messages at the start of a conversation."""
-    return len(list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages)))
 
 
 def _without_volatile_lines(messages: Iterable[Message]) -> Iterator[Message]:

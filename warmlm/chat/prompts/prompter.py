@@ -9,9 +9,9 @@ from functools import cache
 from warmlm.chat.formats.calls import GENERIC
 from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.grammar import reply_grammar
-from warmlm.chat.messages import Conversation, Image, Message
+from warmlm.chat.messages import Conversation, Image, Message, system_length
 from warmlm.chat.prompts.escaping import Escaper
-from warmlm.chat.prompts.history import stable, system_length
+from warmlm.chat.prompts.history import stable
 from warmlm.chat.prompts.images import Placed, with_images, with_margins
 from warmlm.chat.prompts.infill import infill_format, infill_parts
 from warmlm.chat.prompts.opening import open_reply

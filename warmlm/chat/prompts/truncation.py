@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
-from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_function
-from warmlm.chat.prompts.history import system_length
+from warmlm.chat.messages import Conversation, Message, Tool, ToolCall, as_function, system_length
 from warmlm.chat.templates.template import Template
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError

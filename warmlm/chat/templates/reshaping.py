@@ -5,8 +5,7 @@ from dataclasses import replace
 from itertools import chain, count, groupby, takewhile
 
 from warmlm.chat.formats.description import CallFormat
-from warmlm.chat.messages import Message, ToolCall, join_parts
-from warmlm.chat.prompts.history import SYSTEM_ROLES, system_length
+from warmlm.chat.messages import SYSTEM_ROLES, Message, ToolCall, join_parts, system_length
 from warmlm.chat.templates.traits import Traits
 
 _FIRST_QUESTION = Message("user", "Go on.")

@@ -8,8 +8,7 @@ from itertools import groupby
 from warmlm.chat.formats.description import CallFormat
 from warmlm.chat.formats.values import Expected
 from warmlm.chat.formats.writing import write_calls
-from warmlm.chat.messages import Message, Tool, ToolCall, as_json_lines, join_parts
-from warmlm.chat.prompts.history import SYSTEM_ROLES
+from warmlm.chat.messages import SYSTEM_ROLES, Message, Tool, ToolCall, as_json_lines, join_parts
 from warmlm.chat.prompts.key_order import in_usual_order
 from warmlm.chat.schema.document import Document
 from warmlm.json_types import Json
