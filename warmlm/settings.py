@@ -95,11 +95,6 @@ class Settings:
         return {name: value for name, value in values.items() if value is not None}
 
     @property
-    def stored_bytes(self) -> int:
-        """The memory for stored responses, threads and remembered tool calls, all together."""
-        return min(64 * 2**20, self.memory_limit // 32)
-
-    @property
     def cache_root(self) -> Path:
         return self.cache_dir or machine.cache_folder()
 

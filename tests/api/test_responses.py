@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import ResponseItemList
 from support.servers import in_process, user
 
-from warmlm.settings import Settings
+from warmlm.api.pipeline import service
 
 RESPONSES = "/v1/responses"
 
@@ -52,7 +52,7 @@ def test_a_configuration_update_sets_the_effort_and_the_format(thinker, submitte
 @pytest.fixture(scope="module")
 def small_store(tiny):
     """Gives a server that stores 20,000 bytes."""
-    with mock.patch.object(Settings, "stored_bytes", 20_000), in_process(tiny()) as client:
+    with mock.patch.object(service, "stored_bytes", return_value=20_000), in_process(tiny()) as client:
         yield client
 
 

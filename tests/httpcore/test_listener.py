@@ -37,7 +37,9 @@ class Echo:
                 self.sent += 1
                 yield sse.event(b"x" * 1000)
 
-        return sse.event_stream(events(), lambda: setattr(self, "closed", self.closed + 1))
+        return Response(
+            200, events(), {"Content-Type": "text/event-stream"}, lambda: setattr(self, "closed", self.closed + 1)
+        )
 
     async def bug(self, request):
         raise KeyError

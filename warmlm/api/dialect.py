@@ -18,7 +18,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Dialect:
-    """A dialect's routes and errors. Each route's `Exchange` holds its parsing, its events and its heartbeat."""
+    """A dialect's routes and errors. Each route's `Exchange` reads its request and translates its reply."""
 
     routes: Callable[[Service], Iterable[Route]]
     error_body: Callable[[RequestError], JsonObject]

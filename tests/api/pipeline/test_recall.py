@@ -5,7 +5,7 @@ import tracemalloc
 
 from warmlm.api.pipeline.lazy_json import LazyList
 from warmlm.api.pipeline.recall import RecordStore
-from warmlm.settings import Settings
+from warmlm.models.fit import stored_bytes
 
 
 def test_the_least_recently_used_is_dropped_and_what_could_never_fit_is_skipped():
@@ -36,4 +36,4 @@ def test_a_value_past_the_limit_is_not_serialised_to_its_end():
 
 
 def test_the_limit_follows_the_memory_limit():
-    assert [Settings(memory_limit=limit).stored_bytes for limit in (2**29, 2**36)] == [2**24, 2**26]
+    assert [stored_bytes(limit) for limit in (2**29, 2**36)] == [2**24, 2**26]

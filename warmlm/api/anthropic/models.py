@@ -1,27 +1,12 @@
-"""Answers GET /v1/models and /v1/models/ID in Anthropic's shape."""
+"""Describes a model in Anthropic's shape, for GET /v1/models."""
 
 from datetime import UTC, datetime
 
-from warmlm.api.model_list import listed_models, model_named_by
-from warmlm.httpcore.json_body import json_response
-from warmlm.httpcore.messages import Request, Response
-from warmlm.inference.catalog import Catalog
 from warmlm.inference.info import ModelInfo
 from warmlm.json_types import JsonObject
 
 
-async def list_models(catalog: Catalog, request: Request) -> Response:
-    """List every model on one page."""
-    data = [_model(info) for info in await listed_models(catalog)]
-    ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
-    return json_response({"object": "list", "data": data, "has_more": False, **ends})
-
-
-async def retrieve_model(catalog: Catalog, request: Request) -> Response:
-    return json_response(_model(await model_named_by(catalog, request)))
-
-
-def _model(info: ModelInfo) -> JsonObject:
+def describe_model(info: ModelInfo) -> JsonObject:
     return {
         "id": info.name,
         "type": "model",

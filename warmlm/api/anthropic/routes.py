@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from warmlm.api.anthropic import models
 from warmlm.api.anthropic.messages import MessageExchange, count_message_tokens, error_body
+from warmlm.api.anthropic.models import describe_model
 from warmlm.api.dialect import Dialect, Route
+from warmlm.api.model_list import model_routes
 from warmlm.api.pipeline.service import Service
 from warmlm.httpcore.messages import Request
 
@@ -14,8 +15,7 @@ def _routes(service: Service) -> list[Route]:
     return [
         Route("POST", "/messages", service.handler(exchange)),
         Route("POST", "/messages/count_tokens", service.handler(partial(count_message_tokens, store=service.store))),
-        Route("GET", "/models", partial(models.list_models, service.catalog)),
-        Route("GET", "/models/*", partial(models.retrieve_model, service.catalog)),
+        *model_routes(service.catalog, describe_model, paged=True),
     ]
 
 

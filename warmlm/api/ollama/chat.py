@@ -6,7 +6,8 @@ from typing import cast
 
 from warmlm.api.ollama.exchange import Arrival, OllamaExchange
 from warmlm.api.ollama.options import read_format, read_think
-from warmlm.api.parse.content import Part, message_of, read_arguments, unread_image
+from warmlm.api.openai.chat_input import read_call
+from warmlm.api.parse.content import Part, message_of, unread_image
 from warmlm.api.parse.conversation import chat_request
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import MAX_IMAGES, ImageReader
@@ -14,7 +15,7 @@ from warmlm.api.parse.options import MAX_MESSAGES
 from warmlm.api.parse.tools import MAX_TOOLS, ToolChoice, read_tool, with_tools
 from warmlm.api.pipeline.recall import RecordStore, recall_calls
 from warmlm.api.pipeline.reply import CallPart
-from warmlm.chat.messages import Conversation, Message, Role, ToolCall
+from warmlm.chat.messages import Conversation, Message, Role
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
 from warmlm.json_types import JsonObject
@@ -70,15 +71,10 @@ def _read_messages(fields: Fields, images: ImageReader) -> tuple[Message, ...]:
             each.invalid("role", f"one of {', '.join(_ROLES)}")
         message = message_of(cast(Role, role), [*read_images(each, images), each.string("content") or ""])
         if role == "assistant":
-            calls = tuple(map(_read_call, each.objects("tool_calls", MAX_TOOLS)))
+            calls = tuple(map(read_call, each.objects("tool_calls", MAX_TOOLS)))
             message = replace(message, reasoning=each.string("thinking"), tool_calls=calls)
         elif role == "tool":
             name = each.string(each.first_of("tool_name", "name"))
             message = replace(message, name=name, tool_call_id=each.string("tool_call_id"))
         messages.append(message)
     return tuple(messages)
-
-
-def _read_call(call: Fields) -> ToolCall:
-    function = call.object("function", required=True)
-    return ToolCall(call.string("id") or "", function.required_string("name"), read_arguments(function, "arguments"))

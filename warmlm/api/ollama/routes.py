@@ -1,11 +1,11 @@
 """Lists the routes of Ollama's dialect, and finds the model for each request."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
 
 from warmlm.api.dialect import Dialect, Route
-from warmlm.api.model_list import listed_models
 from warmlm.api.ollama.chat import ChatExchange
 from warmlm.api.ollama.embed import EmbedExchange, OldEmbeddingExchange
 from warmlm.api.ollama.exchange import Arrival, error_body, timestamp
@@ -89,7 +89,7 @@ async def _embed(service: Service, read: _Reader, request: Request) -> Response:
 
 async def _tags(service: Service, request: Request) -> Response:
     await service.ready()
-    return json_response({"models": [listed(info) for info in await listed_models(service.catalog)]})
+    return json_response({"models": [listed(info) for info in await asyncio.to_thread(service.catalog.listing)]})
 
 
 async def _ps(catalog: Catalog, request: Request) -> Response:

@@ -79,7 +79,7 @@ def _read_message(fields: Fields, images: ImageReader) -> Message:
     parts.append(fields.string("refusal") or "")
     if "audio" in fields:
         parts.append(placeholder("audio"))
-    calls = [_read_call(call) for call in fields.objects("tool_calls", MAX_PARTS)]
+    calls = [read_call(call) for call in fields.objects("tool_calls", MAX_PARTS)]
     if "function_call" in fields and not calls:
         calls.append(_read_function(_FUNCTION_CALL_ID, fields.object("function_call")))
     return replace(
@@ -90,7 +90,7 @@ def _read_message(fields: Fields, images: ImageReader) -> Message:
     )
 
 
-def _read_call(call: Fields) -> ToolCall:
+def read_call(call: Fields) -> ToolCall:
     call_id = call.string("id") or ""
     if "custom" in call:
         custom = call.object("custom")

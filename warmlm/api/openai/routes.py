@@ -3,7 +3,8 @@
 from functools import partial
 
 from warmlm.api.dialect import Dialect, Route
-from warmlm.api.openai import models, tokens
+from warmlm.api.model_list import model_routes
+from warmlm.api.openai import tokens
 from warmlm.api.openai.chat import ChatExchange
 from warmlm.api.openai.completions import CompletionExchange, OutsideCompletionExchange
 from warmlm.api.openai.embeddings import EmbeddingExchange
@@ -12,7 +13,9 @@ from warmlm.api.openai.infill import InfillExchange
 from warmlm.api.openai.rerank import RerankExchange
 from warmlm.api.openai.responses.routes import responses_routes
 from warmlm.api.pipeline.service import Service
+from warmlm.inference.info import ModelInfo
 from warmlm.inference.request import EmbedRequest, ScoreRequest
+from warmlm.json_types import JsonObject
 
 
 def _routes(service: Service) -> list[Route]:
@@ -28,10 +31,21 @@ def _routes(service: Service) -> list[Route]:
         Route("POST", "/v2/rerank", rerank),  # Cohere's newer client adds its own version to the base URL.
         Route("POST", "/tokenize", service.handler(tokens.tokenize, None)),
         Route("POST", "/detokenize", service.handler(tokens.detokenize, None)),
-        Route("GET", "/models", partial(models.list_models, service.catalog)),
-        Route("GET", "/models/*", partial(models.retrieve_model, service.catalog)),
+        *model_routes(service.catalog, _describe_model),
         *responses_routes(service),
     ]
+
+
+def _describe_model(info: ModelInfo) -> JsonObject:
+    known = {"max_model_len": info.context, "capabilities": list(info.capabilities), "dimensions": info.dimensions}
+    return {
+        "id": info.name,
+        "object": "model",
+        "created": int(info.modified),
+        "owned_by": "warmlm",
+        "loaded": info.loaded,
+        **{name: value for name, value in known.items() if value},
+    }
 
 
 OPENAI = Dialect(_routes, error_body, claims=lambda request: True)

@@ -32,6 +32,7 @@ from warmlm.inference.handle import ModelHandle
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Request
 from warmlm.json_types import Json, JsonObject
+from warmlm.models.fit import stored_bytes
 from warmlm.settings import Settings
 
 HEARTBEAT_SECONDS = 5.0
@@ -61,7 +62,7 @@ class Service:
     def __init__(self, catalog: Catalog, settings: Settings, limits: Limits) -> None:
         self.catalog = catalog
         self.settings = settings
-        self.store = RecordStore(settings.stored_bytes)
+        self.store = RecordStore(stored_bytes(settings.memory_limit))
         self._limits = limits
         self._workers = ThreadPoolExecutor(4, "warmlm-request")
         # A parsed body may take many times its size, so large ones go one at a time. They leave the other workers free.

@@ -11,9 +11,8 @@ from warmlm.httpcore.messages import HttpError, Request, Response
 
 
 def responses_routes(service: Service) -> list[Route]:
-    store = service.store
-    respond = partial(ResponseExchange, store=store)
-    count = partial(count_input_tokens, store=store)
+    respond = partial(ResponseExchange, store=service.store)
+    count = partial(count_input_tokens, store=service.store)
     return [
         Route("POST", "/responses", service.handler(respond)),
         Route("POST", "/responses/input_tokens", service.handler(count)),
