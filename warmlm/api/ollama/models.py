@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import lru_cache
 
 from warmlm.api.ollama.exchange import timestamp
-from warmlm.chat.prompts.prompter import Prompter
 from warmlm.inference.handle import ModelHandle
 from warmlm.inference.info import ModelInfo
 from warmlm.json_types import JsonObject
@@ -72,6 +71,7 @@ def shown(handle: ModelHandle, name: str | None) -> JsonObject:
 def _abilities(handle: ModelHandle, info: ModelInfo) -> JsonObject:
     if info.kind in (Kind.EMBEDDER, Kind.RERANKER):
         return {"template": "", "capabilities": ["embedding" if info.kind is Kind.EMBEDDER else "rerank"]}
+    from warmlm.chat.prompts.prompter import Prompter  # Its libraries would delay the opening of the port.
     from warmlm.models.checkpoint.tokenizer import load_tokenizer
 
     model = handle.model
