@@ -14,8 +14,10 @@ from support.hub import local_hub
 from support.servers import in_process, user, wait_until
 from support.tiny import THINKING
 
+from warmlm.api.ollama.models import listed
 from warmlm.api.ollama.options import read_keep_alive
 from warmlm.api.parse.fields import Fields
+from warmlm.inference.info import ModelInfo
 from warmlm.settings import ModelChoice
 
 GREEDY = {"temperature": 0, "num_predict": 300}
@@ -51,11 +53,12 @@ def sdk(server):
 
 
 def loaded(sdk):
-    return {model.model: model for model in sdk.ps().models}
+    return {model.model.removesuffix(":latest"): model for model in sdk.ps().models}
 
 
 def test_models_are_listed_and_shown_without_being_loaded(sdk):
-    assert [model.model for model in sdk.list().models] == ["plain", "thinker", "coder", "embedder"]
+    names = [model.model for model in sdk.list().models]
+    assert names == ["plain:latest", "thinker:latest", "coder:latest", "embedder:latest"]
     before = loaded(sdk).keys()
     capabilities = {name: sdk.show(name).capabilities for name in ("plain", "thinker", "coder", "embedder")}
     assert capabilities == {
@@ -67,6 +70,45 @@ def test_models_are_listed_and_shown_without_being_loaded(sdk):
     info = sdk.show("coder:latest").modelinfo
     assert info[f"{info['general.architecture']}.context_length"] == 4096
     assert loaded(sdk).keys() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "shown", "picked"),
+    [
+        ("owner/chat", "owner/chat:latest", "owner/chat:latest"),
+        ("gemma3:1b", "gemma3:1b", "gemma3:1b"),
+        ("poet.gguf", "poet.gguf", "poet.gguf:latest"),
+    ],
+)
+def test_a_listed_model_has_one_tag(name, shown, picked):
+    entry = listed(ModelInfo(name))
+    assert (entry["name"], entry["model"]) == (shown, picked)
+
+
+def test_an_empty_model_gives_way_to_name(server):
+    assert server.post("/api/show", model="", name="embedder")["capabilities"] == ["embedding"]
+
+
+def test_the_template_has_a_suffix_only_if_the_model_fills_in_the_middle(sdk):
+    assert ".Suffix" in sdk.show("coder").template and ".Suffix" not in sdk.show("plain").template
+
+
+def test_the_root_greets_a_program_as_ollama_does(server):
+    assert server.send("GET", "/", headers={"Accept": "*/*"}).data == b"Ollama is running"
+
+
+def test_a_thought_is_the_reasoning_of_the_reply_that_follows_it(agent, submitted):
+    def prompt_for(*messages):
+        agent.post("/api/chat", messages=[user("Weather?"), *messages], stream=False, options={"num_predict": 1})
+        return submitted.text
+
+    thought = {"role": "thinking", "content": "Look it up."}
+    reply = {"role": "assistant", "tool_calls": [{"function": {"name": "forecast", "arguments": {}}}]}
+    result = {"role": "tool", "content": "Rain"}
+    assert prompt_for(thought, reply, result) == prompt_for(reply | {"thinking": "Look it up."}, result)
+    assert "Look it up." in submitted.text
+    assert "Look it up." not in prompt_for(thought, user("Well?"), reply, result)
+    assert "not a thought" in agent.post("/api/chat", 400, messages=[thought])["error"]
 
 
 def test_a_chat_streams_by_default_and_says_the_same_whole(server, sdk, script):
@@ -185,7 +227,7 @@ def test_keep_alive_loads_and_unloads(sdk):
     left = loaded(sdk)["coder"].expires_at - datetime.datetime.now(datetime.UTC)
     assert 3000 < left.total_seconds() <= 3600
     assert sdk.chat("coder", [], keep_alive=0).done_reason == "unload"
-    wait_until(lambda: "coder" not in loaded(sdk))
+    assert "coder" not in loaded(sdk)
     assert list(sdk.generate("coder", "Hi", keep_alive=0, stream=True, options={"num_predict": 3}))[-1].done
     wait_until(lambda: "coder" not in loaded(sdk))
     sdk.generate("coder")
@@ -203,6 +245,7 @@ def test_keep_alive_is_read_as_go_reads_durations(value, seconds):
     ("body", "status", "words"),
     [
         ({"model": "llama3"}, 404, "plain, thinker"),
+        ({"model": "llama3"}, 404, "not found"),
         ({"keep_alive": "soon"}, 400, "keep_alive must be"),
         ({"think": True}, 400, "does not support thinking"),
         ({"format": "xml"}, 400, "format must be"),
@@ -240,7 +283,7 @@ def test_a_pulled_model_is_served_until_it_is_deleted(tiny, tmp_path, monkeypatc
         *_, progress, last = sdk.pull("hf.co/owner/tiny", stream=True)
         assert (progress.completed, last.status) == (progress.total, "success")
         assert sdk.generate("owner/tiny", "Hi", options={"num_predict": 1}).eval_count == 1
-        assert sdk.delete("owner/tiny").status == "success"
+        assert server.send("DELETE", "/api/delete", {"model": "", "name": "owner/tiny"}).status == 200
         assert sdk.list().models == []
         for call, name in ((sdk.delete, "owner/tiny"), (sdk.delete, str(tiny())), (sdk.pull, "owner/typo")):
             with pytest.raises(ollama.ResponseError):
@@ -251,7 +294,9 @@ def test_langchain_streams_calls_tools_and_gets_structured_output(server, script
     from langchain_core.messages import HumanMessage, ToolMessage
     from langchain_ollama import ChatOllama, OllamaEmbeddings
 
-    chat = ChatOllama(base_url=server.url, model="plain", temperature=0, num_predict=300, validate_model_on_init=True)
+    chat = ChatOllama(
+        base_url=server.url, model="plain:latest", temperature=0, num_predict=300, validate_model_on_init=True
+    )
     assert isinstance(chat.with_structured_output(Answer).invoke("Hi"), Answer)
     script.say(server.served, CALL)
     with_tools = chat.bind_tools([forecast])

@@ -22,11 +22,19 @@ class Job(Generic[RequestT]):
     """
 
     def __init__(
-        self, request: RequestT, sink: Sink, wake: Callable[[], None], metrics: Metrics, *, background: bool = False
+        self,
+        request: RequestT,
+        sink: Sink,
+        wake: Callable[[], None],
+        metrics: Metrics,
+        *,
+        model_name: str = "",
+        background: bool = False,
     ) -> None:
         self.request = request
         self.sink = sink
         self.background = background
+        self._model_name = model_name  # for the log
         self._wake = wake
         self._metrics = Metrics() if background else metrics
 
@@ -132,7 +140,9 @@ class Job(Generic[RequestT]):
         else:
             inputs = f"{request.choices} inputs, {usage.prompt_tokens} tokens"
             summary = f"{request.noun} of {inputs}, in {1000 * seconds:.0f} ms"
-        log.log(logging.DEBUG if self.background else logging.INFO, "%s: %s", outcome, summary)
+        log.log(
+            logging.DEBUG if self.background else logging.INFO, "%s: %s; model %r", outcome, summary, self._model_name
+        )
 
     def _describe_reply(self, usage: Usage) -> str:
         cached = f"{self._from_memory} from memory, {self._from_disk} from disk"

@@ -29,9 +29,9 @@ class JobQueue(Generic[RequestT]):
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def submit(self, request: RequestT, sink: Sink, *, background: bool = False) -> Job[RequestT]:
+    def submit(self, request: RequestT, sink: Sink, *, model_name: str = "", background: bool = False) -> Job[RequestT]:
         self._refuse_if_unwell()
-        job = Job(request, sink, self._wake, self._metrics, background=background)
+        job = Job(request, sink, self._wake, self._metrics, model_name=model_name, background=background)
         self.add(job)
         self._wake()
         return job

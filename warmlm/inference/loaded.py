@@ -63,10 +63,10 @@ class LoadedModel:
             request = replace(request, adapter=self.adapter)
             if self.refuse:
                 self.refuse(request)
-        return self.queue.submit(request, sink)
+        return self.queue.submit(request, sink, model_name=self.name)
 
     def prefill_when_idle(self, prompt: Prompt, cache_salt: str) -> None:
         """Have a prompt that is likely to come computed and cached, while no client is waiting."""
         greedy = Sampling(temperature=0)
         request = GenerateRequest((prompt,), greedy, max_tokens=0, adapter=self.adapter, cache_salt=cache_salt)
-        self.queue.submit(request, lambda event: None, background=True)
+        self.queue.submit(request, lambda event: None, model_name=self.name, background=True)

@@ -6,7 +6,6 @@ from importlib import resources
 
 from warmlm.httpcore.json_body import dump_json, json_response
 from warmlm.httpcore.messages import HttpError, Request, Response
-from warmlm.version import VERSION
 
 FILES = "/page/"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -33,10 +32,10 @@ class Page:
                 self._files[file.name] = Response(200, file.read_bytes(), headers)
 
     async def root(self, request: Request) -> Response:
-        """Give the page to a browser, and the server's name to a program."""
+        """Give the page to a browser, and Ollama's greeting to a program. Many apps go no further without it."""
         if "text/html" in request.headers.get("accept", ""):
             return self._files["index.html"]
-        return json_response({"name": "warmlm", "version": VERSION}, headers={"Vary": "Accept"})
+        return Response(200, b"Ollama is running", {"Content-Type": "text/plain; charset=utf-8", "Vary": "Accept"})
 
     async def file(self, request: Request) -> Response:
         response = self._files.get(request.path.removeprefix(FILES))

@@ -20,7 +20,7 @@ from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
 from warmlm.json_types import JsonObject
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "thinking")
 
 
 class ChatExchange(OllamaExchange):
@@ -64,17 +64,25 @@ def read_images(fields: Fields, images: ImageReader) -> list[Part]:
 
 
 def _read_messages(fields: Fields, images: ImageReader) -> tuple[Message, ...]:
+    """Continue sends a reply's reasoning before that reply, under the role `thinking`. It is no turn of its own."""
     messages = []
+    thought = ""
     for each in fields.objects("messages", MAX_MESSAGES):
         role = each.required_string("role").lower()
         if role not in _ROLES:
             each.invalid("role", f"one of {', '.join(_ROLES)}")
+        if role == "thinking":
+            thought += each.string("content") or ""
+            continue
         message = message_of(cast(Role, role), [*read_images(each, images), each.string("content") or ""])
         if role == "assistant":
             calls = tuple(map(read_call, each.objects("tool_calls", MAX_TOOLS)))
-            message = replace(message, reasoning=each.string("thinking"), tool_calls=calls)
+            message = replace(message, reasoning=each.string("thinking") or thought or None, tool_calls=calls)
         elif role == "tool":
             name = each.string(each.first_of("tool_name", "name"))
             message = replace(message, name=name, tool_call_id=each.string("tool_call_id"))
         messages.append(message)
+        thought = ""
+    if not messages:
+        fields.invalid("messages", "a list of at least one message that is not a thought")
     return tuple(messages)

@@ -108,6 +108,8 @@ class OllamaExchange(TextExchange):
 
 
 def error_body(error: RequestError) -> JsonObject:
+    if error.code == "model_not_found":
+        return {"error": f"model not found: {error}"}  # Ollama's own program looks for these words.
     return {"error": str(error)}
 
 

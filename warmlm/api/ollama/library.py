@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 
 from warmlm.api.ollama.exchange import NDJSON, error_body, json_line
+from warmlm.api.ollama.names import read_model_name
 from warmlm.api.parse.fields import Fields
 from warmlm.api.pipeline.service import Service
 from warmlm.errors import RequestError, StartupError
@@ -128,5 +129,5 @@ class Library:
 
 def _name(fields: Fields) -> str:
     """Read a Hub id, which Ollama's users write after hf.co/."""
-    name = fields.required_string(fields.first_of("model", "name"))
+    name = read_model_name(fields) or fields.invalid("model", "a model's name")
     return name.removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")

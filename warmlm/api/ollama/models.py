@@ -5,19 +5,23 @@ from dataclasses import replace
 from functools import lru_cache
 
 from warmlm.api.ollama.exchange import timestamp
+from warmlm.api.ollama.names import tagged
 from warmlm.inference.handle import ModelHandle
 from warmlm.inference.info import ModelInfo
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.kinds import Kind
 
 _FOREVER_SECONDS = 200 * 365 * 86400  # Ollama also gives a distant date for "never"
+# Editors such as Continue send a `suffix` only if the template has `.Suffix` in it, as Ollama's own templates do.
+_INFILL_COMMENT = "{# This model fills in the middle: .Prompt and .Suffix go between its FIM tokens. #}"
 
 
 def listed(info: ModelInfo) -> JsonObject:
     parameters = info.parameters
     return {
-        "name": info.name,
-        "model": info.name,
+        # Apps pick a model by `model`, and show `name`. A file's name is shown as it is.
+        "name": info.name if info.name.endswith(".gguf") else tagged(info.name),
+        "model": tagged(info.name),
         "modified_at": timestamp(info.modified),
         "size": info.file_bytes,
         "digest": info.digest,
@@ -83,4 +87,7 @@ def _abilities(handle: ModelHandle, info: ModelInfo) -> JsonObject:
         prompter = Prompter(tokenizer.vocabulary, tokenizer.template, info.context or 0)
     optional = {"insert": prompter.can_infill, "vision": "vision" in info.capabilities, "thinking": prompter.can_think}
     capabilities = ["completion", "tools", *(name for name, is_able in optional.items() if is_able)]
-    return {"template": prompter.template.source, "capabilities": capabilities}
+    template = prompter.template.source
+    if prompter.can_infill and ".Suffix" not in template:
+        template += _INFILL_COMMENT
+    return {"template": template, "capabilities": capabilities}

@@ -12,6 +12,7 @@ from warmlm.api.ollama.exchange import Arrival, error_body, timestamp
 from warmlm.api.ollama.generate import GenerateExchange
 from warmlm.api.ollama.library import Library
 from warmlm.api.ollama.models import listed, running, shown
+from warmlm.api.ollama.names import read_model_name
 from warmlm.api.ollama.options import read_keep_alive
 from warmlm.api.parse.fields import Fields
 from warmlm.api.pipeline.exchange import Exchange
@@ -20,6 +21,7 @@ from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
+from warmlm.inference.handle import ModelHandle
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import EmbedRequest, GenerateRequest
 from warmlm.inference.request import Request as ModelRequest
@@ -28,6 +30,8 @@ from warmlm.version import VERSION
 
 # Apps check for a minimum version, so this is the version of Ollama whose API is followed.
 _OLLAMA_VERSION = "0.32.0"
+_UNLOAD_WAIT_SECONDS = 2.0
+_UNLOAD_POLL_SECONDS = 0.01
 
 _Reader = Callable[[Fields, Arrival], Exchange]
 
@@ -52,7 +56,7 @@ def _routes(service: Service) -> list[Route]:
 
 
 def _find(catalog: Catalog, asks: type[ModelRequest] | None, fields: Fields) -> Target:
-    name = fields.string(fields.first_of("model", "name"))
+    name = read_model_name(fields)
     handle = catalog.find(name, asks)
     return Target(handle, name or handle.spec.name, read_keep_alive(fields))
 
@@ -76,9 +80,17 @@ async def _generate(
         return await service.answer(request, target, partial(_timed, read, target, received_at))
     body = {"model": target.name, "created_at": timestamp(), **empty_reply, "done": True}
     if target.keep_alive == 0:
-        target.handle.set_keep_alive(0)
+        await _unload(target.handle)
         return json_response(body | {"done_reason": "unload"})
     return await service.answer(request, target, lambda fields, model: body | {"done_reason": "load"})
+
+
+async def _unload(handle: ModelHandle) -> None:
+    """Unload a model, and wait so that the next /api/ps lacks it. A busy model stays until its replies end."""
+    handle.set_keep_alive(0)
+    deadline = time.monotonic() + _UNLOAD_WAIT_SECONDS
+    while handle.model and time.monotonic() < deadline:
+        await asyncio.sleep(_UNLOAD_POLL_SECONDS)
 
 
 async def _embed(service: Service, read: _Reader, request: Request) -> Response:
