@@ -1,5 +1,4 @@
 import cProfile
-import hashlib
 import os
 import random
 import shutil
@@ -12,53 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
+from support.caches import IDENTITY, WIDTH, found, keep, open_cache, rows_of, stored
 
 from warmlm.cache import disk as disk_module
 from warmlm.cache import files, folder, prefix_cache
-from warmlm.cache.disk import DiskCache
-from warmlm.cache.prefix_cache import PrefixCache
-from warmlm.cache.tree import SNAPSHOT, shared_length
+from warmlm.cache.tree import shared_length
 
-WIDTH = 8
-IDENTITY = "ab" * 32
-SAMPLE = Path(__file__).parent.parent / "data/cache-format-1"
-
-
-def rows_of(tokens):
-    """Like real KV, a row depends on every token up to its own."""
-    digests = b"".join(hashlib.md5(repr(tokens[: end + 1]).encode()).digest()[:WIDTH] for end in range(len(tokens)))
-    return np.frombuffer(digests, np.uint8).reshape(len(tokens), WIDTH)
-
-
-def open_cache(root=None, memory=10**9, disk=10**9, snapshots=False, identity=IDENTITY):
-    return PrefixCache(memory, root and DiskCache(root, disk, identity, "test"), WIDTH, needs_snapshots=snapshots)
-
-
-def keep(cache, tokens, snapshot=False):
-    rows = rows_of(tokens)
-    cache.keep(tokens, lambda start, end: rows[start:end])
-    if snapshot:
-        cache.keep_snapshot(tokens, lambda since: rows_of([*tokens, SNAPSHOT])[-1:])
-
-
-def found(cache, tokens):
-    """How much is cached, having checked that it is right."""
-    parts = None
-    while parts is None:
-        hit = cache.find(tokens, lambda: None)
-        wait(hit.reads)
-        parts = hit.parts()
-    expected = rows_of(tokens[: hit.length] + [SNAPSHOT] * len(hit.snapshots))
-    assert b"".join(part.tobytes() for part in parts) == expected.tobytes()
-    return hit.length
-
-
-def stored(root, *conversations, **options):
-    cache = open_cache(root, **options)
-    for tokens in conversations:
-        keep(cache, tokens, options.get("snapshots", False))
-    cache.close().result()
-    return sorted(root.glob("*/*"))
+SAMPLE = Path(__file__).parent.parent / "data/cache-format-2"
 
 
 TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=14)
@@ -96,7 +55,7 @@ def test_any_history_stays_right_and_within_its_budgets(tmp_path_factory, steps,
         elif action != "find":
             keep(cache, tokens, snapshots and action == "snapshot")
         found(cache, tokens)
-        cache.disk.flush()
+        cache.disk.flushed().result()
         cache.memory.check()
         cache.disk.tree.check()
         assert sum(file.stat().st_size for file in root.glob("*/*")) == cache.disk.tree.nbytes <= disk
@@ -110,7 +69,7 @@ def test_the_least_recently_used_goes_first_but_never_what_is_running():
     for tokens in (a, b, c):
         keep(cache, tokens)
     found(cache, b)
-    cache.held = lambda: [a]
+    cache.pinned = lambda: [a]
     keep(cache, d)
     assert [found(cache, tokens) for tokens in (a, b, c, d)] == [20, 20, 0, 20]
     keep(cache, [9] * 2000)
@@ -138,7 +97,7 @@ def test_each_turn_writes_only_its_own_tokens_even_across_restarts(tmp_path):
 def test_files_are_private_safetensors(tmp_path):
     (path,) = stored(tmp_path / "new", [4, 5, 6])
     with safe_open(path, "numpy") as file:
-        assert (file.get_tensor("tokens").tolist(), file.metadata()["format"]) == ([4, 5, 6], "1")
+        assert (file.get_tensor("tokens").tolist(), file.metadata()["format"]) == ([4, 5, 6], "2")
         assert np.array_equal(file.get_tensor("kv"), rows_of([4, 5, 6]))
     assert [each.stat().st_mode & 0o777 for each in (path, path.parent, path.parent.parent)] == [0o600, 0o700, 0o700]
 
@@ -157,7 +116,7 @@ def test_a_cut_or_altered_file_costs_a_miss_and_is_written_again(tmp_path_factor
     data[place % len(data)] ^= flip
     path.write_bytes(data if flip else data[: place % len(data)])
     cache = open_cache(root)
-    assert found(cache, tokens) in (10, 30)  # 30 if only the model's label was hit
+    assert found(cache, tokens) in (10, 30)  # 30 if only a label was hit
     keep(cache, tokens)
     cache.close().result()
     assert found(open_cache(root), tokens) == 30
@@ -170,20 +129,11 @@ def test_a_file_from_another_place_is_not_served(tmp_path):
     assert sorted([found(cache, [1, 7]), found(cache, [2, 7])]) == [1, 2]
 
 
-def test_another_model_shares_the_budget_and_nothing_else(tmp_path):
-    (old,) = stored(tmp_path, [1] * 50)
-    cache = open_cache(tmp_path, disk=old.stat().st_size + 100, identity="cd" * 32)
-    assert (found(cache, [1] * 50), old.exists()) == (0, True)
-    keep(cache, [2] * 50)
-    cache.close().result()
-    assert [path.parent.name for path in tmp_path.glob("*/*")] == ["kv1-" + "cd" * 8]
-
-
 def test_two_servers_on_one_folder(tmp_path):
     a, b, tokens = open_cache(tmp_path, memory=0), open_cache(tmp_path, memory=0), list(range(40))
     for cache, end in ((a, 10), (b, 25), (a, 30), (b, 40)):
         keep(cache, tokens[:end])
-        cache.disk.flush()
+        cache.disk.flushed().result()
     assert found(open_cache(tmp_path), tokens) == 40
     folder.clear(tmp_path)
     assert (found(a, tokens), found(b, tokens)) == (0, 0)
@@ -200,7 +150,7 @@ def test_a_disk_that_fails_warns_once_and_is_used_again_when_it_recovers(tmp_pat
         patch.setattr(os, "replace", refuse)
         for tokens in ([1, 2], [1, 2, 3]):
             keep(cache, tokens)
-            cache.disk.flush()
+            cache.disk.flushed().result()
     assert (found(cache, [1, 2, 3]), len(caplog.records), list(tmp_path.glob("*/*"))) == (3, 1, [])
     keep(cache, [1, 2, 3, 4])
     cache.close().result()
@@ -210,13 +160,15 @@ def test_a_disk_that_fails_warns_once_and_is_used_again_when_it_recovers(tmp_pat
 def test_a_slow_disk_never_blocks_and_a_clean_stop_writes_what_was_dropped(tmp_path, monkeypatch):
     gate, write, tokens = threading.Event(), files.write, list(range(200))
     monkeypatch.setattr(files, "write", lambda *arguments: (gate.wait(), write(*arguments)))
-    monkeypatch.setattr(disk_module, "QUEUE_BYTES", 20 * WIDTH)
     monkeypatch.setattr(prefix_cache, "_SEGMENT_BYTES", 16 * WIDTH)
     cache = open_cache(tmp_path)
+    cache.disk.queue_bytes = 20 * WIDTH
     keep(cache, tokens)
     assert cache.disk.tree.match(tokens).length == 16
+    flushed = cache.close()
+    assert not flushed.done()
     gate.set()
-    cache.close().result()
+    flushed.result()
     assert found(open_cache(tmp_path), tokens) == 200
 
 
@@ -226,6 +178,7 @@ def test_clear_takes_only_our_files(tmp_path):
     for other in others:
         other.touch()
     (summary,) = folder.summarise(tmp_path)
+    assert summary.origin == IDENTITY.origin
     assert (summary.model, summary.tokens, summary.nbytes) == ("test", 3, folder.clear(tmp_path))
     assert [each.exists() for each in (path, *others)] == [False, True, True]
 

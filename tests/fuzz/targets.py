@@ -34,6 +34,7 @@ from warmlm.api.pipeline.lazy_json import encode_json
 from warmlm.api.pipeline.recall import RecordStore
 from warmlm.api.pipeline.reply import Reply
 from warmlm.cache import files
+from warmlm.cache.identity import Identity
 from warmlm.chat.formats.reasoning import REASONING_FORMATS
 from warmlm.chat.formats.writing import write_calls
 from warmlm.chat.messages import Message, ToolCall
@@ -51,6 +52,7 @@ from warmlm.inference.distributed.link import Link, LinkError
 from warmlm.inference.events import Failure, Usage
 from warmlm.inference.request import EmbedRequest, GenerateRequest, ScoreRequest
 from warmlm.models.checkpoint.gguf.header import BadHeader, parse_header
+from warmlm.origin import Origin
 from warmlm.settings import Settings
 
 _SECONDS = 20
@@ -257,7 +259,8 @@ class CacheFile(Target):
     def __init__(self, folder):
         super().__init__(folder)
         self.path = folder / "segment.safetensors"
-        self.header = files.Header("model", "prefix", start=8, tokens=[1, 2], width=4, since=2)
+        identity = Identity(Origin("model", "checkpoint", "files"), "stock", "1")
+        self.header = files.Header(identity, "prefix", start=8, tokens=[1, 2], width=4, since=2)
         self.rows = np.arange(8, dtype=np.uint8).reshape(2, 4)
         files.write(self.path, self.header, self.rows)
         self.seeds = (self.path.read_bytes(),)

@@ -9,8 +9,6 @@ from support.seeded import TOKENS, references, write_reference
 
 from warmlm.errors import StartupError
 from warmlm.inference.engines.decode.cost_model import CostModel
-from warmlm.inference.engines.decode.parts import warm_up
-from warmlm.inference.kv.identity import identity_of
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.choose import choose_runner
 from warmlm.inference.runners.graph import GraphRunner
@@ -97,5 +95,5 @@ def test_each_set_of_long_rope_factors_has_its_own_stored_kv(tmp_path):
     factors = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [1.0] * 7 + [1.0000001]}
     change_json(folder / "config.json", rope_parameters=factors)
     runners = [runner_on("stock", folder, max_seq_len=context) for context in (32, 33, None)]
-    short, long, default = (identity_of("", None, "", warm_up(each)[0], each.arithmetic) for each in runners)
-    assert short.digest != long.digest == default.digest
+    short, long, default = (each.arithmetic for each in runners)
+    assert short != long == default

@@ -1,20 +1,21 @@
 """Drives a runner and its KV store directly, with no engine around them."""
 
 import random
+import time
 from concurrent.futures import wait
 
 import numpy as np
 
 from support.engines import backend
 from support.tiny import build
-from warmlm.cache.prefix_cache import PrefixCache
-from warmlm.inference.kv.identity import Identity
-from warmlm.inference.kv.store import KVStore
+from warmlm.cache.identity import Identity
+from warmlm.inference.kv.store import KVStore, MemoryLimits
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.graph import GraphRunner
+from warmlm.origin import Origin
 
 STOCK = backend("stock")  # on a GPU, or else on the code path that a GPU takes
-IDENTITY = Identity("ab" * 32, "checkpoint")
+IDENTITY = Identity(Origin("tiny", "checkpoint", "files"), "stock", "1")
 
 
 def tokens_of(count, seed=0):
@@ -39,11 +40,10 @@ def state_after(runner, tokens):
     return state
 
 
-def open_store(runner, memory=2**30, root=None, identity=IDENTITY, **options):
-    cache = PrefixCache(memory, None, runner.layout.row_bytes, needs_snapshots=runner.layout.needs_snapshots)
-    store = KVStore(runner, cache, identity, "tiny", **options)
+def open_store(runner, memory=2**30, root=None, identity=IDENTITY, disk=2**30, **limits):
+    store = KVStore(runner, MemoryLimits(memory, **limits), identity)
     if root:
-        store.use_disk(root, 2**30, None)
+        store.use_disk(root, disk, None)
     return store
 
 
@@ -60,3 +60,17 @@ def take_turn(runner, store, tokens):
     (logits,) = logits_of(runner, Span(state, tokens[cached:], 1))
     store.release(tokens, state)
     return cached, logits
+
+
+def idle(store, between_steps=lambda: None, max_tokens=1000):
+    """Recompute stored conversations as an idle server would, and return the number of forward passes."""
+    passes, deadline = 0, time.monotonic() + 30
+    while time.monotonic() < deadline:
+        if store.recompute_outdated(max_tokens, lambda: None):
+            passes += 1
+            between_steps()
+        elif store._recomputer._steps.gi_frame is None:  # it has ended
+            return passes
+        else:
+            time.sleep(0.001)
+    raise AssertionError("the recomputing never ended")

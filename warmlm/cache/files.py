@@ -9,17 +9,17 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
+from warmlm.cache.identity import Identity
 from warmlm.cache.rows import Rows, allocate
 
-FORMAT_VERSION = "1"
-_PARTIAL_SNAPSHOT_FORMAT = "1.1"  # so that a release that would take the snapshot for a whole one skips it
+FORMAT_VERSION = "2"
 SUFFIX = ".safetensors"
 UNFINISHED_SUFFIX = ".partial"
 _HEADER_LIMIT = 64 * 1024
@@ -27,29 +27,37 @@ _TOKEN_LIMIT = 4096
 
 
 class BadFile(Exception):
-    """The file is cut short, altered, or not one of ours."""
+    """The file is truncated, corrupt, or not one of ours."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a cache file of any format version holds before its rows."""
+
+    metadata: dict[str, str]
+    tokens: list[int]
+    width: int  # of a row, in bytes
 
 
 @dataclass(frozen=True)
 class Header:
-    model: str  # the model's name, as `cache list` shows it
-    prefix: str  # names the model's identity and every token before `start`
+    identity: Identity
+    prefix: str  # a hash of the identity and of every token before `start`
     start: int
     tokens: list[int]
     width: int
     since: int = 0  # for a snapshot that builds on an earlier one, the position of that one
-    checkpoint: str = ""  # names the weights and settings, whatever the arithmetic; the first release wrote none
 
     @property
     def file_name(self) -> str:
-        return f"{self.start:07d}-{_digest(self.prefix.encode(), _pack(self.tokens))[:32]}{SUFFIX}"
+        return file_name(self.start, self.prefix, self.tokens)
 
 
 class PrefixHash:
-    """A running hash of a model's identity and then of tokens."""
+    """A running hash of an identity's digest and then of tokens."""
 
-    def __init__(self, identity: str) -> None:
-        self._hash = hashlib.sha256(identity.encode())
+    def __init__(self, seed: str) -> None:
+        self._hash = hashlib.sha256(seed.encode())
 
     def extended(self, tokens: list[int]) -> "PrefixHash":
         longer = PrefixHash("")
@@ -71,16 +79,20 @@ class PrefixHash:
         return self._hash.hexdigest()
 
 
+def file_name(start: int, prefix: str, tokens: list[int]) -> str:
+    return f"{start:07d}-{_digest(prefix.encode(), _pack(tokens))[:32]}{SUFFIX}"
+
+
 def file_bytes(header: Header) -> int:
-    return len(_head(header, "0" * 64)) + len(header.tokens) * (4 + header.width)
+    return len(_serialise(header, "0" * 64)) + len(header.tokens) * (4 + header.width)
 
 
 def write(path: Path, header: Header, rows: Rows) -> None:
-    """Write a file that appears whole or not at all. There is no fsync: after a power cut, the checksum decides."""
+    """Write a file atomically. There is no fsync: the checksum catches a file that a power cut has damaged."""
     descriptor, unfinished = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=path.parent)  # readable by this user only
     try:
         with open(descriptor, "wb") as file:
-            file.write(_head(header, _checksum(header, rows)) + _pack(header.tokens))
+            file.write(_serialise(header, _checksum(header, rows)) + _pack(header.tokens))
             file.write(rows.reshape(-1).data)
         os.replace(unfinished, path)
     except BaseException:
@@ -89,54 +101,67 @@ def write(path: Path, header: Header, rows: Rows) -> None:
         raise
 
 
-def read_header(path: Path) -> Header:
-    with path.open("rb") as file:
-        return _read_header(file)[0]
-
-
 def read(path: Path, expected: Header) -> Rows:
-    with path.open("rb") as file:
-        header, checksum = _read_header(file)
+    with open_file(path) as (frame, file):
+        header = _header_of(frame)
         if header.file_name != expected.file_name or (header.width, header.since) != (expected.width, expected.since):
             raise BadFile("it holds other tokens")
         rows = allocate(len(header.tokens), header.width)
-        if file.readinto(rows.reshape(-1).data) != rows.size or _checksum(header, rows) != checksum:
+        size = file.readinto(rows.reshape(-1).data)
+        if size != rows.size or _checksum(header, rows) != frame.metadata["checksum"]:
             raise BadFile("its checksum is wrong")
     return rows
 
 
-def _read_header(file: BinaryIO) -> tuple[Header, str]:
-    try:
-        size = int.from_bytes(file.read(8), "little")
-        layout = json.loads(file.read(min(size, _HEADER_LIMIT)))
-        about = layout["__metadata__"]
-        count, width = layout["kv"]["shape"]
-        if about["format"] not in (FORMAT_VERSION, _PARTIAL_SNAPSHOT_FORMAT):
-            raise BadFile(f"it has format {about['format']}")
-        if not 0 < count <= _TOKEN_LIMIT or os.fstat(file.fileno()).st_size != 8 + size + count * (4 + width):
-            raise BadFile("its size is wrong")
-        tokens = np.frombuffer(file.read(4 * count), "<i4").tolist()
-        start = int(about["start"])
-        since = int(about["since"]) if about["format"] == _PARTIAL_SNAPSHOT_FORMAT else 0
-        if not 0 <= since < max(start, 1):
-            raise BadFile("it builds on a later snapshot")
-        checkpoint = str(about.get("checkpoint", ""))
-        header = Header(str(about["model"]), str(about["prefix"]), start, tokens, int(width), since, checkpoint)
-        return header, about["checksum"]
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise BadFile("its header is malformed") from error
+def read_header(path: Path) -> Header:
+    with open_file(path) as (frame, _):
+        header = _header_of(frame)
+        if header.file_name != path.name:
+            raise BadFile("its name does not match its tokens")
+    return header
 
 
-def _head(header: Header, checksum: str) -> bytes:
+@contextmanager
+def open_file(path: Path) -> Iterator[tuple[Frame, BufferedReader]]:
+    """Yield a file's frame, and the file at its first row. An error of parsing in the block becomes `BadFile`."""
+    with path.open("rb") as file:
+        try:
+            size = int.from_bytes(file.read(8), "little")
+            layout = json.loads(file.read(min(size, _HEADER_LIMIT)))
+            count, width = layout["kv"]["shape"]
+            if not 0 < count <= _TOKEN_LIMIT or os.fstat(file.fileno()).st_size != 8 + size + count * (4 + width):
+                raise BadFile("its size is wrong")
+            tokens = np.frombuffer(file.read(4 * count), "<i4").tolist()
+            metadata = {key: str(value) for key, value in dict(layout["__metadata__"]).items()}
+            yield Frame(metadata, tokens, int(width)), file
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+            raise BadFile("its header is malformed") from error
+
+
+def _header_of(frame: Frame) -> Header:
+    metadata = frame.metadata
+    if metadata["format"] != FORMAT_VERSION:
+        raise BadFile(f"it has format {metadata['format']}")
+    start = int(metadata["start"])
+    since = int(metadata["since"])
+    if not 0 <= since < max(start, 1):
+        raise BadFile("it builds on a later snapshot")
+    return Header(Identity.from_json(metadata["identity"]), metadata["prefix"], start, frame.tokens, frame.width, since)
+
+
+def _serialise(header: Header, checksum: str) -> bytes:
     count = len(header.tokens)
     width = header.width
-    about = {"format": FORMAT_VERSION, "model": header.model, "prefix": header.prefix, "start": str(header.start)}
-    if header.since:
-        about |= {"format": _PARTIAL_SNAPSHOT_FORMAT, "since": str(header.since)}
-    if header.checkpoint:
-        about["checkpoint"] = header.checkpoint
     layout = {
-        "__metadata__": {**about, "checksum": checksum},
+        "__metadata__": {
+            "format": FORMAT_VERSION,
+            "model": header.identity.origin.name,
+            "identity": header.identity.to_json(),
+            "prefix": header.prefix,
+            "start": str(header.start),
+            "since": str(header.since),
+            "checksum": checksum,
+        },
         "tokens": {"dtype": "I32", "shape": [count], "data_offsets": [0, 4 * count]},
         "kv": {"dtype": "U8", "shape": [count, width], "data_offsets": [4 * count, count * (4 + width)]},
     }
@@ -146,8 +171,7 @@ def _head(header: Header, checksum: str) -> bytes:
 
 
 def _checksum(header: Header, rows: Rows) -> str:
-    since = str(header.since).encode() if header.since else b""
-    return _digest(header.prefix.encode(), _pack(header.tokens), rows.reshape(-1).data, since)
+    return _digest(header.prefix.encode(), _pack(header.tokens), rows.reshape(-1).data, str(header.since).encode())
 
 
 def _digest(*parts: bytes | memoryview) -> str:

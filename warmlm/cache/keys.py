@@ -1,4 +1,4 @@
-"""Gives a prompt a branch of the prefix cache to itself, by renaming its first tokens in the cache's key."""
+"""Isolates an adapter's or a salt's prompts in the prefix cache, by replacing the first token ids of their keys."""
 
 import hashlib
 
@@ -7,7 +7,7 @@ _SALTED_TOKENS = 4  # An id has 30 bits, so these make 120 that nobody can guess
 
 
 def id_for(text: str) -> int:
-    """Return an id that stands for this text in a key, and is no token's."""
+    """Return a hash of `text` as an id that no real token has."""
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
     return _FIRST_ID + int.from_bytes(digest) % _FIRST_ID
 

@@ -30,7 +30,7 @@ class Hit:
 
     length: int = 0  # tokens that need no computing
     from_memory: int = 0
-    differs_at: int | None = None  # where the prompt leaves something longer that is cached
+    differs_at: int | None = None  # where the prompt diverges from a longer cached sequence
     sources: list[Source] = field(default_factory=list)  # the rows in order, and then the snapshots
     snapshots: tuple[tuple[int, int], ...] = ()  # each one's position, and the position that it builds on
 
@@ -51,12 +51,12 @@ class Hit:
 
 
 class PrefixCache:
-    """One thread uses it. `held` gives the tokens of running requests, whose prefixes are never evicted."""
+    """One thread uses it. `pinned` gives the tokens of running sequences, whose prefixes it does not evict."""
 
     def __init__(self, budget: int, disk: DiskCache | None, row_bytes: int, *, needs_snapshots: bool) -> None:
         self.memory: RadixTree[MemorySegment] = RadixTree(budget)
         self.disk = disk
-        self.held: Callable[[], list[list[int]]] = list
+        self.pinned: Callable[[], list[list[int]]] = list
         self.window = 0  # the model's widest sliding window; snapshots that are closer than this share their rows
         self._row_bytes = row_bytes
         self._needs_snapshots = needs_snapshots
@@ -104,13 +104,13 @@ class PrefixCache:
         node = match.nodes[-1] if match.nodes else None
         if match.length < len(tokens):
             node = self._tip(tokens)
-        held = [tokens, *self.held()]
+        pinned = [tokens, *self.pinned()]
         for start, end in self._segments(match.length, len(tokens)):
-            if not self._make_room(memory_cost(end - start, self._row_bytes), held):
+            if not self._make_room(memory_cost(end - start, self._row_bytes), pinned):
                 break
             node = self.memory.add(node, tokens[start:end], MemorySegment(read_rows(start, end)))
         self.memory.touch(node)
-        self.memory.make_room(0, held)  # a split costs a node
+        self.memory.make_room(0, pinned)  # a split costs a node
         self.keep_on_disk(tokens, read_rows)
 
     def keep_on_disk(self, tokens: list[int], read_rows: ReadRows) -> None:
@@ -122,7 +122,7 @@ class PrefixCache:
         snapshots = self._snapshots(tokens)
         is_usable = snapshots.latest == len(tokens)
         if not is_usable:
-            self._remove_snapshot(tokens)  # one that has lost what it built on
+            self._remove_snapshot(tokens)  # if there is one, its base has been evicted
         lacking = [tree for tree in self._trees() if tree.match(path).length == len(tokens)]
         if not lacking:
             return
@@ -135,7 +135,7 @@ class PrefixCache:
         snapshot = MemorySegment(take(since), since)
         if self.memory in lacking and snapshot.nbytes <= self.memory.budget:
             node = self._tip(tokens)
-            if self._make_room(snapshot.nbytes, [tokens, *self.held()]):
+            if self._make_room(snapshot.nbytes, [tokens, *self.pinned()]):
                 self.memory.touch(self.memory.add(node, [SNAPSHOT], snapshot))
         self._write(path, lambda start, end: snapshot if start == len(tokens) else None)
 
@@ -150,7 +150,7 @@ class PrefixCache:
             self._fills.append(fill)
 
     def settle(self) -> None:
-        """Fill the rows that are still empty, and let the disk have them."""
+        """Fill the rows that are still empty, and start writing them."""
         self._fill()
         if self.disk:
             self.disk.resume()
@@ -180,7 +180,7 @@ class PrefixCache:
         return [self.memory, self.disk.tree]
 
     def _snapshots(self, tokens: list[int]) -> Snapshots:
-        """Return the snapshots on the path of `tokens`. Where both trees have one, it is memory's that is read."""
+        """Return the snapshots on the path of `tokens`. Where both trees have one, the one in memory counts."""
         nodes = [node for tree in reversed(self._trees()) for node in tree.match(tokens).snapshots()]
         return Snapshots({node.start: node.segment.since for node in nodes}, self.window)
 
@@ -228,21 +228,22 @@ class PrefixCache:
                 self.disk.resume(filled=False)
             raise
 
-    def _make_room(self, nbytes: int, held: list[list[int]]) -> bool:
-        return nbytes <= self.memory.budget and self.memory.make_room(nbytes, held) >= nbytes
+    def _make_room(self, nbytes: int, pinned: list[list[int]]) -> bool:
+        return nbytes <= self.memory.budget and self.memory.make_room(nbytes, pinned) >= nbytes
 
     def _segments(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         return pairwise([*range(start, end, self._segment_tokens), end])
 
     def _write(self, path: list[int], read: Callable[[int, int], MemorySegment | None] = lambda *_: None) -> None:
-        """Send the disk what it lacks of `path`: from memory where that has it, and otherwise from `read`."""
-        first = self.disk.tree.match(path).length if self.disk else len(path)
-        if not self.disk or first == len(path):
+        """Mark `path` as used on disk, and write the rest of it: from memory if possible, or else from `read`."""
+        if not self.disk:
             return
+        self.disk.forget_lost()
+        first = self.disk.tree.match(path).length
 
         def parts() -> Iterator[MemorySegment]:
             near = self.memory.match(path)
-            is_snapshot = path[-1] == SNAPSHOT and near.length == len(path)
+            is_snapshot = path[-1] == SNAPSHOT and first < near.length == len(path)
             yield from map(MemorySegment, self._in_memory(path[:-1] if is_snapshot else path, first))
             if is_snapshot:
                 yield near.nodes[-1].segment
@@ -252,15 +253,14 @@ class PrefixCache:
                     return
                 yield segment
 
-        if not self.disk.write(path, first, parts(), self.held()):
+        if not self.disk.write(path, first, parts(), self.pinned()):
             self._dropped.append(path)
 
     def _renew(self, path: list[int]) -> None:
-        """Keep a snapshot that a new one builds on from being evicted first, and see that the disk has it."""
-        for tree in self._trees():
-            match = tree.match(path)
-            if match.length == len(path):
-                tree.touch(match.nodes[-1])
+        """Mark the base of a new snapshot as used, so that it is not evicted first, and write it if need be."""
+        near = self.memory.match(path)
+        if near.length == len(path):
+            self.memory.touch(near.nodes[-1])
         self._write(path)
 
     def _remove_snapshot(self, tokens: list[int]) -> None:
@@ -270,7 +270,7 @@ class PrefixCache:
                 tree.remove(match.nodes[-1])
 
     def _thin_snapshots(self, tree: Tree, tokens: list[int], needed: list[int]) -> None:
-        """Make way for a new snapshot after `tokens`, which builds on those at the positions `needed`."""
+        """Drop a path's surplus snapshots, but not those at the positions `needed`, which a new one builds on."""
         match = tree.match(tokens)
         forks = [node.end for node in match.nodes if len(node.children.keys() - {SNAPSHOT}) > 1]
         nodes = {node.start: node for node in match.snapshots()}

@@ -86,12 +86,12 @@ class Catalog:
     def stats(self) -> dict[str, int]:
         """Return the models' figures for /metrics, added up."""
         totals = Counter(generated=self.metrics.generated)
-        pool = 0
+        shared = dict.fromkeys(("kv_pool", "cache_disk", "cache_disk_budget"), 0)  # each model reports the whole
         for handle in self.handles:
             stats = handle.stats()
-            pool = max(pool, stats.pop("kv_pool", 0))  # they share it
+            shared = {name: max(most, stats.pop(name, 0)) for name, most in shared.items()}
             totals.update(stats)
-        return {**totals, "kv_pool": pool}
+        return {**totals, **shared}
 
     def listing(self) -> list[ModelInfo]:
         """Describe every name whose files are whole and can be served. It looks at the disk, so it may block."""

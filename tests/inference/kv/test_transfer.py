@@ -1,5 +1,7 @@
 """What it costs to move KV between a sequence and the prefix cache, in bytes and evaluations."""
 
+from concurrent.futures import wait
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -42,12 +44,12 @@ def test_copying_kv_out_is_one_evaluation_that_nothing_waits_for(tmp_path, monke
     evals.clear()
     store.keep(tokens, state, snapshot=True, wait=False)
     store.poll()
-    store.cache.disk.flush()
+    assert not wait([store.cache.disk.flushed()], timeout=0.05).done
     assert (evals, list(tmp_path.glob("*/*"))) == (["async_eval"], [])
     (expected,) = logits_of(runner, Span(state, [7], 1))  # the sequence goes on meanwhile
     for _ in range(2):
         store.poll()
-    store.cache.disk.flush()
+    store.cache.disk.flushed().result()
     cached, logits = take_turn(runner, open_store(runner, root=tmp_path), [*tokens, 7])
     assert (cached, logits.tobytes()) == (50, expected.tobytes())
 
@@ -81,7 +83,7 @@ def test_a_copy_that_fails_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("conversations", "in_budget"), [(3, True), (0.5, False)])
 def test_the_next_turn_takes_its_buffers_over_though_the_cache_is_full(monkeypatch, name, conversations, in_budget):
     runner, tokens = stock_runner(name), tokens_of(200)
-    store = open_store(runner, int(conversations * state_after(runner, tokens).nbytes), spare_in_budget=in_budget)
+    store = open_store(runner, int(conversations * state_after(runner, tokens).nbytes), cache_includes_spare=in_budget)
     store.fit(2**30)
     for seed in range(1, 9):
         take_turn(runner, store, tokens_of(200, seed))
@@ -90,7 +92,7 @@ def test_the_next_turn_takes_its_buffers_over_though_the_cache_is_full(monkeypat
     monkeypatch.setattr(store_module, "import_rows", lambda *a, **k: (imported.extend(a[1]), real(*a, **k)))
     monkeypatch.setattr(store_module, "import_snapshots", None)
     assert (take_turn(runner, store, [*tokens, 1, 2])[0], imported) == (200, [])
-    assert store.nbytes <= store.budget or not in_budget
+    assert store.nbytes <= store.limits.cache or not in_budget
     store.fit(1000)
     assert store.nbytes <= 1000
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from itertools import accumulate, count, pairwise
 
-from warmlm.cache.prefix_cache import Hit, PrefixCache
+from warmlm.cache.prefix_cache import Hit
 from warmlm.cache.rows import memory_cost
 from warmlm.inference.distributed.group import RankGroup
 from warmlm.inference.kv.state import Layout, Mark, SequenceCache
-from warmlm.inference.kv.store import KVStore
+from warmlm.inference.kv.store import KVStore, MemoryLimits
 from warmlm.inference.runners.base import Array, Runner, RunnerKind, Span
 from warmlm.jsonl import Message
 
@@ -69,7 +69,7 @@ class RemoteStore(KVStore):
 
     def __init__(self, group: RankGroup, runner: RemoteRunner, tokens: int, pool: int) -> None:
         budget = memory_cost(min(tokens, _MOST_HINTED_TOKENS), 0)
-        super().__init__(runner, PrefixCache(budget, None, 0, needs_snapshots=runner.layout.needs_snapshots), None, "")
+        super().__init__(runner, MemoryLimits(budget))
         self._group = group
         self._pool = pool
         self._fitted = pool

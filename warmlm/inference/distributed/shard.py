@@ -11,7 +11,7 @@ from warmlm.cache.prefix_cache import Hit
 from warmlm.inference.device import release_memory
 from warmlm.inference.distributed.link import Link
 from warmlm.inference.engines.decode.parts import warm_up
-from warmlm.inference.kv.open_store import cache_budget, new_cache
+from warmlm.inference.kv.open_store import memory_limits
 from warmlm.inference.kv.state import Mark, SequenceCache
 from warmlm.inference.kv.store import KVStore
 from warmlm.inference.runners.base import Span
@@ -56,9 +56,9 @@ class Shard:
         self._found: tuple[list[int], Hit] = ([], Hit())  # the latest prompt that was looked up, and its hit
 
         weight_bytes = self._runner.weight_bytes
-        cache = new_cache(self._runner, cache_budget(settings, weight_bytes))
-        cache.held = lambda: [sequence.tokens for sequence in self._sequences.values()]
-        self.store = KVStore(self._runner, cache, None, "")
+        limits = replace(memory_limits(settings, weight_bytes), cache_includes_spare=True)
+        self.store = KVStore(self._runner, limits)
+        self.store.pin(lambda: [sequence.tokens for sequence in self._sequences.values()])
         release_memory()
         self._pool = room_beside(weight_bytes, settings.memory_limit, loaded=True)
 
@@ -73,7 +73,7 @@ class Shard:
             "weight_bytes": runner.weight_bytes,
             "footprint": astuple(runner.footprint(probe)),
             "pool": self._pool,
-            "cache_tokens": self.store.budget // max(1, runner.layout.row_bytes),
+            "cache_tokens": self.store.limits.cache // max(1, runner.layout.row_bytes),
             "known": runner.layout.known,
             "recurrent": runner.layout.recurrent,
             "slides": runner.layout.slides,

@@ -1,4 +1,4 @@
-"""What the KV store needs of whoever computes the KV. Every runner meets it."""
+"""The part of a runner that the KV store uses."""
 
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from warmlm.inference.kv.state import Layout, SequenceCache
 class KVSource(Protocol):
     layout: Layout
     width: int  # of the logits, so the ids below this are tokens
-    lazy: bool = False  # whether results are MLX's arrays that are not yet computed, or numpy's
+    lazy: bool = False  # whether results are unevaluated MLX arrays; if not, they are numpy arrays
     free_bytes: int = 0  # memory that nothing else needs for now, which may be used to pad a batch
 
     def new_state(self) -> SequenceCache:

@@ -1,4 +1,4 @@
-"""Moves KV between the prefix cache and the states of running sequences."""
+"""Moves KV between the prefix cache and running sequences, and divides the memory that those leave free."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -8,19 +8,28 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from warmlm.cache.disk import DiskCache
+from warmlm.cache.disk import QUEUE_BYTES, DiskCache
+from warmlm.cache.identity import Identity
 from warmlm.cache.prefix_cache import Hit, PrefixCache
 from warmlm.cache.rows import MemorySegment
 from warmlm.cache.tree import shared_length
-from warmlm.inference.kv.identity import Identity
+from warmlm.inference.kv.recompute import Recomputer, Task, recompute_predecessors
 from warmlm.inference.kv.source import KVSource
 from warmlm.inference.kv.state import SequenceCache
 from warmlm.inference.kv.transfer import Export, import_rows, import_snapshots
-from warmlm.inference.kv.upgrade import Upgrade
+from warmlm.migrations import kv_format_1
 
-# A copy starts behind the pass that is in flight. It is done once the pass after that has been waited for.
+# A GPU queues a copy behind the pass that is in flight, so the copy has finished once the following pass has.
 _POLLS_UNTIL_COPIED = 3
-_MODEL_NAME_LENGTH = 200  # of the name's end, which each file's header holds
+
+
+@dataclass(frozen=True)
+class MemoryLimits:
+    """The most that each of a store's parts may take, however much memory is free."""
+
+    cache: int  # the radix tree
+    cache_includes_spare: bool = True  # if not, the spare buffers may take any memory that is free
+    write_queue: int = QUEUE_BYTES  # KV on its way to the disk
 
 
 @dataclass(frozen=True)
@@ -41,74 +50,66 @@ class _HitWithSpare(Hit):
 
 
 class KVStore:
-    """One model's prefix cache, as its engine uses it."""
+    """One model's prefix cache, as its engine uses it. With no `identity` it has no disk cache."""
 
-    def __init__(
-        self,
-        runner: KVSource,
-        cache: PrefixCache,
-        identity: Identity | None,
-        model: str,
-        queue_bytes: int | None = None,
-        *,
-        spare_in_budget: bool = True,
-    ) -> None:
-        """With no `identity` there is no disk cache. `queue_bytes` bounds what waits to be written.
-
-        Without `spare_in_budget`, the spare buffers may take any memory that running sequences leave.
-        """
-        self.cache = cache
-        self.cache.window = runner.layout.window
-        self.budget = cache.memory.budget  # while running sequences leave that much
+    def __init__(self, runner: KVSource, limits: MemoryLimits, identity: Identity | None = None) -> None:
+        layout = runner.layout
+        self.cache = PrefixCache(limits.cache, None, layout.row_bytes, needs_snapshots=layout.needs_snapshots)
+        self.cache.window = layout.window
+        self.limits = limits
         self._runner = runner
         self._identity = identity
-        self._model = model
-        self._queue_bytes = queue_bytes
-        self._spare_in_budget = spare_in_budget
-        self._available = self.budget  # what running sequences leave
+        self._available = limits.cache  # the memory that `fit` last allowed
         self._spare: _Spare | None = None
         self._polls_left = 0
-        self._upgrade: Upgrade | None = None
+        self._recomputer: Recomputer | None = None
 
     @property
     def nbytes(self) -> int:
+        """The memory that `fit` can free."""
         return self.cache.memory.nbytes + self._spare_bytes
 
     def figures(self) -> dict[str, int]:
+        """Return the figures for /metrics. Those of the disk cover all models."""
         figures = {"cache_memory": self.nbytes, "cache_memory_budget": self.cache.memory.budget + self._spare_bytes}
         disk = self.cache.disk
         if disk:
-            figures |= {"cache_disk": disk.tree.nbytes, "cache_disk_budget": disk.tree.budget}
+            figures |= {"cache_disk": disk.quota.nbytes, "cache_disk_budget": disk.tree.budget}
         return figures
 
-    def fit(self, nbytes: int) -> None:
-        """Evict down to `nbytes`, even the prefixes of running sequences, which have their own copies."""
-        self._available = nbytes
-        self._share_memory()
+    def pin(self, running: Callable[[], list[list[int]]]) -> None:
+        """`running` gives the tokens of the running sequences, whose prefixes are then the last to be evicted."""
+        self.cache.pinned = running
 
-    def use_disk(self, root: Path, budget: int, conversations: int | None) -> None:
-        self._close_disk().result()
+    def fit(self, nbytes: int) -> None:
+        """Evict down to `nbytes`, and stay within that until the next call."""
+        self._available = nbytes
+        self._divide_memory()
+
+    def use_disk(self, root: Path, budget: int, max_conversations: int | None) -> None:
+        """Open the disk cache, or change its folder or limits. A `budget` of 0 closes it."""
+        disk = self.cache.disk
+        if disk and budget and disk.root == root:
+            disk.set_limits(budget, max_conversations)
+            return
+        self._close_disk()
         if budget and self._identity:
-            digest = self._identity.digest
-            name = self._model[-_MODEL_NAME_LENGTH:]
-            checkpoint = self._identity.checkpoint
-            self.cache.disk = DiskCache(root, budget, digest, name, conversations, self._queue_bytes, checkpoint)
+            self.cache.disk = DiskCache(root, self._identity, budget, max_conversations, self.limits.write_queue)
 
     def find(self, tokens: list[int], on_read: Callable[[], None]) -> Hit:
         """Look a prompt up. Its last token is always computed, for its logits."""
-        if self._upgrade:
-            self._upgrade.pause()
+        if self._recomputer:
+            self._recomputer.pause()
         wanted = tokens[:-1]
         spare = self._spare
         shared = shared_length(spare.tokens, wanted) if spare else 0
         if spare and 2 * shared < len(spare.tokens):
-            shared = 0  # another conversation leaves the spare for the next turn of its own
+            shared = 0  # the buffers are saved for their own conversation's next turn
         hit = self.cache.find(wanted, on_read, have=shared, whole=bool(spare and shared == len(spare.tokens)))
         kept = min(shared, hit.length)
         if not (spare and kept):
             return hit
-        self._spare = None
-        self._share_memory()
+        self._set_spare(None)
         return _HitWithSpare(hit.length, hit.from_memory, hit.differs_at, hit.sources, hit.snapshots, spare.state, kept)
 
     def resume(self, tokens: list[int], hit: Hit) -> SequenceCache | None:
@@ -154,29 +155,30 @@ class KVStore:
 
     def release(self, tokens: list[int], state: SequenceCache, *, wait: bool = True) -> None:
         """Cache a sequence that has ended or is preempted, and keep its buffers for its next turn."""
-        self._spare = None
-        self._share_memory()
+        self._set_spare(None)
         self.keep(tokens, state, snapshot=True, wait=wait)
         if not (state.layout.known and state.length):
             return
         if state.is_stacked:
             state.unstack()
-            mx.async_eval(state.arrays())  # or the copy, never computed, would keep the whole stack alive
-        self._spare = _Spare(tokens[: state.length], state, state.nbytes)
-        self._share_memory()
+            mx.async_eval(state.arrays())  # a lazy copy would keep the whole batch's buffer alive
+        self._set_spare(_Spare(tokens[: state.length], state, state.nbytes))
 
     def discard(self, state: SequenceCache) -> None:
-        """Let go of a state that is not worth keeping."""
+        """Free a state without caching it. Only a store in other processes has anything to do."""
 
     def recompute_outdated(self, max_tokens: int, wake: Callable[[], None]) -> bool:
-        """Do a step of recomputing the conversations that an earlier release stored. Call it only while idle.
+        """Do a step of recomputing the conversations that were stored with other arithmetic. Call it only while idle.
 
         Return False if there is nothing to do. If that is only a wait for the disk, `wake` is called at its end.
+        A conversation that fails is logged and skipped.
         """
         if not self.cache.disk:
             return False
-        self._upgrade = self._upgrade or Upgrade(self._runner, self, self.cache.disk, max_tokens, wake)
-        return self._upgrade.step()
+        if not self._recomputer:
+            tasks: list[Task] = [recompute_predecessors, kv_format_1.migrate]
+            self._recomputer = Recomputer(self._runner, self, self.cache.disk, max_tokens, wake, tasks)
+        return self._recomputer.step()
 
     def close(self) -> Future[None]:
         """Return at once, with a future that is done when the disk has everything."""
@@ -195,9 +197,9 @@ class KVStore:
             self._polls_left = self._polls_left or _POLLS_UNTIL_COPIED
 
     def _close_disk(self) -> Future[None]:
-        if self._upgrade:
-            self._upgrade.pause()
-        self._upgrade = None
+        if self._recomputer:
+            self._recomputer.close()
+        self._recomputer = None
         return self.cache.close()
 
     @property
@@ -205,19 +207,32 @@ class KVStore:
         spare = self._spare  # another thread may ask
         return spare.nbytes if spare else 0
 
-    def _share_memory(self) -> None:
-        """Divide the memory between the spare buffers and the cache. Other conversations give way to the spare."""
-        memory = self.cache.memory
-        limit = min(self.budget, self._available) if self._spare_in_budget else self._available
-        if self._spare and self._spare.nbytes + memory.nbytes > limit:
-            paths = [self._spare.tokens, *self.cache.held()]
-            needed = {node for tokens in paths for node in memory.match(tokens).nodes}
-            needed.update(memory.match(self._spare.tokens).snapshots()[-1:])
-            if self._spare.nbytes + sum(node.segment.nbytes for node in needed) > limit:
-                self._spare = None
-        before = memory.budget
-        memory.budget = min(self.budget, limit - self._spare_bytes)
-        if memory.budget < before:
-            memory.make_room(0, self.cache.held())
-            memory.make_room(0, ())
-        self._runner.free_bytes = (self._available - memory.budget - self._spare_bytes) // 2
+    def _set_spare(self, spare: _Spare | None) -> None:
+        self._spare = spare
+        self._divide_memory()
+
+    def _divide_memory(self) -> None:
+        """Give the available memory to the spare buffers, then to the radix tree, and then to a batch's padding."""
+        tree = self.cache.memory
+        room = min(self.limits.cache, self._available) if self.limits.cache_includes_spare else self._available
+        if self._spare and not self._fits(self._spare, room):
+            self._spare = None
+
+        budget = min(self.limits.cache, room - self._spare_bytes)
+        shrinks = budget < tree.budget
+        tree.budget = budget
+        if shrinks:
+            tree.make_room(0, self.cache.pinned())
+            tree.make_room(0, ())  # even pinned prefixes, since running sequences have their own copies
+
+        unused = self._available - self._spare_bytes - budget
+        self._runner.free_bytes = unused // 2  # the other half is a margin, which also covers the write queue
+
+    def _fits(self, spare: _Spare, room: int) -> bool:
+        """Return whether the buffers fit beside their own cached conversation and the pinned ones."""
+        tree = self.cache.memory
+        if spare.nbytes + tree.nbytes <= room:
+            return True
+        needed = {node for tokens in [spare.tokens, *self.cache.pinned()] for node in tree.match(tokens).nodes}
+        needed.update(tree.match(spare.tokens).snapshots()[-1:])
+        return spare.nbytes + sum(node.segment.nbytes for node in needed) <= room

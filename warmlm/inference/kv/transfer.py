@@ -26,14 +26,14 @@ _LENGTH_BYTES = 8  # of the number that a snapshot starts with
 
 @dataclass(frozen=True)
 class _Copy:
-    """Bytes on their way out. `targets` take the source's first axis in turn."""
+    """A pending copy to host memory. The source is split along its first axis among `targets`."""
 
     source: Array
     targets: list[Rows]
 
 
 class Export:
-    """Copies parts of a sequence's caches out with one evaluation, which nobody has to wait for at once.
+    """Copies parts of a sequence's caches out with one asynchronous evaluation.
 
     `rows` and `snapshot` return buffers that are still empty. Call `start` before the sequence's next pass.
     The buffers are filled when `finish` returns.
@@ -59,10 +59,8 @@ class Export:
         self._staged_bytes += rows.nbytes
         return rows
 
-    def rows_of_every_layer(self, start: int, end: int) -> Rows:
-        """Return a buffer for rows that have the sliding layers too. They must be of the sequence's latest pass."""
-        assert self._state
-        layers = [layer for layer in self._state.layers if layer.shape.heads]
+    def rows_of(self, layers: list[KVLayer], start: int, end: int) -> Rows:
+        """Return a buffer for the rows of any layers. For a sliding layer, they must be from the latest pass."""
         rows = allocate(end - start, sum(layer.shape.row_bytes for layer in layers))
         self._stage_rows(layers, end, [rows])
         return rows

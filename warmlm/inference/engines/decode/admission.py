@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from warmlm.cache.keys import for_adapter, salted
-from warmlm.cache.respell import Edit, apply_edits, find_edits, move_positions
+from warmlm.cache.retokenise import Edit, apply_edits, find_edits, move_positions
 from warmlm.chat.prompts.prompt import Prompt
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.inference.engines.decode.parts import DecodeParts

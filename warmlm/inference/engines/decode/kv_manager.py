@@ -26,7 +26,7 @@ class KVManager:
         self._footprint = parts.footprint
         self._context = context
         self._sequences = sequences
-        self._store.cache.held = lambda: [sequence.key for sequence in sequences]
+        self._store.pin(lambda: [sequence.key for sequence in sequences])
 
     def reserve(self, sequence: Sequence) -> bool:
         """Set aside memory for the sequence's next steps. It reserves as it grows, so a large cap costs nothing."""
