@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from support.servers import in_process, wait_until
 
 from warmlm.cache import files, folder
 from warmlm.cache.tree import SNAPSHOT
+from warmlm.migrations import kv_format_1
 
 DATA = Path(__file__).parent.parent / "data"
 CACHE = Path("cache")
@@ -142,6 +144,16 @@ def test_a_conversation_that_fails_leaves_the_folder_for_the_next_start(monkeypa
     assert ("out of luck" in caplog.text, old.exists()) == (True, True)
     driven.close()
     assert (after_idling("llama"), old.exists()) == (WARM, False)
+
+
+def test_the_avx512_tier_takes_over_what_a_cpu_without_vnni_stored_as_avx2():
+    write_tiny("llama")
+    driven = start("llama")
+    identity = driven.cache.disk.identity
+    driven.close()
+    avx2, avx512, neon = (kv_format_1._tags(replace(identity, backend=name)) for name in ("avx2", "avx512", "neon"))
+    assert avx2 < avx512
+    assert not neon & avx512
 
 
 def test_an_old_folder_is_listed_by_its_models_name():

@@ -120,7 +120,7 @@ def migrate(recomputer: Recomputer) -> Steps[None]:
     for old in sorted(candidates, key=differences.__getitem__):
         difference = differences[old]
         # A tag is the same for a rounded and a calibrated copy, so it is proof only without --quantize.
-        has_proof = _tag(identity) in old.values_of("checkpoint") and not identity.origin.quantize
+        has_proof = bool(_tags(identity) & old.values_of("checkpoint")) and not identity.origin.quantize
         is_closest = difference == min(differences.values())
         is_similar = difference <= _SIMILAR_WEIGHTS or bool(identity.kv_bits)
         if not (has_proof or (is_closest and is_similar)):
@@ -133,11 +133,13 @@ def migrate(recomputer: Recomputer) -> Steps[None]:
             disk.on_writer(partial((old.path / marker).touch, 0o600))
 
 
-def _tag(identity: Identity) -> str:
-    """Return the `checkpoint` value that a header of format 1.1 has for this model. Format 1 had none."""
+def _tags(identity: Identity) -> set[str]:
+    """Return the `checkpoint` values that a header of format 1.1 may have for this model. Format 1 had none."""
     origin = identity.origin
     model = f"{origin.files} at {identity.kv_bits} bits" if identity.kv_bits else origin.files
-    return hashlib.sha256(repr((model, origin.quantize, identity.backend)).encode()).hexdigest()[:16]
+    # In format 1.1, a CPU with AVX-512 but no VNNI ran the tier "avx2".
+    backends = ["avx512", "avx2"] if identity.backend == "avx512" else [identity.backend]
+    return {hashlib.sha256(repr((model, origin.quantize, name)).encode()).hexdigest()[:16] for name in backends}
 
 
 def _candidates(root: Path, identity: Identity, layout: Layout, marker: str) -> list[_Folder]:
@@ -152,7 +154,7 @@ def _candidates(root: Path, identity: Identity, layout: Layout, marker: str) -> 
     for old in map(_Folder, paths):
         tags = old.values_of("checkpoint") - {""}
         has_name = is_possible_in_format_1 and identity.origin.name in old.values_of("model")
-        is_named = _tag(identity) in tags if tags else has_name
+        is_named = bool(_tags(identity) & tags) if tags else has_name
         if is_named and old.files[0].start == 0 and old.files[0].frame.width in widths:
             found.append(old)
     return found
