@@ -71,6 +71,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "warmlm"
 
 
+def config_folder() -> Path:
+    return user_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "warmlm"
+
+
 def _physical_footprint() -> int | None:
     """Ask macOS for the figure that Activity Monitor shows, which includes Metal's buffers."""
     rusage_info_v0 = (ctypes.c_uint64 * 12)()

@@ -13,15 +13,18 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from warmlm.api.access import is_loopback
-from warmlm.api.app import build_app
+from warmlm.api.app import App, build_app
 from warmlm.errors import StartupError
 from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.listener import Listener
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.info import ModelInfo
+from warmlm.inference.threads import run_in_thread
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
@@ -32,16 +35,17 @@ _EXAMPLES = {
     "embeddings": ("embeddings", '{"input": "Hello"}'),
     "rerank": ("rerank", '{"query": "Hello", "documents": ["Hi", "Goodbye"]}'),
 }
+_NEED_A_RESTART = ("host", "port", "unix_socket", "memory_limit", "device", "sock", "workers")
 _LAST_WORD_SECONDS = 0.5  # for an interrupted reply to say so
 
 
-async def serve(settings: Settings, stop: asyncio.Event) -> None:
-    """Serve until `stop` is set. Raise `StartupError`, or whatever broke an engine."""
+async def serve(settings: Settings, stop: asyncio.Event, reloads: "asyncio.Queue[Settings]") -> None:
+    """Serve until `stop` is set, and follow the settings that come in `reloads`. Raise `StartupError`."""
     catalog = Catalog(settings)
     stopped = asyncio.create_task(_wait_for(stop))
     try:
         # The port opens first, so that a client can wait on /health while the model loads.
-        async with listening(settings, catalog, settings.shutdown_grace) as url:
+        async with listening(settings, catalog, reloads) as url:
             log.info("warmlm listening on %s", url)
             if not (settings.unix_socket or settings.api_key or is_loopback(settings.host)):
                 log.warning("WARNING: anyone who can reach this machine can use the server; set --api-key")
@@ -58,17 +62,25 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
 
 
 @asynccontextmanager
-async def listening(settings: Settings, catalog: Catalog, grace: float = 0) -> AsyncIterator[str]:
-    """Answer HTTP for the catalog's models, and give the URL. At the end, open requests have `grace` seconds."""
+async def listening(
+    settings: Settings, catalog: Catalog, reloads: "asyncio.Queue[Settings] | None" = None
+) -> AsyncIterator[str]:
+    """Answer HTTP for the catalog's models, and give the URL.
+
+    Only `warmlm serve` has `reloads`, and gives open requests time to finish at its end.
+    """
     limits = Limits.within(settings.memory_limit)
     app = build_app(catalog, settings, limits)
     listener = Listener(app, limits)
+    following = asyncio.create_task(_follow(reloads or asyncio.Queue(), catalog, app))
     try:
         yield await _bind(listener, settings)
-        await listener.wind_up(grace if catalog.ready.done() and not catalog.ready.exception() else 0)
+        has_started = catalog.ready.done() and not catalog.ready.exception()
+        await listener.wind_up(app.settings.shutdown_grace if reloads and has_started else 0)
         app.interrupt()
         await listener.wind_up(_LAST_WORD_SECONDS)
     finally:
+        following.cancel()
         await listener.close()
         app.close()
 
@@ -90,6 +102,29 @@ def in_background(manager: AbstractAsyncContextManager[_T]) -> Iterator[_T]:
                 loop.call_soon_threadsafe(loop.stop)
                 thread.join()
                 loop.close()
+
+
+async def _follow(reloads: "asyncio.Queue[Settings]", catalog: Catalog, app: App) -> None:
+    """Apply each new set of settings, whole or not at all."""
+    while True:
+        settings = await reloads.get()
+        fixed = {name: getattr(app.settings, name) for name in _NEED_A_RESTART}
+        for name in (name for name, value in fixed.items() if getattr(settings, name) != value):
+            log.warning("a change of %s needs a restart; the rest is applied", name)
+        settings = replace(settings, **fixed)
+        try:
+            await asyncio.wrap_future(catalog.ready)
+            await asyncio.wrap_future(run_in_thread(partial(catalog.reconfigure, settings)))
+        except Exception as error:
+            log.error("the old settings stay: %s", error)
+            continue
+        app.reconfigure(settings)
+        log.setLevel(settings.log_level.upper())
+        log.info("read the settings again; serving %s", _names(catalog))
+
+
+def _names(catalog: Catalog) -> str:
+    return ", ".join(name for handle in catalog.handles for name in handle.spec.names) or "no model yet"
 
 
 async def _wait_for(event: asyncio.Event) -> None:
@@ -117,8 +152,7 @@ def _announce(catalog: Catalog, settings: Settings, url: str) -> None:
         return
     info = catalog.default.info if catalog.default else None
     if catalog.several:
-        names = [name for handle in catalog.handles for name in handle.spec.names]
-        log.info("serving on demand: %s", ", ".join(names) or "no model yet")
+        log.info("serving on demand: %s", _names(catalog))
     elif info:
         about = f"kernels {info.kernels}, runner {info.runner}, mode {info.mode}, context {info.context}"
         log.info("serving %s (%s)", info.name, about)

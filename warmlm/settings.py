@@ -10,6 +10,7 @@ from warmlm import machine
 from warmlm.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Settings:
     models_dir: Path | None = None
     library: bool = False
     allow_pull: bool = False
+    allow_create: bool = False  # /api/create alone, for the private server of `warmlm run`
+    configured: tuple[ModelChoice, ...] = ()  # the config file's models, whether or not they are served
+    from_file: frozenset[str] = frozenset()  # the fields that only the config file has set
 
     model: str = DEFAULT_MODEL
     alias: str | None = None
@@ -73,6 +77,14 @@ class Settings:
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
+    # Only a model's table sets these.
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_last_n: int | None = None  # the window of the penalties; -1 is the whole context, and 0 turns them off
+    max_tokens: int | None = None  # -1 is no cap, whatever a Modelfile says
+    stop: tuple[str, ...] | None = None
+    messages: tuple[tuple[Any, str], ...] = ()  # the role and text of turns that come before every conversation
 
     cache_memory: int | None = None
     cache_disk: int = 5 * 2**30
@@ -90,7 +102,11 @@ class Settings:
     @property
     def sampling(self) -> dict[str, float]:
         """The sampling values that were chosen. A seed of -1 means a random seed for each request."""
-        values = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+        values = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "min_p", *PENALTIES)}
+        if self.repeat_last_n == 0:
+            values |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "repetition_penalty": 1.0}
+        elif self.repeat_last_n:
+            values |= {"repetition_context_size": max(self.repeat_last_n, 0), "shared_window": True}
         values["seed"] = None if self.seed == -1 else self.seed
         return {name: value for name, value in values.items() if value is not None}
 

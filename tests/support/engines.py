@@ -76,7 +76,8 @@ class Driven:
         settings = Settings(model=str(folder), **{"device": _device_of(kernels), **settings})
         spec = replace(named_specs(settings)[0], one_of_several=evictable)
         self.manager = manager or ModelManager()
-        self.handle = self.manager.add(spec, Metrics(), spec.open(download=True))
+        self.handle = self.manager.add(spec, Metrics())
+        self.handle.opened = spec.open(download=True)
         self.manager.loop.run_calls()
         with mock.patch.dict(os.environ, WARMLM_KERNELS=kernels), self.handle.lease() as lease:
             self.manager.turn()

@@ -65,6 +65,14 @@ class App:
         """Build the response for an error of the HTTP layer. `request` is None if its head could not be read."""
         return self._error(RequestError(str(error), status=error.status), request, error.headers)
 
+    @property
+    def settings(self) -> Settings:
+        return self._service.settings
+
+    def reconfigure(self, settings: Settings) -> None:
+        self._service.settings = settings
+        self._access = Access(settings)
+
     def interrupt(self) -> None:
         """End the replies that are under way, each with its dialect's error."""
         self._service.interrupt()

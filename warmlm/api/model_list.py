@@ -10,8 +10,8 @@ from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.info import ModelInfo
-from warmlm.inference.spec import match_name
 from warmlm.json_types import JsonObject
+from warmlm.models.store.matching import match_name
 
 
 def model_routes(catalog: Catalog, describe: Callable[[ModelInfo], JsonObject], *, paged: bool = False) -> list[Route]:

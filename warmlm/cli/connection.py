@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from warmlm.cli.flags import add_flags
+from warmlm.cli.flags import add_flags, choose_model
 from warmlm.cli.terminal import printable
 from warmlm.errors import StartupError, one_line
 from warmlm.json_types import JsonObject
@@ -145,9 +145,15 @@ def server_for(arguments: argparse.Namespace, settings: Settings) -> Iterator[tu
     from warmlm.inference.catalog import Catalog
     from warmlm.server import in_background, listening
 
-    model = arguments.name or settings.model
     key = secrets.token_urlsafe()  # This server is private to the command.
-    settings = replace(settings, model=model, host="127.0.0.1", port=0, unix_socket=None, api_key=key)
+    settings = replace(
+        choose_model(settings, arguments.name),
+        allow_create=True,
+        host="127.0.0.1",
+        port=0,
+        unix_socket=None,
+        api_key=key,
+    )
     print(f"loading {settings.model_name}", file=sys.stderr)
     catalog = Catalog(settings)
     log = logging.getLogger("warmlm")

@@ -1,119 +1,35 @@
-"""The flags that become `Settings`. Each also reads the variable WARMLM_<NAME>."""
+"""Turns the flags, the variables WARMLM_<NAME> and the config file into `Settings`, in that order of precedence."""
 
 import argparse
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from warmlm import values
+from warmlm.config import values
+from warmlm.config.file import Config, read_config
+from warmlm.config.options import FLAGS, GROUPS, Flag
+from warmlm.config.variants import list_variants
 from warmlm.errors import StartupError
-from warmlm.machine import user_path
+from warmlm.models.store.matching import match_name
+from warmlm.models.store.names import is_path
 from warmlm.settings import ModelChoice, Settings
-from warmlm.values import one_of, size, switch, within
 
 _Values = dict[str, Any]  # by the field of `Settings`
-_SECONDS = within(float, 0.001, 10**7)
+# In the [server] table, these are about the files of the model that is named there.
+_NOT_FOR_ANOTHER_MODEL = ("adapter", "tokenizer", "revision", "chat_template", "draft", "workers", "sock")
 
 
-@dataclass(frozen=True)
-class Flag:
-    names: str  # the first, with underscores, is the field of `Settings`
-    value: str  # as the help shows it
-    parse: values.Parser
-    help: str
+def add_flags(
+    parser: argparse.ArgumentParser, only: str | None = None, helps: Mapping[str, str] = {}, *, config: bool = True
+) -> None:
+    """Add the flags of `serve`, or `only` the groups and flags named there. `helps` replace texts, by field.
 
-    @property
-    def name(self) -> str:
-        return self.names.split()[0]
-
-    @property
-    def field(self) -> str:
-        return self.name.removeprefix("--").replace("-", "_")
-
-
-GROUPS = {
-    "listening": [
-        Flag("--host", "HOST", str, "address to listen on (127.0.0.1)"),
-        Flag("--port", "PORT", within(int, 0, 65535), "port to listen on (8080; 0 picks one)"),
-        Flag("--unix-socket", "PATH", user_path, "listen here, and not on TCP"),
-        Flag("--api-key", "KEY", str, "key that clients must send"),
-        Flag("--request-timeout", "SECONDS", _SECONDS, "end a request with 504 after this long"),
-        Flag("--shutdown-grace", "SECONDS", within(float, 0, 10**7), "time for open requests to end at a stop (8)"),
-        Flag("--allow-origin", "ORIGIN", values.names, "web origins to allow beside local ones; * for all"),
-        Flag("--allow-host", "NAME", values.names, "host names to answer to on loopback; * for all"),
-        Flag(
-            "--log-level", "LEVEL", one_of("debug", "info", "warning", "error"), "debug, info, warning or error (info)"
-        ),
-    ],
-    "model": [
-        Flag("--model --target", "MODEL", str, "the same as MODEL"),
-        Flag("--embedding-model", "MODEL", str, "serve /v1/embeddings with this, beside MODEL or alone"),
-        Flag("--rerank-model", "MODEL", str, "serve /v1/rerank with this, beside MODEL or alone"),
-        Flag("--tokenizer", "MODEL", str, "take the tokenizer from here"),
-        Flag("--revision", "REV", str, "branch, tag or commit on the Hub"),
-        Flag("--adapter", "[NAME=]PATH", values.adapter, "LoRA adapter for all requests, or for those that name it"),
-        Flag("--idle-unload", "SECONDS", _SECONDS, "free a model after this long without work"),
-        Flag("--chat-template", "FILE", user_path, "Jinja template to use in place of the model's"),
-        Flag("--quantize", "BITS", one_of(3, 4, 5, 6, 8), "quantise the weights to 3, 4, 5, 6 or 8 bits"),
-        Flag(
-            "--quantize-effort", "none|high", one_of("none", "high"), "high calibrates on sample text; none only rounds"
-        ),
-        Flag("--kv-bits", "8|4", one_of(8, 4), "quantise the KV cache, for a longer context in the same memory"),
-        Flag("--max-seq-len", "N", within(int, 2), "context length (the model's)"),
-        Flag("--text-only", "", switch, "leave a model's vision encoder unloaded"),
-        Flag("--trust-remote-code", "", switch, "run Python code that comes with the model"),
-    ],
-    "several models": [
-        Flag("--config", "FILE", user_path, "TOML file that names models, each with its own options"),
-        Flag("--models-dir", "PATH", user_path, "serve every model in this folder"),
-        Flag("--library", "", switch, "serve every model that is downloaded"),
-        Flag("--allow-pull", "", switch, "let clients download and delete models, through Ollama's API"),
-    ],
-    "prompts": [
-        Flag("--system", "TEXT", str, "system prompt for chats that bring none"),
-        Flag("--truncate", "", switch, "cut input that is too long, and don't refuse it"),
-    ],
-    "compute": [
-        Flag(
-            "--device", "auto|cpu|gpu", one_of("auto", "cpu", "gpu", synonyms={"metal": "gpu"}), "where to run (auto)"
-        ),
-        Flag("--threads --nthreads", "N", within(int, 1, 1024), "threads of the CPU kernels (the usable cores)"),
-        Flag("--sock", "PATH", user_path, "generate with the outside engine on this Unix socket"),
-        Flag("--parallel", "N", within(int, 1, 256), "replies that a model generates at once (8)"),
-        Flag("--memory-limit", "SIZE", size, "memory for the whole process (90%% of the machine, or what is free)"),
-        Flag("--workers", "HOST:PORT", values.addresses, "machines that run `warmlm worker`, to share the model with"),
-        Flag("--distributed-backend", "NAME", one_of("ring", "jaccl", "nccl"), "ring, jaccl or nccl (ring)"),
-    ],
-    "sampling defaults": [
-        Flag("--temperature", "T", within(float, 0, 100), "(the model's)"),
-        Flag("--top-p --topp", "P", within(float, 0, 1), "(the model's)"),
-        Flag("--top-k", "K", within(int, 0), "(the model's; 0 is no limit)"),
-        Flag("--min-p", "P", within(float, 0, 1), "(the model's)"),
-        Flag("--seed", "N", within(int, -(2**63)), "(a new one for each request)"),
-    ],
-    "prefix cache": [
-        Flag("--cache-memory", "SIZE", size, "budget in memory (a quarter of what the weights leave)"),
-        Flag("--cache-disk", "SIZE", size, "budget on disk (5G; 0 is off)"),
-        Flag("--cache-dir", "PATH", user_path, "folder on disk (warmlm, in the user's cache folder)"),
-    ],
-    "speculative decoding": [
-        Flag("--draft", "lookup|mtp|none|MODEL", str, "where drafts come from (lookup)"),
-        Flag("--block-size", "N", within(int, 2, 64), "most tokens that one reply verifies in a pass"),
-    ],
-}
-_FLAGS = [flag for flags in GROUPS.values() for flag in flags]
-# What a model's table in the configuration file may set.
-_PER_MODEL = (
-    "model revision tokenizer chat_template quantize quantize_effort kv_bits max_seq_len truncate system text_only "
-    "trust_remote_code idle_unload parallel temperature top_p top_k min_p seed adapter draft block_size"
-)
-
-
-def add_flags(parser: argparse.ArgumentParser, only: str | None = None, helps: Mapping[str, str] = {}) -> None:
-    """Add the flags of `serve`, or `only` the groups and flags named there. `helps` replace texts, by field."""
+    With `config`, the command reads the config file.
+    """
     wanted = set(only.split()) if only else set(GROUPS)
+    if config:
+        wanted.add("--config")
     for title, flags in GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in flags:
@@ -125,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser, only: str | None = None, helps: M
 
 
 def _behaviour_of(flag: Flag) -> _Values:
-    if flag.parse is switch:
+    if flag.parse is values.switch:
         return {"action": "store_const", "const": True}
     behaviour: _Values = {"type": flag.parse, "metavar": flag.value}
     if flag.parse in (values.names, values.adapter):
@@ -136,24 +52,49 @@ def _behaviour_of(flag: Flag) -> _Values:
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
-    """Combine the flags, the variables and the configuration file. `positional` holds MODEL, or a list of them."""
+    """Return a command's settings. `positional` holds MODEL, or a list of them."""
     given = vars(arguments)
-    chosen: _Values = dict(given.get("defaults", {}))
-    for flag in _FLAGS:
-        value = _value_of(flag, given[flag.field]) if flag.field in given else None
-        if value is not None:
-            chosen[flag.field] = value
+    stated = {flag.field: _value_of(flag, given[flag.field]) for flag in FLAGS if flag.field in given}
+    stated = {field: value for field, value in stated.items() if value is not None}
+    path: Any = stated.pop("config", None)
+    config = read_config(path) if "config" in given else Config()
+    chosen: _Values = {**given.get("defaults", {}), **config.server, **stated}
+    if "unix_socket" not in stated and stated.keys() & {"host", "port"}:
+        chosen.pop("unix_socket", None)
     workers = chosen.get("workers", ())
     if len(set(workers)) < len(workers):
         raise StartupError("--workers names one worker twice; each takes one shard.")
-    _choose_models(chosen, given)
+    _choose_models(chosen, given, config.models, serves_all=path is not None)
     _choose_adapters(chosen)
-    return Settings(**chosen)
+    return Settings(**chosen, from_file=frozenset(config.server.keys() - stated.keys()), configured=config.models)
+
+
+def choose_model(settings: Settings, name: str | None) -> Settings:
+    """Return the settings for serving only the model of this name, or the server's default model."""
+    choice = (
+        _choice_for(name, settings.configured) if name else next(iter(settings.models), ModelChoice(settings.model))
+    )
+    dropped = _NOT_FOR_ANOTHER_MODEL if choice.model != settings.model else ()
+    defaults = {field: getattr(Settings, field) for field in dropped if field in settings.from_file}
+    if "adapter" in defaults:
+        defaults["adapters"] = ()
+    return replace(
+        settings,
+        model=choice.model,
+        alias=choice.alias,
+        models=(choice,),
+        models_dir=None,
+        library=False,
+        allow_pull=False,
+        embedding_model=None,
+        rerank_model=None,
+        **defaults,
+    )
 
 
 def read_log_level(arguments: argparse.Namespace) -> str:
     """Return the log level. A command that lacks --log-level still reads its variable."""
-    flag = next(flag for flag in _FLAGS if flag.field == "log_level")
+    flag = next(flag for flag in FLAGS if flag.field == "log_level")
     return str(_value_of(flag, vars(arguments).get(flag.field)) or Settings.log_level)
 
 
@@ -172,8 +113,11 @@ def _value_of(flag: Flag, given: object) -> object:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _choose_models(chosen: _Values, given: _Values) -> None:
-    """Set `model` to the default model, and `models` to all that are named."""
+def _choose_models(chosen: _Values, given: _Values, configured: tuple[ModelChoice, ...], *, serves_all: bool) -> None:
+    """Set `model` to the default model, and `models` to all that are served.
+
+    The config file's models are served if no MODEL is named, or with `serves_all`, when --config named the file.
+    """
     positional = given.get("positional") or []
     named = list(dict.fromkeys([positional] if isinstance(positional, str) else positional))
     if "" in named:
@@ -182,13 +126,22 @@ def _choose_models(chosen: _Values, given: _Values) -> None:
         raise StartupError(f"two models were given, {named[0]} and {given['model']}; name one, or both as MODEL.")
     if not named and chosen.get("model"):
         named = [chosen["model"]]
-    models = [ModelChoice(name) for name in named]
-    if "config" in chosen:
-        models += _configured_models(chosen.pop("config"))
+    models = [_choice_for(name, configured) for name in named]
+    if serves_all or not named:
+        models += [choice for choice in configured if choice not in models]
     first = models[0].model if models else chosen.get("embedding_model") or chosen.get("rerank_model")
     if first:
         chosen["model"] = first
     chosen["models"] = tuple(models)
+
+
+def _choice_for(name: str, configured: tuple[ModelChoice, ...]) -> ModelChoice:
+    """Return the config file's model or the variant of this name. Any other name is the store's to resolve."""
+    if is_path(name) and name not in (choice.alias for choice in configured):
+        return ModelChoice(name)
+    choices = {str(choice.alias): choice for choice in (*list_variants(), *configured)}
+    match = match_name(name, choices)
+    return choices[match] if match else ModelChoice(name)
 
 
 def _choose_adapters(chosen: _Values) -> None:
@@ -200,10 +153,3 @@ def _choose_adapters(chosen: _Values) -> None:
     if len(set(unnamed)) > 1:
         raise StartupError("--adapter is given twice without a name; write each as NAME=PATH.")
     chosen["adapters"] = tuple((name, path) for name, path in given if name)
-
-
-def _configured_models(path: Path) -> tuple[ModelChoice, ...]:
-    from warmlm.cli.config_file import read_config
-
-    parsers = {flag.field: flag.parse for flag in _FLAGS if flag.field in _PER_MODEL.split()}
-    return read_config(path, parsers | {"adapter": user_path})

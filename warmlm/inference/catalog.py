@@ -10,15 +10,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from warmlm.errors import RequestError, StartupError, one_line
-from warmlm.inference.handle import ModelHandle
-from warmlm.inference.info import ModelInfo
+from warmlm.inference.handle import ModelHandle, Status
+from warmlm.inference.info import ModelInfo, describe
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import EmbedRequest, GenerateRequest, Request, ScoreRequest
-from warmlm.inference.spec import ModelSpec, found_spec, match_name, named_specs
+from warmlm.inference.spec import ModelSpec, found_specs, named_specs
 from warmlm.inference.threads import join_threads, run_in_thread, shared_future
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
+from warmlm.models.store.matching import match_name, meanings, nearest_names
 from warmlm.settings import Settings
 from warmlm.upstream import import_mlx_lm
 
@@ -46,12 +47,12 @@ class Catalog:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.several = settings.serves_several
         self.metrics = Metrics()
         self.ready: Future[None] = shared_future()  # with a `StartupError`, if the start failed
         self.ended: Future[None] = shared_future()  # with an exception, if the start failed or the thread died
         self._lock = threading.RLock()
         self._handles: list[ModelHandle] = []
+        self._retiring: list[ModelHandle] = []  # no longer offered, but their last requests may be open
         self._manager: ModelManager | None = None
         self._resources = ExitStack()
         self._stopping = False
@@ -72,6 +73,10 @@ class Catalog:
             self._close()
         else:
             run_in_thread(self._close)
+
+    @property
+    def several(self) -> bool:
+        return self._settings.serves_several
 
     @property
     def handles(self) -> list[ModelHandle]:
@@ -131,24 +136,32 @@ class Catalog:
         with self.find(name, asks).lease(name) as lease:
             yield lease.result()
 
-    def rescan(self) -> None:
-        """Offer the models that have come to --models-dir or the library, and drop those that have left. It blocks."""
+    def rescan(self, *, now: bool = False) -> None:
+        """Offer the models that have come to the disk, and drop those that have left. It blocks."""
         with self._scan_lock, suppress(StartupError):  # the folder has gone since the start
-            if self.several and time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
-                self._scan()
+            if self.several and (now or time.monotonic() - self._scanned_at >= _RESCAN_SECONDS):
+                self._follow(self._settings, [handle.spec for handle in self._handles if handle.spec.named])
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Serve what new settings name. It blocks, and may download. After a `StartupError`, nothing has changed."""
+        named = named_specs(settings)
+        for spec in named:
+            if not any(spec.loads_like(handle.spec) for handle in self._handles):
+                describe(spec, spec.open(download=True))
+        with self._scan_lock:
+            self._follow(settings, named)
 
     def offer(self, name: str) -> None:
         """Offer a model that has just been downloaded, or brought up to date. It blocks."""
         with self._scan_lock:
             self._pulled.add(name)
-            self._scanned_at = 0.0
-        self.rescan()
+        self.rescan(now=True)
 
-    def withdraw(self, *locations: str) -> None:
-        """Stop offering the models at these locations, and unload them. Their open requests end. It blocks."""
+    def withdraw(self, *names: str) -> None:
+        """Stop offering the models of these names or locations, and unload them. Their open requests end. It blocks."""
         with self._scan_lock:
-            self._pulled.difference_update(locations)
-            self._remove([handle for handle in self._handles if handle.spec.location in locations])
+            self._pulled.difference_update(names)
+            self._remove([each for each in self._handles if each.spec.name in names or each.spec.location in names])
 
     def _named(self, name: str | None) -> ModelHandle | None:
         owners = {each: handle for handle in reversed(self._handles) for each in handle.spec.names}
@@ -169,30 +182,47 @@ class Catalog:
     def _not_found(self, name: str | None, kinds: tuple[Kind, ...]) -> RequestError:
         if not name:
             return RequestError(f"model is needed, to say which one should do this; {self._offer(kinds)}", "model")
-        message = f"the model {name[:200]!r} is not served here; {self._offer(kinds)}"
+        names = self._names_for(kinds)
+        nearest = " or ".join(nearest_names(name, names))
+        if len(meanings(name, names)) > 1:
+            message = f"the name {name[:200]!r} is ambiguous; say {nearest}"
+        else:
+            guess = f"did you mean {nearest}? Otherwise " if nearest else ""
+            message = f"the model {name[:200]!r} is not served here; {guess}{self._offer(kinds)}"
         return RequestError(message, "model", status=404, code="model_not_found")
 
+    def _names_for(self, kinds: tuple[Kind, ...]) -> list[str]:
+        return [info.name for info in self.listing() if info.kind in kinds]
+
     def _offer(self, kinds: tuple[Kind, ...]) -> str:
-        names = [info.name for info in self.listing() if info.kind in kinds]
+        names = self._names_for(kinds)
         listed = ", ".join(names[:_NAMES_LISTED]) + (", ..." if len(names) > _NAMES_LISTED else "")
         return f"these can do this: {listed}" if names else "no model here can do this"
 
-    def _scan(self) -> None:
-        from warmlm.models.store import inventory
-
-        settings = self._settings
-        stored = inventory.list_folder(settings.models_dir) if settings.models_dir else []
-        if settings.library:
-            stored += inventory.list_models(settings.cache_root)
-        locations = {name: name for name in self._pulled} | {each.name: each.location for each in reversed(stored)}
-        found = {handle.spec.name: handle for handle in self._handles if not handle.spec.named}
-        self._remove([handle for name, handle in found.items() if name not in locations and not handle.model])
-        taken = {name for handle in self._handles for name in handle.spec.names}
-        for name, location in sorted(locations.items()):
-            if name not in taken:
-                self._add(found_spec(settings, name, location))
-            elif name in found and found[name].spec.location != location:
-                found[name].relocate(found_spec(settings, name, location))
+    def _follow(self, settings: Settings, named: list[ModelSpec]) -> None:
+        """Bring the handles in line with the named models, and with those that are on the disk now."""
+        specs = list(named)
+        taken = {name for spec in named for name in spec.names}
+        for spec in found_specs(settings, self._pulled) if settings.serves_several else ():
+            if spec.name not in taken:
+                taken.add(spec.name)
+                specs.append(spec)
+        old = {(handle.spec.name, handle.spec.role): handle for handle in self._handles}
+        with self._lock:
+            handles = []
+            for spec in specs:
+                key = (spec.name, spec.role)
+                handles.append(old.pop(key) if key in old else self._new_handle(spec))
+                handles[-1].update(spec)
+            self._retiring = [handle for handle in self._retiring if handle.status is not Status.LISTED]
+            for handle in old.values():
+                if handle.model and settings is self._settings:  # its files have gone, but it can still answer
+                    handles.append(handle)
+                else:
+                    handle.retire()
+                    self._retiring.append(handle)
+            self._handles = handles
+            self._settings = settings
         self._scanned_at = time.monotonic()
 
     def _start(self) -> None:
@@ -201,10 +231,14 @@ class Catalog:
             checkpoints = self._open_all(specs)  # before the slow imports, so that a typo is reported at once
             import_mlx_lm()
             self._join_manager()
-            for index, (spec, checkpoint) in enumerate(zip(specs, checkpoints, strict=True)):
-                self._add(spec, None if self.several and index else checkpoint)
-            at_once = [handle for handle in self._handles if handle.opened]
-            self._scan()
+            self._follow(self._settings, specs)
+            at_once = []
+            for handle, checkpoint in zip(
+                self._handles, checkpoints[:1] if self.several else checkpoints, strict=False
+            ):
+                if checkpoint:
+                    handle.opened = checkpoint
+                    at_once.append(handle)
             # The first model comes last, since its context is sized by the memory that the others leave.
             for handle in reversed(at_once):
                 with handle.lease() as lease:
@@ -249,11 +283,10 @@ class Catalog:
             self._manager = self._resources.enter_context(shared_manager())
         self._manager.loop.ended.add_done_callback(lambda ended: self._end(ended.exception()))
 
-    def _add(self, spec: ModelSpec, opened: Checkpoint | None = None) -> None:
+    def _new_handle(self, spec: ModelSpec) -> ModelHandle:
         assert self._manager
-        with self._lock:
-            self._refuse_if_stopping()
-            self._handles = [*self._handles, self._manager.add(spec, self.metrics, opened)]
+        self._refuse_if_stopping()
+        return self._manager.add(spec, self.metrics)
 
     def _remove(self, handles: list[ModelHandle]) -> None:
         if not handles:
@@ -267,7 +300,7 @@ class Catalog:
         wait(self._manager.flushing, STOP_SECONDS)
 
     def _close(self) -> None:
-        self._remove(self._handles)
+        self._remove(self._handles + self._retiring)
         self._resources.close()
         join_threads(0.1)  # one that is downloading can't be interrupted
         self._end(None)

@@ -41,9 +41,9 @@ class Lease:
     A request holds it from tokenising to submitting. From then on, its job keeps the model loaded.
     """
 
-    def __init__(self, handle: "ModelHandle", adapter: int) -> None:
+    def __init__(self, handle: "ModelHandle", name: str) -> None:
         self.handle = handle
-        self.adapter = adapter
+        self.name = name  # the model's, or an adapter's
         self.since = time.monotonic()
         self.model: Future[LoadedModel] = shared_future()  # it may fail with `StartupError` or `RequestError`
 
@@ -65,16 +65,16 @@ class Lease:
 class ModelHandle:
     """The first group of methods is for any thread. The second is for the model manager, on the inference thread."""
 
-    def __init__(self, spec: ModelSpec, loop: "InferenceLoop", metrics: Metrics, opened: Checkpoint | None) -> None:
-        """`opened` saves the first load from opening the files again."""
+    def __init__(self, spec: ModelSpec, loop: "InferenceLoop", metrics: Metrics) -> None:
         self.spec = spec
         self.metrics = metrics
-        self.opened = opened
+        self.opened: Checkpoint | None = None  # by the start, so that the first load need not open it again
         self.status = Status.LISTED
         self.info: ModelInfo | None = None  # of the version that was seen last
         self.keep_alive: float | None = None  # the seconds for which it stays loaded when idle, if a request has said
         self.last_used = time.monotonic()
-        self.outdated = False  # whether the loaded model must make way for newer files
+        self.outdated = False  # whether the loaded model must make way for newer files or options
+        self.retiring = False  # whether it is to be removed once its requests have ended
 
         # These exist while it is loaded.
         self.model: LoadedModel | None = None
@@ -106,19 +106,25 @@ class ModelHandle:
                 if not (info and self.info.error):
                     info = self.info
                     self._outdate(model)
-        return replace(info, name=self.spec.names[self.spec.adapter_number(name)], loaded=model is not None)
+        return replace(info, name=self.spec.own_name(name), loaded=model is not None)
 
-    def relocate(self, spec: ModelSpec) -> None:
-        """Follow the model's files to another place, as after a pull."""
-        with self._info_lock:
+    def update(self, spec: ModelSpec) -> None:
+        """Take a new specification. If it would load differently, a loaded model is reloaded once it is idle."""
+        with self._info_lock, self._lock:
+            if not spec.loads_like(self.spec):
+                self.info = None
+                self.opened = None
+                self._outdate(self.model)
             self.spec = spec
-            self.info = None
-            self._outdate(self.model)
+
+    def retire(self) -> None:
+        self.retiring = True
+        self._loop.wake()
 
     def lease(self, name: str | None = None) -> Lease:
         """Claim the model, or the adapter of this name. Use the lease in a `with` block. This never blocks."""
         self._loop.refuse_if_forked()
-        lease = Lease(self, self.spec.adapter_number(name))
+        lease = Lease(self, self.spec.own_name(name))
         with self._lock:
             if self._removed or self._loop.ended.done():
                 raise RequestError("the model is not running", status=503)
@@ -200,11 +206,13 @@ class ModelHandle:
         # A lease is released after its job is queued, so the leases are looked at first.
         return not self._holding and not self.has_jobs
 
-    def set_loaded(self, model: LoadedModel, engine: "Engine") -> None:
+    def set_loaded(self, spec: ModelSpec, model: LoadedModel, engine: "Engine") -> None:
+        """Serve the model that was loaded from `spec`, unless the specification has changed meanwhile."""
         with self._lock:
+            self.outdated = not spec.loads_like(self.spec)
             self.model = model
             self.engine = engine
-            self.info = model.info
+            self.info = None if self.outdated else model.info
             self.status = Status.LOADED
             self.last_used = time.monotonic()
             self._grant_leases()
@@ -245,6 +253,9 @@ class ModelHandle:
         model = self.model
         while model and self._waiting and not (self._paused or self.outdated):
             lease = self._waiting.pop(0)
+            if lease.name not in self.spec.names:
+                lease.model.set_exception(RequestError(f"{lease.name} is no longer served", "model", status=404))
+                continue
             self._holding.add(lease)
-            name = self.spec.names[lease.adapter]
-            lease.model.set_result(replace(model, name=name, adapter=lease.adapter) if lease.adapter else model)
+            adapter = self.spec.names.index(lease.name)
+            lease.model.set_result(replace(model, name=lease.name, adapter=adapter) if adapter else model)

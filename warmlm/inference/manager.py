@@ -27,7 +27,6 @@ from warmlm.inference.spec import ModelSpec
 from warmlm.inference.threads import run_in_thread
 from warmlm.inference.time_share import TimeShare
 from warmlm.kernels.backend import worker_threads
-from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.stamp import FilesChanged
 from warmlm.models.fit import too_large, usable_memory
 from warmlm.settings import Settings
@@ -63,9 +62,9 @@ class ModelManager:
         self._loading: ModelHandle | None = None
         self._load_resumed_at = 0.0
 
-    def add(self, spec: ModelSpec, metrics: Metrics, opened: Checkpoint | None = None) -> ModelHandle:
+    def add(self, spec: ModelSpec, metrics: Metrics) -> ModelHandle:
         """Take a model on, without loading it."""
-        handle = ModelHandle(spec, self.loop, metrics, opened)
+        handle = ModelHandle(spec, self.loop, metrics)
         self.loop.call(lambda: self._handles.append(handle))
         return handle
 
@@ -112,7 +111,7 @@ class ModelManager:
                 if handle.engine and handle.engine.do_chores():
                     waits.append(_CHORE_SECONDS)
             if handle.idle and not handle.problem:
-                waits.append(0 if handle.outdated else handle.expires_in)
+                waits.append(0 if handle.outdated or handle.retiring else handle.expires_in)
         return None if min(waits) == math.inf else max(0, min(waits))
 
     @contextmanager
@@ -177,9 +176,7 @@ class ModelManager:
         except Exception:
             self._wait_for(run_in_thread(loader.join))
             raise
-        if handle.spec.location != spec.location:
-            raise FilesChanged(f"the files of {spec.name} moved while they were read; try again.")
-        handle.set_loaded(model, engine)
+        handle.set_loaded(spec, model, engine)
 
     def _context_for(self, handle: ModelHandle, settings: Settings) -> EngineContext[Any]:
         memory = ModelMemory(usable_memory(settings.memory_limit), evictable=handle.spec.one_of_several)
@@ -284,9 +281,12 @@ class ModelManager:
     # Unloading.
 
     def _unload_expired(self) -> None:
+        for handle in [handle for handle in self._handles if handle.retiring]:
+            if handle.idle and handle.wanted_since == math.inf:
+                self._remove(handle)
         for handle in self._loaded():
             if handle.outdated:
-                self._unload(handle, "whose files have changed")
+                self._unload(handle, "whose files or options have changed")
             elif handle.expires_in <= 0 and not handle.problem:
                 self._unload(handle, "which was idle")
 

@@ -5,15 +5,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from warmlm import machine
+from warmlm.config.options import MODEL_KEYS
+from warmlm.config.variants import list_variants
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind, require_kind
-from warmlm.models.store.names import canonical_name
+from warmlm.models.store.matching import match_name
 from warmlm.settings import ModelChoice, Settings, public_name
 
 # These say something about one model's files, so with several models they belong in --config.
 _FOR_ONE_MODEL = ("adapter", "adapters", "draft_model", "uses_mtp", "tokenizer", "revision", "chat_template")
 _FOR_ONE_PROCESS = ("workers", "sock")
+# A model that is loaded need not be loaded again when these change.
+_FOR_THE_SERVER = (
+    "host port unix_socket api_key allow_origin allow_host request_timeout shutdown_grace log_level models models_dir "
+    "library allow_pull configured from_file embedding_model rerank_model idle_unload"
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,8 @@ class ModelSpec:
     server: Settings  # the flags, for the options that the model does not set
     role: Kind | None = None  # the job that it was named for; with None, the checkpoint decides
     one_of_several: bool = False  # if so, it skips the flags that can't apply, and may be unloaded to make room
-    named: bool = True  # by the user, and not just found in a folder or the library
+    named: bool = True  # by the server's settings, and not just found in a folder, the library or the variants
+    in_store: bool = False  # whether its name finds it in the store, even after a pull has moved its files
 
     @cached_property
     def name(self) -> str:
@@ -45,9 +53,26 @@ class ModelSpec:
         """The model's name, and then those of its LoRA adapters. A name's index is the number of its adapter."""
         return [self.name, *(name for name, _ in self.settings.adapters)]
 
-    def adapter_number(self, name: str | None) -> int:
-        """Return the adapter that a request's `model` picks, or 0 for the base model."""
-        return self.names.index(match_name(name, self.names) or self.name)
+    def own_name(self, typed: str | None) -> str:
+        """Return the name of the adapter that a request's `model` picks, or else the model's."""
+        return match_name(typed, self.names) or self.name
+
+    def loads_like(self, other: "ModelSpec") -> bool:
+        """Return whether a model that was loaded from the other specification is also this one's."""
+        unrelated = {name: getattr(other.settings, name) for name in _FOR_THE_SERVER.split()}
+        return replace(self.settings, **unrelated) == other.settings and self.one_of_several == other.one_of_several
+
+    def lasting_choice(self, typed: str) -> ModelChoice:
+        """Return the model or the adapter of this name, in a form that means the same to another server."""
+        options = dict(self.choice.options)
+        if not self.one_of_several:  # the flags were given for this model
+            chosen = {name: getattr(self.server, name) for name in MODEL_KEYS if name != "model"}
+            options = {name: value for name, value in chosen.items() if value != getattr(Settings, name)} | options
+        options.pop("adapters", None)
+        adapter = dict(self.settings.adapters).get(self.own_name(typed))
+        if adapter:
+            options["adapter"] = adapter
+        return ModelChoice(self.name if self.in_store else self.location, None, options)
 
     def open(self, *, download: bool = False) -> Checkpoint:
         """Open the model's files as they are now. Only the server's start may `download`."""
@@ -72,13 +97,14 @@ class ModelSpec:
     def settings_for(self, checkpoint: Checkpoint) -> Settings:
         config = checkpoint.config
         shared = self.server
-        if self.one_of_several:
-            if self.kind_of(checkpoint) in (Kind.EMBEDDER, Kind.RERANKER):
-                shared = _for_encoders(shared)
-            if config.quantized_bits is not None:
-                shared = replace(shared, quantize=None)
-            if shared.max_seq_len:
-                shared = replace(shared, max_seq_len=min(shared.max_seq_len, config.context_length()))
+        # These apply only to the models that they can apply to, unless they were given for this one.
+        optional = {"quantize", "max_seq_len"} if self.one_of_several else shared.from_file
+        if self.one_of_several and self.kind_of(checkpoint) in (Kind.EMBEDDER, Kind.RERANKER):
+            shared = _for_encoders(shared)
+        if "quantize" in optional and config.quantized_bits is not None:
+            shared = replace(shared, quantize=None)
+        if "max_seq_len" in optional and shared.max_seq_len:
+            shared = replace(shared, max_seq_len=min(shared.max_seq_len, config.context_length()))
         settings = self._over(shared)
         in_modelfile = checkpoint.modelfile.context_length
         if in_modelfile and not settings.max_seq_len:
@@ -87,14 +113,6 @@ class ModelSpec:
 
     def _over(self, shared: Settings) -> Settings:
         return replace(shared, model=self.location, alias=self.name, **self.choice.options)  # type: ignore[arg-type]
-
-
-def match_name(name: str | None, names: Iterable[str]) -> str | None:
-    """Return the one of `names` that a request means. NAME and NAME:latest are the same model."""
-    if not name:
-        return None
-    matches = [each for each in names if canonical_name(each) == canonical_name(name)]
-    return name if name in matches else next(iter(matches), None)
 
 
 def named_specs(settings: Settings) -> list[ModelSpec]:
@@ -117,9 +135,18 @@ def named_specs(settings: Settings) -> list[ModelSpec]:
     return specs
 
 
-def found_spec(settings: Settings, name: str, location: str) -> ModelSpec:
-    """Return the specification of a model that a scan or a pull has found."""
-    return ModelSpec(ModelChoice(location, name), settings, one_of_several=True, named=False)
+def found_specs(settings: Settings, pulled: Iterable[str]) -> list[ModelSpec]:
+    """Return the variants, the models of --models-dir and the library, and the `pulled` ones. It reads the disk."""
+    from warmlm.models.store import inventory
+
+    found = [(variant, False) for variant in list_variants()] if settings.library or settings.allow_pull else []
+    if settings.models_dir:
+        found += [(ModelChoice(each.location, each.name), False) for each in inventory.list_folder(settings.models_dir)]
+    if settings.library:
+        found += [(ModelChoice(each.location, each.name), True) for each in inventory.list_models(settings.cache_root)]
+    found += [(ModelChoice(name, name), True) for name in pulled]
+    specs = [ModelSpec(choice, settings, None, True, named=False, in_store=in_store) for choice, in_store in found]
+    return sorted(specs, key=lambda spec: spec.name)  # the sort is stable, so the first of a name stays first
 
 
 def _for_encoders(settings: Settings) -> Settings:

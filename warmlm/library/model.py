@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from warmlm import machine, values
+from warmlm import machine
 from warmlm.api.pipeline import reply as builder
+from warmlm.config import values
 from warmlm.errors import RequestError, StartupError
 from warmlm.inference.events import Event, Sink
 from warmlm.json_types import JsonObject

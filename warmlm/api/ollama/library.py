@@ -1,4 +1,4 @@
-"""Answers /api/pull and /api/delete, which change the models on this machine and so need --allow-pull."""
+"""Answers /api/pull, create, copy and delete. They change the models on this machine, and so need --allow-pull."""
 
 import asyncio
 import hashlib
@@ -6,13 +6,16 @@ import threading
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 
+from warmlm.api.ollama.create import copy, create
 from warmlm.api.ollama.exchange import NDJSON, error_body, json_line
 from warmlm.api.ollama.names import read_model_name
 from warmlm.api.parse.fields import Fields
 from warmlm.api.pipeline.service import Service
+from warmlm.config.variants import list_variants, refuse_removing_base, remove_variant
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
+from warmlm.models.store.matching import match_name
 
 _MAX_PULLS = 4
 _PROGRESS_SECONDS = 0.25
@@ -103,28 +106,48 @@ class Library:
             raise error
         return json_response(_SUCCESS)
 
+    async def create(self, request: Request) -> Response:
+        fields = await self._allowed(request, or_else=self._service.settings.allow_create)
+        stream = fields.flag("stream", True)
+        await self._service.in_worker(lambda: create(self._service.catalog, _name(fields), fields))
+        return Response(200, json_line(_SUCCESS), {"Content-Type": NDJSON}) if stream else json_response(_SUCCESS)
+
+    async def copy(self, request: Request) -> Response:
+        fields = await self._allowed(request)
+        await self._service.in_worker(lambda: copy(self._service.catalog, fields))
+        return Response(200)
+
     async def delete(self, request: Request) -> Response:
         name = _name(await self._allowed(request))
         await self._service.in_worker(lambda: self._remove(name))
         return Response(200)
 
-    async def _allowed(self, request: Request) -> Fields:
-        if not self._service.settings.allow_pull:
+    async def _allowed(self, request: Request, *, or_else: bool = False) -> Fields:
+        if not (self._service.settings.allow_pull or or_else):
             raise RequestError("this server's models can't be changed; start it with --allow-pull", status=403)
         return await self._service.read_body(request, lambda fields: fields)
 
-    def _remove(self, name: str) -> None:
+    def _remove(self, typed: str) -> None:
         from warmlm.models.store.inventory import list_models, remove
 
+        catalog = self._service.catalog
         root = self._service.settings.cache_root
-        locations = [each.location for each in list_models(root) if each.name == name and each.source != "ollama"]
-        if not locations:
-            raise RequestError(f"model {name[:200]!r} not found among the downloads", "model", status=404)
-        self._service.catalog.withdraw(name, *locations)
+        stored = {each.name: each.location for each in list_models(root) if each.source != "ollama"}
+        variants = [str(variant.alias) for variant in list_variants()]
+        name = match_name(typed, [*variants, *stored])
+        if not name:
+            raise RequestError(f"model {typed[:200]!r} not found among the downloads", "model", status=404)
         try:
-            remove(name, root)
+            if name in variants:
+                remove_variant(name)
+                catalog.withdraw(name)
+            else:
+                refuse_removing_base(name, stored[name])
+                catalog.withdraw(name, stored[name])
+                remove(name, root)
         except StartupError as error:
-            raise RequestError(str(error), status=500) from None
+            raise RequestError(str(error).rstrip("."), "model", status=409) from None
+        catalog.rescan(now=True)
 
 
 def _name(fields: Fields) -> str:

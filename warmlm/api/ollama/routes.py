@@ -51,6 +51,8 @@ def _routes(service: Service) -> list[Route]:
         Route("POST", "/show", partial(_show, service)),
         Route("GET", "/version", _version),
         Route("POST", "/pull", library.pull),
+        Route("POST", "/create", library.create),
+        Route("POST", "/copy", library.copy),
         Route("DELETE", "/delete", library.delete),
     ]
 

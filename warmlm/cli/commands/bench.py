@@ -2,7 +2,7 @@
 
 import argparse
 
-from warmlm.cli.flags import add_flags, read_settings
+from warmlm.cli.flags import add_flags, choose_model, read_settings
 from warmlm.settings import DEFAULT_MODEL
 
 
@@ -18,6 +18,6 @@ def run(arguments: argparse.Namespace) -> int:
     from warmlm.cli.benchmark import bench, compare
 
     measure = compare if arguments.compare else bench
-    for line in measure(read_settings(arguments)):
+    for line in measure(choose_model(read_settings(arguments), None)):
         print(line, flush=True)
     return 0

@@ -12,7 +12,7 @@ _FLAGS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, _FLAGS)
+    add_flags(parser, _FLAGS, config=False)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,13 +1,18 @@
-"""`warmlm serve` answers HTTP until it gets a signal."""
+"""`warmlm serve` answers HTTP until it is told to stop. SIGHUP makes it read the config file again."""
 
 import argparse
+import logging
 import os
 import resource
 import signal
+import sys
 from contextlib import suppress
 
 from warmlm.cli.flags import add_flags, read_settings
+from warmlm.errors import StartupError
 from warmlm.settings import DEFAULT_MODEL, Settings
+
+log = logging.getLogger("warmlm")
 
 _OPEN_FILES = 4096  # room for every connection that the listener allows
 
@@ -21,26 +26,40 @@ def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
     settings = read_settings(arguments)
+    log.setLevel(settings.log_level.upper())
+    arguments.defaults = {"memory_limit": settings.memory_limit}  # the default depends on what is free at the start
     _allow_more_open_files()
-    asyncio.run(_serve_until_signal(settings))
+    asyncio.run(_serve_until_signal(settings, arguments))
     return 0
 
 
-async def _serve_until_signal(settings: Settings) -> None:
+async def _serve_until_signal(settings: Settings, arguments: argparse.Namespace) -> None:
     import asyncio
 
     from warmlm.server import serve
 
     stop = asyncio.Event()
+    reloads: asyncio.Queue[Settings] = asyncio.Queue()
+    had_terminal = sys.stderr.isatty()
 
     def on_signal() -> None:
         if stop.is_set():
             os._exit(130)
         stop.set()
 
+    def on_hangup() -> None:
+        if had_terminal and not sys.stderr.isatty():  # its window has been closed
+            stop.set()
+            return
+        try:
+            reloads.put_nowait(read_settings(arguments))
+        except StartupError as error:
+            log.error("the old settings stay: %s", error)
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_hangup)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    await serve(settings, stop)
+    await serve(settings, stop, reloads)
 
 
 def _allow_more_open_files() -> None:

@@ -15,7 +15,7 @@ _HELP = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, _FLAGS, _HELP)
+    add_flags(parser, _FLAGS, _HELP, config=False)
     parser.set_defaults(defaults={"port": 9998, "model": ""})
 
 

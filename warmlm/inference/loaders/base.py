@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar, Generic
 
+from warmlm.chat.messages import Message
 from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import StartupError
 from warmlm.inference.device import limit_memory
@@ -57,7 +58,8 @@ class Loader(ABC, Generic[RequestT]):
         tokenizer = load_tokenizer(self.checkpoint, self.settings)
         context_length = self.checkpoint.config.context_length(self.settings.max_seq_len)
         prompter = Prompter(tokenizer.vocabulary, tokenizer.template, context_length, system=self.info.system or None)
-        prompter.examples = self.checkpoint.modelfile.messages
+        own_messages = tuple(Message(role, text) for role, text in self.settings.messages)
+        prompter.examples = own_messages or self.checkpoint.modelfile.messages
         if "chat" in self.info.capabilities:
             prompter.log_formats(self.info.name)
         return prompter
@@ -73,7 +75,8 @@ class Loader(ABC, Generic[RequestT]):
         width = width or len(prompter.vocabulary)
         config = self.checkpoint.config
         modelfile = self.checkpoint.modelfile
-        sampling = {**self._fallback_sampling(), **config.sampling, "seed": modelfile.seed, **self.settings.sampling}
+        settings = self.settings
+        sampling = {**self._fallback_sampling(), **config.sampling, "seed": modelfile.seed, **settings.sampling}
         return LoadedModel(
             name=info.name,
             info=info,
@@ -81,9 +84,9 @@ class Loader(ABC, Generic[RequestT]):
             prompter=prompter,
             grammars=Grammars(prompter.vocabulary, width),
             defaults=Sampling().updated(sampling),
-            default_stops=config.stops,
-            default_max_tokens=modelfile.max_tokens,
-            repeat_last_n=modelfile.repeat_last_n,
+            default_stops=config.stops if settings.stop is None else settings.stop,
+            default_max_tokens=None if settings.max_tokens == -1 else settings.max_tokens or modelfile.max_tokens,
+            repeat_last_n=modelfile.repeat_last_n if settings.repeat_last_n is None else settings.repeat_last_n,
             token_count=min(len(prompter.vocabulary), width),
             truncate=self.settings.truncate,
         )

@@ -10,9 +10,10 @@ from warmlm.inference.request import EmbedRequest, ScoreRequest
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.encoders.embedding import EmbeddingRecipe
 from warmlm.models.encoders.rerank import RerankRecipe
+from warmlm.settings import PENALTIES
 
 _FOR_GENERATION = ("adapter", "adapters", "draft_model", "uses_mtp", "kv_bits", "workers", "chat_template", "system")
-_FOR_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
+_FOR_SAMPLING = ("temperature", "top_p", "top_k", "min_p", *PENALTIES, "max_tokens", "stop", "messages")
 
 
 class EmbeddingLoader(Loader[EmbedRequest]):

@@ -7,13 +7,14 @@ from warmlm.inference.engines.outside import OutsideEngine, refuse_beyond_greedy
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.loaders.base import Loader
 from warmlm.inference.request import GenerateRequest, Sampling
+from warmlm.settings import PENALTIES
 
 _FOR_OUR_ENGINE = ("adapter", "adapters", "quantize", "draft_model", "uses_mtp", "temperature", "kv_bits", "workers")
 
 
 class OutsideLoader(Loader[GenerateRequest]):
     subject = "an outside engine, which --sock names"
-    refused = (*_FOR_OUR_ENGINE, "idle_unload", "embedding_model", "rerank_model")
+    refused = (*_FOR_OUR_ENGINE, *PENALTIES, "idle_unload", "embedding_model", "rerank_model")
 
     def load(self, context: EngineContext[GenerateRequest]) -> tuple[LoadedModel, Engine]:
         assert self.settings.sock

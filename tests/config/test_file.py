@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmlm.cli.flags import add_flags, read_settings
+from warmlm.cli.flags import add_flags, choose_model, read_settings
+from warmlm.config.options import FLAGS
 from warmlm.errors import StartupError
 from warmlm.settings import ModelChoice
 
@@ -115,3 +116,53 @@ def test_the_flags_of_servers_that_warmlm_replaces_are_taken():
         "--device", "metal", "--buffer-float-type", "q80", "--weights-float-type", "q40", "--seed", -1
     )
     assert (settings.device, settings.sampling) == ("gpu", {})
+
+
+SERVER = """
+[server]
+port = 11434
+library = true
+cache-disk = "1G"
+allow_origin = ["https://a.example", "https://b.example"]
+models_dir = "models"
+quantize = 4
+
+[models.chat]
+model = "owner/name"
+max_tokens = 50
+stop = "END"
+repeat_penalty = 1.1
+"""
+
+
+@pytest.fixture
+def usual(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "warmlm").mkdir()
+    (tmp_path / "warmlm/config.toml").write_text(SERVER)
+    return tmp_path / "warmlm"
+
+
+def test_the_usual_file_sets_flags_and_a_variable_or_a_flag_wins(usual, monkeypatch):
+    settings = settings_of()
+    assert (settings.port, settings.library, settings.cache_disk) == (11434, True, 2**30)
+    assert (settings.allow_origin, settings.models_dir) == (
+        ("https://a.example", "https://b.example"),
+        usual / "models",
+    )
+    assert settings.models[0].options == {"max_tokens": 50, "stop": ("END",), "repetition_penalty": 1.1}
+    monkeypatch.setenv("WARMLM_PORT", "1")
+    assert (settings_of().port, settings_of("--port", 2).port) == (1, 2)
+
+
+def test_a_name_picks_its_table_of_the_usual_file_and_serves_no_other(usual):
+    assert settings_of("other/model").models == (ModelChoice("other/model"),)
+    assert settings_of("Chat:latest").models == settings_of().models
+    alone = choose_model(settings_of(), "chat")
+    assert (alone.model, alone.model_name, alone.serves_several, alone.quantize) == ("owner/name", "chat", False, 4)
+
+
+def test_every_flag_is_a_key_of_the_server_table(tmp_path):
+    for flag in FLAGS:
+        with pytest.raises(StartupError, match="unknown key" if flag.field == "config" else "expected one value"):
+            read(tmp_path, f"[server]\n{flag.name[2:]} = ''")

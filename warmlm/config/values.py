@@ -50,6 +50,11 @@ def one_of(*plain: str | int, synonyms: Mapping[str, object] | None = None) -> P
 switch = one_of(synonyms={"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False})
 
 
+def token_cap(text: str) -> object:
+    """Parse the most tokens of a reply, where -1 is no cap."""
+    return -1 if text == "-1" else within(int, 1)(text)
+
+
 def names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
