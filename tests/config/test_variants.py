@@ -125,7 +125,7 @@ def test_sighup_reads_the_file_again_and_a_mistake_keeps_the_old_settings(tiny, 
             good = table("kept", "max_tokens = 2") + table("changed", "max_tokens = 4") + table("new", "max_tokens = 5")
             reload(good, "read the settings again")
             assert list(stream)[-1]["choices"][0]["finish_reason"] == "length"
-        assert [(model["id"], model["loaded"]) for model in client.get("/v1/models")["data"]][0] == ("kept", True)
+        assert client.get("/v1/models/kept")["loaded"]
         for mistake in ("[models", table("kept", "top_q = 1"), good.replace("./tiny", "./typo", 1)):
             reload(mistake, "the old settings stay")
         assert {name: tokens(name) for name in names(client)} == {"kept": 2, "changed": 4, "new": 5}

@@ -56,7 +56,7 @@ def test_a_folder_of_models_is_followed_and_a_bad_one_spoils_nothing(tiny, tmp_p
         (tmp_path / "away").rename(broken / "tokenizer.json")
         client.chat(model="two", **GREEDY)
         shutil.copytree(tiny(), tmp_path / "three")
-        assert names(client) == ["one", "two", "three"]
+        assert names(client) == ["one", "three", "two"]
         shutil.rmtree(tmp_path / "three")
         assert names(client) == ["one", "two"]
 

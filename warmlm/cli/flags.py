@@ -12,7 +12,7 @@ from warmlm.config.options import FLAGS, GROUPS, Flag
 from warmlm.config.variants import list_variants
 from warmlm.errors import StartupError
 from warmlm.models.store.matching import match_name
-from warmlm.models.store.names import is_path
+from warmlm.models.store.names import canonical_name, is_path
 from warmlm.settings import ModelChoice, Settings
 
 _Values = dict[str, Any]  # by the field of `Settings`
@@ -137,11 +137,9 @@ def _choose_models(chosen: _Values, given: _Values, configured: tuple[ModelChoic
 
 def _choice_for(name: str, configured: tuple[ModelChoice, ...]) -> ModelChoice:
     """Return the config file's model or the variant of this name. Any other name is the store's to resolve."""
-    if is_path(name) and name not in (choice.alias for choice in configured):
-        return ModelChoice(name)
-    choices = {str(choice.alias): choice for choice in (*list_variants(), *configured)}
-    match = match_name(name, choices)
-    return choices[match] if match else ModelChoice(name)
+    candidates = configured if is_path(name) else (*list_variants(), *configured)
+    choices = {canonical_name(str(choice.alias)).casefold(): choice for choice in candidates}
+    return choices.get(canonical_name(name).casefold(), ModelChoice(name))
 
 
 def _choose_adapters(chosen: _Values) -> None:
