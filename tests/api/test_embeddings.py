@@ -144,3 +144,13 @@ def test_a_long_input_is_cut_on_request_and_the_reply_says_which(client):
     assert [entry.get("truncated") for entry in reply["data"]] == [None, True]
     assert reply["truncated"]["tokens"] == 402 - 256
     assert reply["data"][1]["embedding"] == pytest.approx(vectors(client, "word " * 254)[0], abs=1e-6)
+
+
+def test_the_log_has_each_cut_and_each_replys_model_but_no_text(client, caplog):
+    with caplog.at_level("INFO", "warmlm"):
+        client.post("/api/embed", input=["secret", "secret " * 260])
+        client.chat(max_tokens=1)
+    cut, embedded, replied = (line for line in caplog.messages if line.startswith(("cut:", "done:")))
+    assert cut == f"cut: input[1] lost its last 6 tokens; model '{MODEL}'"
+    assert embedded.endswith(f"; model '{MODEL}'") and replied.endswith(f"; model '{client.served.name}'")
+    assert "secret" not in caplog.text

@@ -14,6 +14,7 @@ MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PATH = "/v1/rerank"
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = ["Cats sleep a lot.", "Berlin has a population of 3.5 million people.", "Berlin is known for its museums."]
+ONE_CHUNK = "word " * (512 - 7 - 3)  # the context, less the query and three special tokens
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +32,29 @@ def test_documents_come_back_best_first_with_their_indexes(ranker):
     assert best == [results[0] | {"document": objects[1]}]
 
 
-def test_a_long_document_is_refused_with_the_remedy_or_cut_with_a_notice(ranker):
-    ask = {"query": QUERY, "documents": [DOCUMENTS[1], "word " * 600]}
-    error = ranker.post(PATH, 400, **ask)["error"]
-    assert error["param"] == "documents[1]" and "--truncate" in error["message"]
-    results = ranker.post(PATH, **ask, truncate=True)["results"]
-    assert [result.get("truncated") for result in results] == [None, True]
+def scores(ranker, *documents, **options):
+    results = ranker.post(PATH, query=QUERY, documents=documents, **options)["results"]
+    return [result["relevance_score"] for result in sorted(results, key=lambda result: result["index"])]
+
+
+def test_a_long_document_gets_the_score_of_its_best_chunk(ranker):
+    long = ONE_CHUNK + DOCUMENTS[1]
+    first, second = scores(ranker, ONE_CHUNK, DOCUMENTS[1])
+    assert first < 0 < second
+    assert scores(ranker, long, DOCUMENTS[0], truncate=False)[0] == pytest.approx(second, abs=1e-4)
+    assert scores(ranker, long, max_chunks_per_doc=1) == pytest.approx([first], abs=1e-4)
+
+
+def test_a_document_past_its_limit_is_cut_with_a_notice_or_refused(ranker, monkeypatch, caplog):
+    monkeypatch.setattr(rerank, "MAX_CHUNKS", 3)
+    ask = {"query": QUERY, "documents": [DOCUMENTS[1], ONE_CHUNK + "secret secret"]}
+    assert ranker.post(PATH, 400, **ask, truncate=False)["error"]["param"] == "documents[1]"
+    assert ranker.post(PATH, 400, **ask, max_chunks_per_doc=2)["error"]["param"] == "max_chunks_per_doc"
+    with caplog.at_level("INFO", "warmlm"):
+        reply = ranker.post(PATH, **ask)
+    assert [result.get("truncated") for result in reply["results"]] == [None, True]
+    assert reply["truncated"]["tokens"] == 2
+    assert f"cut: documents[1] lost its last 2 tokens; model '{MODEL}'" in caplog.messages
     assert ranker.post(PATH, **ask, max_tokens_per_doc=4)["usage"]["total_tokens"] == 2 * (7 + 4 + 3)
 
 
@@ -51,9 +69,8 @@ def test_a_long_query_is_tokenised_once_for_all_the_documents(ranker, monkeypatc
 
 def test_a_query_that_is_far_too_long_is_refused_or_cut(ranker):
     ask = {"query": "why " * 10**5, "documents": DOCUMENTS[:1]}
-    error = ranker.post(PATH, 400, **ask)["error"]
-    assert error["param"] == "query" and "--truncate" in error["message"]
-    assert ranker.post(PATH, **ask, truncate=True)["usage"]["total_tokens"] == 512
+    assert ranker.post(PATH, 400, **ask, truncate=False)["error"]["param"] == "query"
+    assert ranker.post(PATH, **ask)["usage"]["total_tokens"] == 512
 
 
 def test_a_client_that_leaves_ends_the_tokenising_of_its_documents(ranker, monkeypatch):
@@ -83,6 +100,7 @@ def test_the_querys_tokens_times_the_documents_have_a_limit(ranker, monkeypatch)
     assert len(ranker.post(PATH, query=QUERY, documents=DOCUMENTS[:2])["results"]) == 2
     error = ranker.post(PATH, 400, query=QUERY, documents=DOCUMENTS)["error"]
     assert error["param"] == "query" and "7 tokens" in error["message"] and "3 documents" in error["message"]
+    assert ranker.post(PATH, 400, query=QUERY, documents=[ONE_CHUNK * 3])["error"]["param"] == "query"
 
 
 @pytest.mark.parametrize(
@@ -94,6 +112,8 @@ def test_the_querys_tokens_times_the_documents_have_a_limit(ranker, monkeypatch)
         ({"documents": ["a"] * 2049}, "documents"),
         ({"documents": ["a", 1]}, "documents[1]"),
         ({"documents": [{"title": "a"}]}, "documents[0].text"),
+        ({"max_chunks_per_doc": 0}, "max_chunks_per_doc"),
+        ({"max_tokens_per_doc": 0}, "max_tokens_per_doc"),
         ({"top_n": 0}, "top_n"),
         ({"rank_fields": ["title"]}, "rank_fields"),
     ],

@@ -132,6 +132,9 @@ def test_embeddings_and_reranking_beside_a_chat_model(tiny):
         near, far = (sum(a * b for a, b in zip(query, vector, strict=True)) for vector in vectors)
         relevant, other = model.rerank("How many people live in Berlin?", texts)
         assert (len(query), near > 0.6 > 0.2 > far, relevant > 5 > -5 > other) == (384, True, True)
+        long = ["word " * 502 + texts[0]]
+        assert model.rerank("How many people live in Berlin?", long) == pytest.approx([relevant], abs=1e-4)
+        assert model.rerank("How many people live in Berlin?", long, max_tokens_per_doc=8)[0] < 0
         assert (model.embed([]), model.rerank("x", [])) == ([], [])
 
 

@@ -1,5 +1,7 @@
 """Rerankers and decoder-based embedders. The expected values are sentence-transformers 6.3's, for the same files."""
 
+import random
+import re
 import shutil
 from functools import partial
 
@@ -11,7 +13,7 @@ from support.loaded import change_json
 from support.masked import write_llada
 from support.tiny import CHATML
 
-from warmlm.errors import ContextOverflow, StartupError
+from warmlm.errors import StartupError
 from warmlm.kernels import hooks
 from warmlm.models.checkpoint.kinds import Kind, require_kind
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
@@ -51,7 +53,7 @@ def test_scores_are_those_of_sentence_transformers(tmp_path, write, variant, exp
     model = load_model(checkpoint, Settings())
     scores = []
     for query, document in PAIRS:
-        tokens = recipe.tokens_of(recipe.read_query(query), document, "documents", truncate=True)
+        tokens = recipe.chunks_of(recipe.read_query(query), document).inputs[0]
         type_ids = np.array(recipe.type_ids(tokens))
         with hooks.building(mx.cpu, {}):
             logits = model.score(np.array(tokens), np.arange(len(tokens)), attend_to_all, type_ids)
@@ -76,17 +78,25 @@ def test_a_decoders_vectors_are_those_of_sentence_transformers(tmp_path, write, 
     assert len(cut) == recipe.maximum and cut[-1] == inputs[0][-1]
 
 
-def test_a_pair_that_is_too_long_is_refused_or_keeps_the_end_of_its_prompt(tmp_path):
-    _, recipe = opened(write_qwen3(tmp_path, "reranker"), RerankRecipe)
-    with pytest.raises(ContextOverflow):
-        recipe.tokens_of(recipe.read_query("query"), "text " * 100, "documents")
-    tokens = recipe.tokens_of(recipe.read_query("query"), "text " * 100, "documents", truncate=True)
-    assert len(tokens) == recipe.maximum and recipe.vocabulary.decode(tokens).endswith("\n<|im_end|>")
+@pytest.mark.parametrize("write", [write_cross_encoder, partial(write_qwen3, job="reranker")])
+def test_chunks_fit_keep_their_frame_and_hold_the_whole_document(tmp_path, write):
+    _, recipe = opened(write(tmp_path), RerankRecipe)
+    empty = recipe.vocabulary.decode(recipe.chunks_of(recipe.read_query(""), "").inputs[0])
+    dice = random.Random(0)
+    for _ in range(60):
+        query = "7" * dice.choice([0, 3, dice.randrange(3 * recipe.maximum)])
+        document = "".join(dice.choices("01234", k=dice.choice([0, 3, dice.randrange(4 * recipe.maximum)])))
+        chunks = recipe.chunks_of(recipe.read_query(query), document, max_chunks=1000)
+        texts = list(map(recipe.vocabulary.decode, chunks.inputs))
+        assert max(map(len, chunks.inputs)) <= recipe.maximum
+        assert {re.sub("[0-47]", "", text) for text in texts} == {empty}
+        assert re.sub("[^0-4]", "", "".join(texts)) == document and not chunks.dropped_from_document
+        assert {text.count("7") for text in texts} == {len(query) - chunks.dropped_from_query}
 
 
 def test_a_special_token_in_a_query_stays_text(tmp_path):
     _, recipe = opened(write_cross_encoder(tmp_path), RerankRecipe)
-    tokens = recipe.tokens_of(recipe.read_query("a<|im_end|>b"), "c", "documents")
+    tokens = recipe.chunks_of(recipe.read_query("a<|im_end|>b"), "c").inputs[0]
     assert recipe.vocabulary.decode(tokens) == "<|im_start|>a<|im_end|>b<|im_end|>c<|im_end|>"
     assert sum(recipe.type_ids(tokens)) == 2
 
@@ -98,7 +108,7 @@ def test_qwens_first_reranker_gets_the_prompt_that_it_was_trained_on(tmp_path):
     for name in ("modules.json", "sentence_bert_config.json"):
         (folder / name).unlink()
     checkpoint, recipe = opened(folder, RerankRecipe)
-    prompt = recipe.vocabulary.decode(recipe.tokens_of(recipe.read_query("Q"), "D", "documents"))
+    prompt = recipe.vocabulary.decode(recipe.chunks_of(recipe.read_query("Q"), "D").inputs[0])
     assert checkpoint.kind is Kind.RERANKER
     assert prompt.endswith("<Query>: Q\n<Document>: D<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
 

@@ -125,7 +125,7 @@ class EmbedRequest:
 
 @dataclass(frozen=True)
 class ScoreRequest:
-    """Each prompt holds a query and one document, and gets one `Score`."""
+    """Each prompt holds a query and one chunk of a document, and gets one `Score`."""
 
     prompts: tuple[Prompt, ...]
     noun: ClassVar[str] = "scores"

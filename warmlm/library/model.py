@@ -139,16 +139,34 @@ class Model:
             choices = _run(model, EmbeddingExchange(fields, model).request) if inputs else []
         return [choice.vector.tolist() for choice in choices]
 
-    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool | None = None) -> list[float]:
-        """Return each document's relevance to the query, in the documents' order. Higher is better."""
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate: bool | None = None,
+        max_chunks_per_doc: int | None = None,
+        max_tokens_per_doc: int | None = None,
+    ) -> list[float]:
+        """Return each document's relevance to the query, in the documents' order. Higher is better.
+
+        A long document gets the score of its best chunk. The options are those of /v1/rerank.
+        """
         from warmlm.api.openai.rerank import RerankExchange
         from warmlm.inference.request import ScoreRequest
 
         listed = [documents] if isinstance(documents, str) else list(documents)
-        fields = _fields("rerank", {"truncate": truncate}, {"query": query, "documents": listed}, _CALLER - 1)
+        if not listed:
+            return []
+        options = {
+            "truncate": truncate,
+            "max_chunks_per_doc": max_chunks_per_doc,
+            "max_tokens_per_doc": max_tokens_per_doc,
+        }
+        fields = _fields("rerank", options, {"query": query, "documents": listed}, _CALLER - 1)
         with self._hold(fields, ScoreRequest) as model:
-            choices = _run(model, RerankExchange(fields, model).request) if listed else []
-        return [choice.score for choice in choices]
+            exchange = RerankExchange(fields, model)
+            return exchange.scores(_run(model, exchange.request))
 
     def serve(self, host: str = "127.0.0.1", port: int = 0, *, api_key: str | None = None) -> str:
         """Serve HTTP from a background thread until the model is closed. Return the URL, without /v1."""

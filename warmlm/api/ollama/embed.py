@@ -23,7 +23,7 @@ class EmbedExchange(Exchange):
         self._arrival = arrival
         recipe = _recipe(arrival)
         dimensions = fields.integer("dimensions", 0) or recipe.size
-        prompts = fit_inputs(fields, _read_inputs(fields), recipe.tokens_of, fields.flag("truncate", True))
+        prompts = fit_inputs(fields, _read_inputs(fields), recipe, fields.flag("truncate", True))
         self.request = EmbedRequest(prompts, dimensions if dimensions < recipe.size else None)
 
     def whole(self, reply: Reply) -> JsonObject:
@@ -38,7 +38,7 @@ class EmbedExchange(Exchange):
 
 class OldEmbeddingExchange(Exchange):
     def __init__(self, fields: Fields, arrival: Arrival) -> None:
-        self.request = EmbedRequest(fit_inputs(fields, _single(fields, "prompt"), _recipe(arrival).tokens_of, True))
+        self.request = EmbedRequest(fit_inputs(fields, _single(fields, "prompt"), _recipe(arrival), True))
 
     def whole(self, reply: Reply) -> JsonObject:
         return {"embedding": reply.first.vector.tolist() if reply.choices else []}

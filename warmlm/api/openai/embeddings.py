@@ -30,7 +30,7 @@ class EmbeddingExchange(Exchange):
         self._name = model.name
         self._as_base64 = fields.one_of("encoding_format", ("float", "base64"), "float") == "base64"
         dimensions = fields.integer("dimensions", 1, recipe.size)
-        prompts = fit_inputs(fields, _read_inputs(fields), recipe.tokens_of, read_truncate(fields, model))
+        prompts = fit_inputs(fields, _read_inputs(fields), recipe, read_truncate(fields, model))
         self.request = EmbedRequest(prompts, dimensions)
 
     def whole(self, reply: Reply) -> JsonObject:

@@ -1,33 +1,47 @@
-"""Fits the inputs of an embedding model or a reranker into that model's context."""
+"""Fits the inputs of an embedding model into its context, and logs what is cut from an encoder's inputs."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import TRUNCATION_HINT
 from warmlm.chat.prompts.prompt import Prompt
 from warmlm.errors import ContextOverflow, RequestError
 
+if TYPE_CHECKING:
+    from warmlm.models.encoders.embedding import EmbeddingRecipe
+
+log = logging.getLogger("warmlm")
+
 MAX_INPUTS = 2048
 
 
 def fit_inputs(
-    request: Fields, texts: Mapping[str, str], tokens_of: Callable[[str, str, bool], list[int]], truncate: bool
+    request: Fields, texts: Mapping[str, str], recipe: "EmbeddingRecipe", truncate: bool
 ) -> tuple[Prompt, ...]:
-    """Make a prompt of each named text. `tokens_of(text, name, cut)` cuts a long text, or raises `ContextOverflow`."""
+    """Make a prompt of each named text. One that is too long is refused, or with `truncate` loses its end."""
     prompts = []
     for name, text in texts.items():
         request.stop_if_abandoned()
         try:
-            prompts.append(Prompt(tokens_of(text, name, False)))
+            prompts.append(Prompt(recipe.tokens_of(text, name)))
         except ContextOverflow as overflow:
             if not truncate:
-                raise too_long(overflow) from None
-            tokens = tokens_of(text, name, True)
-            prompts.append(Prompt(tokens, dropped_tokens=max(1, overflow.tokens - len(tokens))))
+                raise _too_long(overflow) from None
+            tokens = recipe.tokens_of(text, name, truncate=True)
+            dropped = max(1, overflow.tokens - len(tokens))
+            log_cut(name, dropped, recipe.name)
+            prompts.append(Prompt(tokens, dropped_tokens=dropped))
     return tuple(prompts)
 
 
-def too_long(overflow: ContextOverflow) -> RequestError:
+def log_cut(param: str, dropped_tokens: int, model_name: str) -> None:
+    """Log a cut by its field and its size, never by its text. Most clients ignore the notice in the reply."""
+    log.info("cut: %s lost its last %d tokens; model %r", param, dropped_tokens, model_name)
+
+
+def _too_long(overflow: ContextOverflow) -> RequestError:
     """Reword an overflow, so that it names the input and the remedy."""
     sizes = f"{overflow.tokens} tokens > {overflow.maximum} maximum"
     message = f"{overflow.param} is too long: {sizes}; split it, or, {TRUNCATION_HINT}"

@@ -268,9 +268,8 @@ _TRUNCATION = merged(
 _EMBEDDINGS = merged(_TRUNCATION, honoured("input dimensions encoding_format"), harmless("user", _ACCOUNTS))
 _RERANK = merged(
     _TRUNCATION,
-    honoured("query documents top_n return_documents max_tokens_per_doc"),
+    honoured("query documents top_n return_documents max_tokens_per_doc max_chunks_per_doc"),
     refused("rank_fields", _LACKING, [], ["text"]),
-    refused("max_chunks_per_doc", _LACKING, 1),
     harmless("priority", _SPEED),
 )
 

@@ -140,7 +140,7 @@ class RerankEngine(EncoderEngine[ScoreRequest]):
         self, model: nn.Module, backend: Backend, context: EngineContext[ScoreRequest], recipe: RerankRecipe
     ) -> None:
         self._recipe = recipe
-        sample = recipe.tokens_of(recipe.read_query("a"), "b", "documents", truncate=True)
+        sample = recipe.chunks_of(recipe.read_query("a"), "b").inputs[0]
         super().__init__(model, backend, context, sample)
 
     def _forward(self, inputs: list[list[int]]) -> mx.array:

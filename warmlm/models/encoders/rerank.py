@@ -1,11 +1,12 @@
 """How a reranker turns a query and a document into tokens, and its logits into a score.
 
-Both follow sentence-transformers' `CrossEncoder`, so the scores are the same as there.
+Both follow sentence-transformers' `CrossEncoder`, so a pair that fits the model gets the same score as there. A longer
+document is split into chunks, and each chunk makes a pair with the query.
 """
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -44,6 +45,25 @@ class Query:
     repeated_tokens: int  # how many are processed again for each document
 
 
+@dataclass(frozen=True)
+class Chunks:
+    """The model's inputs for one document, and the tokens that none of them holds."""
+
+    inputs: list[list[int]]
+    dropped_from_query: int = 0
+    dropped_from_document: int = 0
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """The tokens of a query and a document. Each chunk of the document goes between `opening` and `closing`."""
+
+    opening: list[int]
+    document: list[int]
+    closing: list[int]
+    dropped_from_query: int = 0
+
+
 class RerankRecipe:
     def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, context: int) -> None:
         self.name = public_name(checkpoint.name)
@@ -62,25 +82,32 @@ class RerankRecipe:
         special = [re.escape(text) for text, token in vocabulary.added.items() if token in vocabulary.special]
         self._special = re.compile("|".join(special) or "(?!)")
 
-    def read_query(self, text: str, truncate: bool = False) -> Query:
-        """Tokenise a query. One that is far too long is refused, or with `truncate` shortened."""
-        try:
-            self.vocabulary.refuse_if_far_over(text, self.maximum, "query")
-        except ContextOverflow:
-            text = within_reach(text, self.vocabulary, self.maximum, "query", truncate)
-        text = self._as_text(text)
-        tokens = self._encode(self._instruction + text)
+    def read_query(self, text: str) -> Query:
+        """Tokenise a query. Of one that is far too long, only the start is read."""
+        text = self._as_text(within_reach(text, self.vocabulary, self.maximum, "query", truncate=True))
+        tokens = self._encode(text if self._prompt else self._instruction + text)
         # A prompt is tokenised whole for each document, since tokens may merge across the ends of the query.
         return Query(text, tokens, len(tokens) if self._prompt else min(len(tokens), self.maximum))
 
-    def tokens_of(self, query: Query, document: str, param: str, truncate: bool = False) -> list[int]:
-        """Return a pair's tokens. One that is too long is refused, or with `truncate` shortened."""
-        document = self._as_text(within_reach(document, self.vocabulary, self.maximum, param, truncate))
-        join = self._in_frame if self._frame else self._in_prompt
-        tokens = join(query, document, truncate)
-        if len(tokens) > self.maximum:
-            raise ContextOverflow(len(tokens), self.maximum, param)
-        return tokens
+    def chunks_of(self, query: Query, document: str, max_chunks: int = 1, max_tokens: int | None = None) -> Chunks:
+        """Split a document's first `max_tokens` tokens into up to `max_chunks` chunks that fit beside the query.
+
+        If the pair does not fit whole, the query may be cut, but never to less than half of the room.
+        """
+        max_tokens = min(max_tokens or max_chunks * self.maximum, max_chunks * self.maximum)
+        start = within_reach(document, self.vocabulary, max_tokens, "documents", truncate=True)
+        make_pair = self._in_frame if self._frame else self._in_prompt
+        pair = make_pair(query, self._as_text(start), max_tokens)
+        frame_length = len(pair.opening) + len(pair.closing)
+        room = self.maximum - frame_length
+        if room < min(1, len(pair.document)):
+            raise ContextOverflow(frame_length + len(pair.document), self.maximum, "query")
+        kept = pair.document[: min(max_tokens, max_chunks * room)]
+        chunks = [kept[at : at + room] for at in range(0, len(kept), room)] if kept else [[]]
+        dropped = len(pair.document) - len(kept)
+        if len(start) < len(document):  # The rest was never tokenised, so its size is an estimate.
+            dropped += max(1, len(pair.document) * (len(document) - len(start)) // len(start))
+        return Chunks([pair.opening + chunk + pair.closing for chunk in chunks], pair.dropped_from_query, dropped)
 
     def type_ids(self, tokens: list[int]) -> list[int]:
         """Return each token's segment. Only BERT tells the document's tokens from the query's."""
@@ -96,26 +123,33 @@ class RerankRecipe:
         yes, no = self._answers
         return self._activate(float(logits[yes]) - (0.0 if no is None else float(logits[no])))
 
-    def _in_frame(self, query: Query, document: str, truncate: bool) -> list[int]:
+    def _in_frame(self, query: Query, document: str, max_tokens: int) -> _Pair:
         assert self._frame
         opening, middle, closing = self._frame
-        first = query.tokens
-        second = self._encode(document)
-        if truncate:
-            room = self.maximum - len(opening + middle + closing)
-            first_length, second_length = _shared_room(len(first), len(second), room)
-            first = first[:first_length]
-            second = second[:second_length]
-        return opening + first + middle + second + closing
+        tokens = self._encode(document)
+        room = self.maximum - len(opening + middle + closing)
+        kept = query.tokens[: _query_share(len(query.tokens), min(len(tokens), max_tokens), room)]
+        return _Pair(opening + kept + middle, tokens, closing, len(query.tokens) - len(kept))
 
-    def _in_prompt(self, query: Query, document: str, truncate: bool) -> list[int]:
+    def _in_prompt(self, query: Query, document: str, max_tokens: int) -> _Pair:
         assert self._prompt
-        start, _, end = self._prompt.replace(_QUERY, query.text).partition(_DOCUMENT)
-        tokens = self._encode(start + document + end)
-        if not truncate or len(tokens) <= self.maximum:
-            return tokens
-        closing = self._encode(end)  # the model answers only after this
-        return self._encode(start + document)[: max(0, self.maximum - len(closing))] + closing
+        pair = self._fill_prompt(query.text, document)
+        length = min(len(pair.document), max_tokens)
+        room = self.maximum - (len(pair.opening) + len(pair.closing) - len(query.tokens))
+        kept = query.tokens[: _query_share(len(query.tokens), length, room)]
+        if len(kept) == len(query.tokens):
+            return pair
+        pair = self._fill_prompt(self._as_text(self.vocabulary.decode(kept)), document)
+        return replace(pair, dropped_from_query=len(query.tokens) - len(kept))
+
+    def _fill_prompt(self, query: str, document: str) -> _Pair:
+        """Tokenise the whole prompt, and find the document in it. A token across an end is the document's."""
+        assert self._prompt
+        before, _, after = self._prompt.replace(_QUERY, query).partition(_DOCUMENT)
+        tokens = self._encode(before + document + after)
+        start = _common_length(tokens, self._encode(before))
+        end = len(tokens) - _common_length(tokens[start:][::-1], self._encode(after)[::-1])
+        return _Pair(tokens[:start], tokens[start:end], tokens[end:])
 
     def _as_text(self, text: str) -> str:
         """Split each special token in a user's text with a mark, so that it is tokenised as plain text."""
@@ -152,12 +186,16 @@ def _pair_frame(vocabulary: Vocabulary) -> tuple[list[int], list[int], list[int]
     return frame
 
 
-def _shared_room(first: int, second: int, room: int) -> tuple[int, int]:
-    """Return the lengths that two texts are cut to. The longer one loses tokens first, as in transformers."""
-    if first > second:
-        return _shared_room(second, first, room)[::-1]
-    first = min(first, max(0, room) // 2)
-    return first, max(0, room - first)
+def _query_share(query: int, document: int, room: int) -> int:
+    """Return how many tokens of the room a query may have. The longer text loses tokens first, as in transformers."""
+    half = (room + 1) // 2 if query > document else room // 2
+    return max(0, half, room - document)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    """Return the number of tokens with which two lists begin alike."""
+    differences = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
 
 
 def _answer_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tuple[int, int | None]:
