@@ -12,7 +12,9 @@ from warmlm.errors import StartupError
 
 
 @pytest.fixture
-def command(capfd):
+def command(capfd, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))  # for the chat's history
+
     def run(*words):
         arguments = _parse([str(word) for word in words])
         capfd.readouterr()

@@ -9,6 +9,7 @@ import sys
 import threading
 
 from warmlm.cli.flags import read_log_level
+from warmlm.cli.terminal import warn
 from warmlm.errors import StartupError
 from warmlm.version import VERSION
 
@@ -20,6 +21,8 @@ _COMMANDS = {
     "pull": "download a model",
     "list": "list the downloads and the quantised copies",
     "ps": "list the models that the running server has loaded",
+    "show": "describe a model",
+    "stop": "have the running server unload a model",
     "rm": "remove downloads and quantised copies",
     "cache": "list or clear the disk cache",
     "bench": "measure this machine's speed",
@@ -37,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
         _log_to_stderr(read_log_level(arguments))
         status: int = arguments.run(arguments)
     except StartupError as error:
-        print(f"warmlm: {error}", file=sys.stderr)
+        warn(str(error))
         return 1
     except KeyboardInterrupt:
         status = _INTERRUPTED

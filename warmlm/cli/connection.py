@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from warmlm.cli.flags import add_flags, choose_model
 from warmlm.cli.terminal import printable
@@ -64,9 +64,12 @@ class Connection:
             return answer
 
     def post(self, path: str, body: JsonObject) -> Generator[JsonObject, None, None]:
-        """Yield each line of the answer as it arrives."""
+        """Yield each line of the answer as it arrives. Raise `ServerError` for a line that reports an error."""
         with self._request("POST", path, json.dumps(body), _GENERATION_SECONDS) as response:
-            yield from map(json.loads, response)
+            for line in map(json.loads, response):
+                if "error" in line:
+                    raise ServerError(_message(line))
+                yield line
 
     @contextmanager
     def _request(self, method: str, path: str, body: str | None, seconds: float) -> Iterator[http.client.HTTPResponse]:
@@ -98,9 +101,23 @@ class Connection:
         entries = listing.get("data") if isinstance(listing, dict) else None
         return [entry for entry in entries or [] if entry.get("owned_by") == "warmlm"]
 
-    def loaded(self, name: str) -> JsonObject:
-        """Have the server load a model, which settles its context, and return the model's description."""
+    def name_for(self, typed: str) -> str | None:
+        """Return the server's name for the model that the user typed, or None if the server offers no such model.
+
+        Other routes won't do for this, since a server with one model answers them under any name.
+        """
+        try:
+            name: str = self.get(f"/v1/models/{quote(public_name(typed), errors='replace')}")["id"]
+        except ServerError as error:
+            if error.status not in (400, 404):
+                raise
+            return None
+        return name
+
+    def load(self, name: str) -> None:
         list(self.post("/api/generate", {"model": name}))
+
+    def describe(self, name: str) -> JsonObject:
         (description,) = self.post("/api/show", {"model": name})
         return description
 
@@ -124,14 +141,16 @@ def add_server_flags(parser: argparse.ArgumentParser, *, unix_socket: bool = Tru
 
 def running_server(arguments: argparse.Namespace, settings: Settings) -> tuple[Connection, str] | None:
     """Return the running server and its name for the model, if it offers what the arguments ask for."""
-    if any(getattr(arguments, flag[2:].replace("-", "_")) is not None for flag in _LOADING_FLAGS.split()):
+    if any(getattr(arguments, flag[2:].replace("-", "_"), None) is not None for flag in _LOADING_FLAGS.split()):
         return None
     connection = Connection.to(settings)
-    for entry in connection.models():
-        generates = not {"embeddings", "rerank"} & set(entry.get("capabilities", ()))
-        if entry["id"] == public_name(arguments.name) if arguments.name else generates:
-            return connection, entry["id"]
-    return None
+    models = connection.models()
+    if models and arguments.name:
+        name = connection.name_for(arguments.name)
+    else:
+        chat_models = [each for each in models if not {"embeddings", "rerank"} & set(each.get("capabilities", ()))]
+        name = chat_models[0]["id"] if chat_models else None
+    return (connection, name) if name else None
 
 
 @contextmanager

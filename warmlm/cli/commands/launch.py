@@ -46,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _set_up(agent: Agent, connection: Connection, model: str, settings: Settings) -> Setup:
-    description = connection.loaded(model)
+    connection.load(model)  # Loading settles the context.
+    description = connection.describe(model)
     context = description["details"]["context_length"]
     target = Target(connection.url, model, context, description["capabilities"], settings.cache_root)
     warning = agent.context_warning(target)

@@ -7,6 +7,7 @@ from warmlm.cli.connection import Connection, add_address_flags
 from warmlm.cli.flags import read_settings
 from warmlm.cli.terminal import local_time, print_table
 from warmlm.models.fit import readable_size
+from warmlm.models.store.names import canonical_name
 
 _FOREVER = timedelta(days=3650)  # Ollama's API gives a distant date for "never".
 
@@ -20,6 +21,6 @@ def run(arguments: argparse.Namespace) -> int:
     for model in Connection.to(read_settings(arguments)).get("/api/ps")["models"]:
         expiry = datetime.fromisoformat(model["expires_at"])
         until = "forever" if expiry - datetime.now(UTC) > _FOREVER else local_time(expiry.timestamp())
-        rows.append((model["name"], readable_size(model["size"]), str(model["context_length"]), until))
+        rows.append((canonical_name(model["name"]), readable_size(model["size"]), str(model["context_length"]), until))
     print_table(rows)
     return 0
