@@ -11,7 +11,6 @@ from warmlm.config.file import Config, read_config
 from warmlm.config.options import FLAGS, GROUPS, Flag
 from warmlm.config.variants import list_variants
 from warmlm.errors import StartupError
-from warmlm.models.store.matching import match_name
 from warmlm.models.store.names import canonical_name, is_path
 from warmlm.settings import ModelChoice, Settings
 
