@@ -89,6 +89,27 @@ def test_an_empty_model_gives_way_to_name(server):
     assert server.post("/api/show", model="", name="embedder")["capabilities"] == ["embedding"]
 
 
+def test_an_embedder_beside_one_chat_model_is_shown_and_stopped_by_its_name(tiny, tmp_path):
+    with in_process(tiny(), embedding_model=str(write_qwen3(tmp_path / "vectors", "embedder"))) as server:
+        sdk = ollama.Client(server.url)
+        assert sdk.show("vectors").capabilities == ["embedding"] and "completion" in sdk.show("any").capabilities
+        sdk.generate("vectors", keep_alive=0)
+        assert list(loaded(sdk)) == [server.served.name]
+
+
+def test_show_gives_a_models_own_defaults(tiny):
+    options = {"system": 'Say "hi".', "top_k": 7, "max_tokens": 9, "stop": ("\nQ:",), "messages": (("user", "One?"),)}
+    with in_process(tiny(), models=(ModelChoice(str(tiny()), "poet", options),)) as server:
+        shown = server.post("/api/show", model="poet")
+    parameters = [line.split() for line in shown["parameters"].splitlines()]
+    assert parameters == [["top_k", "7"], ["num_predict", "9"], ["stop", '"\\nQ:"']]
+    assert shown["messages"] == [user("One?")]
+    assert shown["modelfile"] == (
+        'FROM poet\nSYSTEM """Say "hi"."""\nPARAMETER top_k 7\nPARAMETER num_predict 9\nPARAMETER stop """\nQ:"""\n'
+        'MESSAGE user """One?"""\n'
+    )
+
+
 def test_the_template_has_a_suffix_only_if_the_model_fills_in_the_middle(sdk):
     assert ".Suffix" in sdk.show("coder").template and ".Suffix" not in sdk.show("plain").template
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 from warmlm.api.ollama.exchange import timestamp
+from warmlm.api.ollama.modelfile import modelfile_fields
 from warmlm.api.ollama.names import tagged
+from warmlm.errors import StartupError
 from warmlm.inference.handle import ModelHandle
 from warmlm.inference.info import ModelInfo
 from warmlm.json_types import JsonObject
@@ -56,7 +58,7 @@ def shown(handle: ModelHandle, name: str | None) -> JsonObject:
     info = handle.describe(name)
     summary = listed(info)
     return {
-        "modelfile": f"FROM {info.name}\n",
+        **_modelfile(handle, info),
         "system": info.system,
         "details": summary["details"],
         "model_info": {
@@ -69,6 +71,13 @@ def shown(handle: ModelHandle, name: str | None) -> JsonObject:
         "modified_at": summary["modified_at"],
         **_abilities(handle, info),
     }
+
+
+def _modelfile(handle: ModelHandle, info: ModelInfo) -> JsonObject:
+    try:
+        return modelfile_fields(handle.spec, info)
+    except StartupError:  # A loaded model goes on answering after its files are removed.
+        return {"modelfile": f"FROM {info.name}\n"}
 
 
 @lru_cache(maxsize=256)  # apps ask again every few seconds, and a tokenizer is slow to read
