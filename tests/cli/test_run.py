@@ -103,14 +103,13 @@ def test_verbose_reports_speeds_and_cache_hits_on_stderr(run):
     assert "tokens" not in result.out and "Hmm" not in result.err
 
 
-def test_a_format_is_json_or_a_schema_or_its_file(run, script, chats, tmp_path):
-    script.tokens = []
+def test_a_format_is_json_or_a_schema_or_its_file(run, chats, tmp_path):
     schema = {"enum": ["oui"]}
     (tmp_path / "schema.json").write_text(json.dumps(schema, indent=1), encoding="utf-8-sig", newline="\r\n")
     for given in (json.dumps(schema), tmp_path / "schema.json"):
-        assert json.loads(run("--think=false", "Well?", "--format", given).out) == "oui"
-    run("--think", "Well?", "--format", "json", "--max-tokens", 1)
-    assert [(body["format"], body["think"]) for body in chats] == [(schema, False), (schema, False), ("json", True)]
+        assert json.loads(run("--think", "Well?", "--format", given).out) == "oui"
+    run("--think=false", "Well?", "--format", "json", "--max-tokens", 1)
+    assert [(body["format"], body["think"]) for body in chats] == [(schema, True), (schema, True), ("json", False)]
 
 
 def test_set_applies_to_the_next_messages(run, chats):

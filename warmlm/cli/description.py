@@ -3,9 +3,9 @@
 import argparse
 import json
 import sys
-from dataclasses import replace
 
 from warmlm.cli.connection import running_server
+from warmlm.cli.flags import choose_model
 from warmlm.cli.terminal import note, print_table, write
 from warmlm.errors import StartupError
 from warmlm.json_types import JsonObject
@@ -27,9 +27,9 @@ def find_description(arguments: argparse.Namespace, settings: Settings) -> JsonO
     from warmlm.inference.metrics import Metrics
     from warmlm.inference.spec import named_specs
 
-    spec = named_specs(replace(settings, model=arguments.name))[0]
+    spec = named_specs(choose_model(settings, arguments.name))[0]
     never_started = InferenceLoop(lambda: None, lambda: None)
-    handle = ModelHandle(spec, never_started, Metrics(), None)
+    handle = ModelHandle(spec, never_started, Metrics())
     error = handle.describe().error
     if error:
         raise StartupError(error)

@@ -11,9 +11,9 @@ from warmlm.cli.chat.session import Session
 from warmlm.cli.connection import ServerError
 from warmlm.cli.description import PARTS, print_part
 from warmlm.cli.terminal import note, warn
+from warmlm.config.values import BadValue
 from warmlm.errors import StartupError
 from warmlm.json_types import JsonObject
-from warmlm.values import BadValue
 
 _HELP = {
     "": f"""\

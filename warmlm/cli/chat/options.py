@@ -3,10 +3,10 @@
 import json
 import shlex
 
+from warmlm.config.values import BadValue, Parser, one_of, within
 from warmlm.errors import one_line
 from warmlm.json_types import JsonObject
 from warmlm.machine import user_path
-from warmlm.values import BadValue, Parser, one_of, within
 
 _LONGEST_SCHEMA = 1_000_000  # characters
 THINK_VALUES = {"true": True, "false": False, "low": "low", "medium": "medium", "high": "high", "max": "max"}
