@@ -1,11 +1,13 @@
 """Serving several models by name, over a real socket."""
 
+import os
 import shutil
 
 import pytest
+from support.engines import needs_kernels
 from support.loaded import change_json
 from support.pictures import write_vision_model
-from support.servers import CHAT, in_process, user
+from support.servers import CHAT, as_process, in_process, user
 
 from warmlm.errors import StartupError
 from warmlm.inference import catalog
@@ -126,3 +128,16 @@ def test_files_that_change_during_a_load_are_read_again(tiny, tmp_path, monkeypa
     with in_process(folder) as edited, in_process(tiny(rope_theta=50.0)) as clean:
         assert edited.served.info.is_stale is False
         assert edited.chat(logprobs=True, **GREEDY)["choices"] == clean.chat(logprobs=True, **GREEDY)["choices"]
+
+
+@needs_kernels
+def test_packed_weights_that_are_cut_short_cost_one_error_and_leave_no_wrong_kv(tiny, tmp_path):
+    # In a process of its own, since every model of the process is loaded again.
+    folder = tiny(hidden_size=1024, intermediate_size=4096, num_hidden_layers=3, dtype="bfloat16")
+    with as_process(folder, "--cache-dir", tmp_path, "--threads", 1) as client:
+        expected = client.chat(logprobs=True, **GREEDY)["choices"]
+        (packed,) = (tmp_path / "packed").iterdir()
+        packed.chmod(0o600)
+        os.truncate(packed, 0)
+        client.chat(500, **GREEDY)
+        assert client.chat(logprobs=True, **GREEDY)["choices"] == expected

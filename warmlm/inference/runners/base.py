@@ -33,6 +33,10 @@ class Span:
     adapter: int = 0  # the number of its LoRA adapter, or 0 for none
 
 
+class WeightsLost(OSError):
+    """A file of mapped weights was cut short or can't be read, so the model has to be loaded again."""
+
+
 class Runner(KVSource, Protocol):
     """Computes forward passes. A runner that computes inside `run` inherits `launch` and `wait` from here."""
 

@@ -14,12 +14,12 @@ from warmlm.inference.kv import quantized
 from warmlm.inference.kv.arrays import Array
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.state import Layout, SequenceCache, find_layout
-from warmlm.inference.runners.base import LocalRunner, RunnerKind, Span
+from warmlm.inference.runners.base import LocalRunner, RunnerKind, Span, WeightsLost
 from warmlm.inference.runners.grouping import Batching
 from warmlm.inference.runners.passes import Pass, ragged_pass, single_pass, stacked_pass
 from warmlm.inference.runners.ragged import with_stand_ins
 from warmlm.kernels import hooks
-from warmlm.kernels.backend import Backend
+from warmlm.kernels.backend import Backend, native
 from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
 from warmlm.models.families.patching import modules_with
@@ -66,6 +66,7 @@ class GraphRunner(LocalRunner):
         self._sharded = sharded
         self._overrides = with_stand_ins(_lazy_overrides(kv_bits) if self.lazy else overrides_for(backend.tier))
         self._unfused_heads = 0  # the most heads in a layer whose attention stores its scores
+        self._lost_mappings = 0 if self.lazy else native().lost_mappings()
         self.weight_bytes = self._read_weights(between_steps)
         self.width, caches = self._rehearse()
         self.layout = find_layout(caches, None if self.lazy else mx.float16, kv_bits)
@@ -92,7 +93,13 @@ class GraphRunner(LocalRunner):
         if self.lazy:
             return list(logits)
         mx.eval(logits, _state_arrays(spans))
+        self.check_weights()
         return [np.asarray(each) for each in logits]
+
+    def check_weights(self) -> None:
+        """Raise `WeightsLost` if the latest pass on our kernels may have read zeros in place of weights."""
+        if native().lost_mappings() != self._lost_mappings:
+            raise WeightsLost("a file of packed weights was cut short, or can't be read")
 
     def launch(self, spans: list[Span], outputs: Sequence[Array]) -> list[Array]:
         if not self.lazy:

@@ -63,6 +63,7 @@ class PlanRunner(LocalRunner):
     def replay(self, spans: list[Span], logits: NDArray[np.float32] | None) -> None:
         """Advance the spans and fill `logits`, which is None on every rank but the root."""
         self._plan.run([_native_span(span) for span in spans], logits)
+        self._graph.check_weights()
         for span in spans:
             for layer in _recurrent_layers(span):
                 layer.finish_pass(len(span.tokens))

@@ -15,6 +15,7 @@ from warmlm.inference.engines.decode.scheduler import BatchLimits, Scheduler
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.events import PromptScores
 from warmlm.inference.request import GenerateRequest
+from warmlm.inference.runners.base import WeightsLost
 from warmlm.inference.sampling.scores import scored_rows
 from warmlm.inference.time_share import TimeShare
 from warmlm.settings import Settings
@@ -75,6 +76,8 @@ class DecodeEngine(Engine):
             self._in_flight = None
             sequences = self.scheduler.sequences
             self.scheduler.fail([each for each in sequences if each.running] or sequences, error)
+            if isinstance(error, WeightsLost):
+                raise  # for the model manager, which unloads the model
             return True
 
     def _commit_in_flight(self) -> None:

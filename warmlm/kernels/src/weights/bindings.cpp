@@ -168,6 +168,7 @@ void bind_weights(nb::module_& m) {
   nb::class_<MappedFile>(m, "Mapping")
       .def(nb::init<int, size_t, bool>(), "descriptor"_a, "size"_a, "writable"_a)
       .def("view", &MappedFile::view);
+  m.def("lost_mappings", lost_mappings);
 
   nb::class_<Packer>(m, "Packer")
       .def(nb::init<const Tier&, int, int, Array, MaybeArray, MaybeArray, std::vector<float>,

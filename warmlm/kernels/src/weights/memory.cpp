@@ -3,7 +3,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <mutex>
 #include <system_error>
 
@@ -43,9 +46,62 @@ static uint8_t* map_file(int descriptor, size_t size, bool writable) {
   return (uint8_t*)start;
 }
 
-Mapping::Mapping(int descriptor, size_t size, bool writable)
-    : size(size), writable(writable), data(map_file(descriptor, size, writable)) {}
+// A signal handler may take no lock, so the live mappings are in a fixed array of atomics.
+struct Guarded {
+  std::atomic<uint8_t*> data;
+  std::atomic<size_t> size;
+};
+static std::array<Guarded, 256> guarded;
+static std::atomic<int> lost_count;
+static struct sigaction earlier_handler;
 
-Mapping::~Mapping() { munmap(data, size); }
+static void on_bus_error(int signal, siginfo_t* info, void*) {
+  const auto* address = (const uint8_t*)info->si_addr;
+  for (const Guarded& mapping : guarded) {
+    uint8_t* data = mapping.data;
+    const size_t size = mapping.size;
+    if (!data || address < data || address >= data + size) continue;
+    lost_count++;
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    if (mmap(data, size, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED) return;
+  }
+  sigaction(signal, &earlier_handler, nullptr);  // the fault is not ours
+  raise(signal);
+}
+
+static void guard(uint8_t* data, size_t size) {
+  static std::once_flag installed;
+  std::call_once(installed, [] {
+    struct sigaction action = {};
+    action.sa_sigaction = on_bus_error;
+    action.sa_flags = SA_SIGINFO;
+    sigaction(SIGBUS, &action, &earlier_handler);
+  });
+  for (Guarded& mapping : guarded) {
+    uint8_t* unused = nullptr;
+    if (mapping.data.compare_exchange_strong(unused, data)) {
+      mapping.size = size;
+      return;
+    }
+  }
+  munmap(data, size);
+  throw std::system_error(ENOMEM, std::generic_category());
+}
+
+int lost_mappings() { return lost_count; }
+
+Mapping::Mapping(int descriptor, size_t size, bool writable)
+    : size(size), writable(writable), data(map_file(descriptor, size, writable)) {
+  guard(data, size);
+}
+
+Mapping::~Mapping() {
+  for (Guarded& mapping : guarded) {
+    if (mapping.data != data) continue;
+    mapping.size = 0;
+    mapping.data = nullptr;
+  }
+  munmap(data, size);
+}
 
 }  // namespace warmlm

@@ -22,4 +22,9 @@ class Mapping {
   uint8_t* const data;
 };
 
+// Reading a mapped page that its file has lost, by truncation or a disk error, raises SIGBUS. The
+// mapping is then replaced by zeros, so that the process lives. Returns how often that has
+// happened.
+int lost_mappings();
+
 }  // namespace warmlm
