@@ -302,7 +302,7 @@ class Catalog:
     def _close(self) -> None:
         self._remove(self._handles + self._retiring)
         self._resources.close()
-        join_threads(0.1)  # one that is downloading can't be interrupted
+        join_threads(0.5)  # one that is downloading can't be interrupted
         self._end(None)
 
     def _refuse_if_stopping(self) -> None:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import mlx.core as mx
 
 from warmlm.errors import RequestError
+from warmlm.inference.threads import join
 from warmlm.kernels.backend import own_stream
 
 _T = TypeVar("_T")
@@ -74,7 +75,7 @@ class InferenceLoop:
         """Ask the thread to end, and wait that long for it."""
         self._stopping = True
         self.wake()
-        self._thread.join(timeout)
+        join(self._thread, timeout)
 
     def call(self, function: Callable[[], _T]) -> Future[_T]:
         """Run `function` on the inference thread, between two steps."""

@@ -1,12 +1,15 @@
 """Runs slow work, such as a download or reading a tokenizer, off the inference thread and the event loop."""
 
+import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 _T = TypeVar("_T")
-_NAME = "warmlm-loading"
+_lock = threading.Lock()
+_threads: list[threading.Thread] = []
 
 
 def shared_future() -> Future[_T]:
@@ -26,12 +29,32 @@ def run_in_thread(work: Callable[[], _T]) -> Future[_T]:
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name=_NAME, daemon=True).start()
+    thread = threading.Thread(target=run, name="warmlm-loading", daemon=True)
+    with _lock:
+        thread.start()
+        _threads[:] = [*filter(_is_running, _threads), thread]
     return result
 
 
 def join_threads(seconds: float) -> None:
-    """Wait a moment for each thread to end. One that is inside MLX when the interpreter ends aborts the process."""
-    for thread in threading.enumerate():
-        if thread.name == _NAME and thread is not threading.current_thread():
-            thread.join(seconds)
+    """Wait for the threads of `run_in_thread` to end, for this long in all."""
+    deadline = time.monotonic() + seconds
+    for thread in list(_threads):
+        if thread is not threading.current_thread():
+            join(thread, deadline - time.monotonic())
+
+
+def join(thread: threading.Thread, seconds: float) -> None:
+    """Wait for a thread that has used MLX to end.
+
+    MLX's thread-local destructors run after `Thread.join` has returned, and take the GIL. If the interpreter is ending
+    by then, the process aborts.
+    """
+    deadline = time.monotonic() + seconds
+    thread.join(max(0, seconds))
+    while _is_running(thread) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _is_running(thread: threading.Thread) -> bool:
+    return thread.is_alive() or os.path.exists(f"/proc/self/task/{thread.native_id}")
