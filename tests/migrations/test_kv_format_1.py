@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.engines import Driven, assert_same
+from support.engines import BACKENDS, Driven, assert_same, needs_kernels
 from support.old_caches import CONVERSATIONS, SAMPLES, write_tiny
 from support.runners import idle
 from support.servers import in_process, wait_until
@@ -43,9 +43,9 @@ def copy_sample(version, sample, noise=0.0):
     return old
 
 
-def start(sample, **options):
+def start(sample, kernels="stock", **options):
     options = {"cache_dir": CACHE, "cache_disk": 10**8, **SAMPLES[sample][2], **options}
-    return Driven("tiny", "stock", device="cpu", **options)
+    return Driven("tiny", kernels, device="cpu", **options)
 
 
 def after_idling(sample, **options):
@@ -87,6 +87,13 @@ def test_a_server_that_is_left_idle_migrates_by_itself(monkeypatch):
     driven = start("lfm2")
     assert [driven.cache.resumable(tokens) for tokens in CONVERSATIONS] == WARM
     driven.close()
+
+
+@needs_kernels
+def test_format_1_comes_back_warm_on_a_back_end_with_another_type_of_kv():
+    write_tiny("llama")
+    copy_sample("1", "llama")
+    assert after_idling("llama", kernels=BACKENDS[0]) == WARM
 
 
 def test_no_old_kv_is_served_and_the_order_is_found_though_the_arithmetic_differs():

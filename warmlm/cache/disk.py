@@ -197,7 +197,7 @@ class DiskCache:
                 for path in reversed([self.folder, *self.folder.parents[:2]]):
                     path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 files.write(file.path, file.header, rows)
-                os.utime(file.path, (file.used, file.used))
+                self._set_time(node)
         except OSError as error:
             if not self._retry_at:
                 log.warning("can't write the disk cache in %s (%s); serving without it", self.root, error.strerror)
@@ -212,12 +212,15 @@ class DiskCache:
         while self._touched:
             file, node = self._touched.popitem()
             if file.unwritten is None:  # or else `_write` will set it
-                try:
-                    os.utime(file.path, (file.used, file.used))
-                except FileNotFoundError:
-                    self._lost.append(node)
-                except OSError:  # a read-only cache still serves
-                    pass
+                self._set_time(node)
+
+    def _set_time(self, node: DiskNode) -> None:
+        file = node.segment.file
+        try:
+            os.utime(file.path, (file.used, file.used))
+        except OSError as error:  # a read-only cache still serves
+            if isinstance(error, FileNotFoundError):
+                self._lost.append(node)
 
     def _read(self, node: DiskNode, part: slice) -> Rows | None:
         file = node.segment.file

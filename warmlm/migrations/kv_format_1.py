@@ -266,7 +266,14 @@ def _row_differences(old: Rows, new: Rows, layout: Layout) -> NDArray[np.float32
     if any(shape.is_quantized for shape in layout.shapes):
         return np.asarray(np.mean(old != new, axis=1))
     dtype = next(shape.dtype for shape in layout.shapes if shape.heads)
-    old_values, new_values = (np.asarray(from_bytes(rows, dtype).astype(mx.float32)) for rows in (old, new))
+    # Format 1 does not name its back end, and the back ends differ in their 16-bit type.
+    old_types = [mx.float16, mx.bfloat16] if dtype.size == 2 else [dtype]
+    new_values = _floats(new, dtype)
     with np.errstate(all="ignore"):
-        differences = np.linalg.norm(old_values - new_values, axis=1) / np.linalg.norm(new_values, axis=1)
+        errors = [np.linalg.norm(_floats(old, each) - new_values, axis=1) for each in old_types]
+        differences = np.fmin.reduce(errors) / np.linalg.norm(new_values, axis=1)
     return np.asarray(np.nan_to_num(differences, nan=1.0))
+
+
+def _floats(rows: Rows, dtype: mx.Dtype) -> NDArray[np.float32]:
+    return np.asarray(from_bytes(rows, dtype).astype(mx.float32))

@@ -99,6 +99,7 @@ class Recomputer:
                 log.info("the arithmetic has changed, so stored conversations are recomputed while the server is idle")
             self._store.keep(wanted, (yield from self.advance(wanted[:end])), snapshot=end in snapshots)
             yield from self.wait_for(self.disk.flushed())
+            cache.catch_up()  # a large snapshot may not have fitted in the queue behind its rows
         self.disk.forget_lost()
         is_cut = len(wanted) == self._max_tokens < len(tokens)
         return not is_cut and self.disk.tree.match(wanted).length == len(wanted)
