@@ -229,7 +229,7 @@ def _generate(
     """Decode `count` greedy tokens for all the prompts at once, and return each one's events."""
     queues: list[queue.SimpleQueue[Event]] = [queue.SimpleQueue() for _ in prompts]
     for tokens, events in zip(prompts, queues, strict=True):
-        prompt = Prompt(tokens, checkpoints=(len(tokens) - 1,))
+        prompt = Prompt(tokens, snapshot_points=(len(tokens) - 1,))
         greedy = Sampling(temperature=0)
         request = GenerateRequest((prompt,), greedy, max_tokens=count, ignore_eos=True, top_logprobs=top_logprobs)
         served.submit(request, events.put)

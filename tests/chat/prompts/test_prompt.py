@@ -115,7 +115,7 @@ def test_an_infill_prompt_has_the_models_tokens_and_keeps_its_start_as_the_user_
     assert prompt.tokens.count(prompter.vocabulary.added["<|fim_middle|>"]) == 1
     assert "<|file_sep|>" in prompt.reply_format.stops
     cursor = prompt.tokens.index(prompter.vocabulary.added["<|fim_suffix|>"])
-    assert cursor - 1 in prompt.checkpoints
+    assert cursor - 1 in prompt.snapshot_points
     typed = prompter.infill("def f(<|fim_middle|>a", ")\n", [("a.py", "x = 1")])
     assert typed.tokens[:cursor] == prompt.tokens[:cursor]
 

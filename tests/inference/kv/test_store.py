@@ -46,7 +46,7 @@ def test_warm_equals_cold_whatever_came_before(tiny, tmp_path, name, kernels):
             warm.close()
             warm = Driven(folder, **options)
         tokens += chance.choices(range(4), k=chance.randint(1, 12))
-        prompt = Prompt(tokens, checkpoints=tuple(sorted({chance.randrange(len(tokens)), len(tokens) - 1})))
+        prompt = Prompt(tokens, snapshot_points=tuple(sorted({chance.randrange(len(tokens)), len(tokens) - 1})))
         if action == "cancel":
             abandoned = warm.submit(prompt)
             for _ in range(chance.randint(1, 4)):

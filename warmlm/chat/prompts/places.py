@@ -45,7 +45,7 @@ class Places:
                 following = start
         return tuple(ranges)
 
-    def checkpoints(self, opening: str) -> tuple[int, ...]:
+    def snapshot_points(self, opening: str) -> tuple[int, ...]:
         """Returns the positions at which a later prompt is likely to diverge. `opening` is the generation prompt."""
         pairs = zip(self.starts, self._messages, strict=True)
         questions = [start for start, message in pairs if start and message.role in ("user", "tool")]

@@ -15,7 +15,7 @@ class Prompt:
     tokens: list[int]
     message_ends: tuple[int, ...] = ()
     replies: tuple[range, ...] = ()  # around each assistant message
-    checkpoints: tuple[int, ...] = ()  # ascending: where a later prompt is likely to diverge from this one
+    snapshot_points: tuple[int, ...] = ()  # ascending: where a later prompt is likely to diverge from this one
     reply_format: ReplyFormat = ReplyFormat()  # noqa: RUF009  (it is frozen)
     grammar: str | None = None
     begun: str = ""  # text that the reply continues, and that the grammar covers too

@@ -83,7 +83,7 @@ class Prompter:
             prompt = self.vocabulary.encode_document(with_margins(self.vocabulary, prompt, images))
         kept = self._end_that_fits(prompt) if truncate else prompt
         tokens, placed = self._finish(kept, images, "prompt")
-        return Prompt(tokens, checkpoints=(len(tokens) - 1,), images=placed, dropped_tokens=len(prompt) - len(kept))
+        return Prompt(tokens, snapshot_points=(len(tokens) - 1,), images=placed, dropped_tokens=len(prompt) - len(kept))
 
     def infill(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> Prompt:
         """Makes the prompt for the text between `prefix` and `suffix`. `files` are other files' names and texts."""
@@ -106,8 +106,8 @@ class Prompter:
         tokens, _ = self._finish(tokens, (), "prompt")
         ends = (*form.tokens, form.file_separator, *form.ends)
         stops = tuple(end for end in ends if end in self.vocabulary.added)
-        checkpoints = sorted({*text_ends[-3:], len(tokens) - 1} - {0})
-        return Prompt(tokens, checkpoints=tuple(checkpoints), reply_format=ReplyFormat(stops=stops))
+        snapshot_points = sorted({*text_ends[-3:], len(tokens) - 1} - {0})
+        return Prompt(tokens, snapshot_points=tuple(snapshot_points), reply_format=ReplyFormat(stops=stops))
 
     def chat(self, conversation: Conversation) -> Prompt:
         conversation = self._prepared(conversation)
@@ -135,7 +135,7 @@ class Prompter:
             following.tokens[:end],
             message_ends=tuple(place for place in following.message_ends if place <= end),
             replies=tuple(range(each.start, min(each.stop, end)) for each in following.replies if each.start < end),
-            checkpoints=(end - 1,),
+            snapshot_points=(end - 1,),
             images=following.images,
         )
 
@@ -198,7 +198,7 @@ class Prompter:
             tokens,
             message_ends=tuple(places.ends),
             replies=places.replies(),
-            checkpoints=places.checkpoints(rendered.opening),
+            snapshot_points=places.snapshot_points(rendered.opening),
             reply_format=form,
             begun=conversation.messages[-1].content if continues_content else form.opened_with,
             images=placed,

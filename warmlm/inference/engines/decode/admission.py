@@ -26,13 +26,13 @@ class SequenceFactory:
         request = job.request
         prompt_index, sibling = divmod(choice, request.n)
         if sibling == 0:
-            job.prompts[prompt_index] = self._spelled_as_cached(job.prompts[prompt_index], request)
+            job.prompts[prompt_index] = self._tokenised_as_cached(job.prompts[prompt_index], request)
         prompt = job.prompts[prompt_index]
 
         constraint = request.constraint.copy() if request.constraint else None
         sampler = Sampler(self._runner.xp, request.sampling, sibling, prompt.tokens, self._runner.width, constraint)
         closing = prompt.reply_format.end_of_thinking if request.thinking_budget else ""
-        checkpoints = list(prompt.checkpoints) if self._runner.layout.needs_snapshots else []
+        snapshot_points = list(prompt.snapshot_points) if self._runner.layout.needs_snapshots else []
         return Sequence(
             job=job,
             choice=choice,
@@ -42,7 +42,7 @@ class SequenceFactory:
             sampler=sampler,
             detector=StopDetector(self._vocabulary, request, prompt.reply_format, choice, job.sink),
             end_of_thinking=self._vocabulary.encode_continuation(closing) if closing else [],
-            kv=SequenceKV(self._cache_key(prompt, request), checkpoints),
+            kv=SequenceKV(self._cache_key(prompt, request), snapshot_points),
         )
 
     def _cache_key(self, prompt: Prompt, request: GenerateRequest) -> list[int]:
@@ -51,8 +51,8 @@ class SequenceFactory:
             key = for_adapter(key, self._adapters[request.adapter - 1])
         return salted(key, request.cache_salt)
 
-    def _spelled_as_cached(self, prompt: Prompt, request: GenerateRequest) -> Prompt:
-        """Spell past replies with the tokens that the model wrote, where the tokenizer splits their text otherwise."""
+    def _tokenised_as_cached(self, prompt: Prompt, request: GenerateRequest) -> Prompt:
+        """Give past replies the tokens that the model wrote, where the tokenizer splits their text otherwise."""
         if not prompt.replies:
             return prompt
         edits = find_edits(
@@ -64,17 +64,17 @@ class SequenceFactory:
         )
         if not edits:
             return prompt
-        respelled = _respelled(prompt, edits)
-        return respelled if len(respelled.tokens) < self._context_length else prompt
+        retokenised = _retokenised(prompt, edits)
+        return retokenised if len(retokenised.tokens) < self._context_length else prompt
 
 
-def _respelled(prompt: Prompt, edits: tuple[Edit, ...]) -> Prompt:
+def _retokenised(prompt: Prompt, edits: tuple[Edit, ...]) -> Prompt:
     images = (replace(placed, start=move_positions([placed.start], edits)[0]) for placed in prompt.images)
     return replace(
         prompt,
         tokens=apply_edits(prompt.tokens, edits),
         message_ends=tuple(move_positions(prompt.message_ends, edits)),
-        checkpoints=tuple(move_positions(prompt.checkpoints, edits)),
+        snapshot_points=tuple(move_positions(prompt.snapshot_points, edits)),
         replies=(),
         images=tuple(images),
     )

@@ -84,10 +84,10 @@ class KVManager:
 
         Between snapshots only the disk gets it, so that memory holds a running sequence's KV once.
         """
-        at_checkpoint = prefilled and sequence.computed in sequence.kv.checkpoints
-        if not at_checkpoint and sequence.computed - sequence.kv.saved < _SAVE_EVERY:
+        at_snapshot = prefilled and sequence.computed in sequence.kv.snapshot_points
+        if not at_snapshot and sequence.computed - sequence.kv.saved < _SAVE_EVERY:
             return False
-        if at_checkpoint:
+        if at_snapshot:
             self._store.keep(sequence.key, sequence.state, snapshot=True, wait=False)
         else:
             self._store.save_to_disk(sequence.key, sequence.state)
@@ -124,8 +124,8 @@ class KVManager:
         if leader.running and leader.computed >= shared:
             self._store.keep(leader.key, leader.state)
             return False
-        if self._layout.needs_snapshots and shared not in leader.kv.checkpoints:
-            insort(leader.kv.checkpoints, shared)
+        if self._layout.needs_snapshots and shared not in leader.kv.snapshot_points:
+            insort(leader.kv.snapshot_points, shared)
         return True
 
     def _leader_of(self, sequence: Sequence) -> tuple[Sequence | None, int]:

@@ -204,10 +204,10 @@ class Scheduler:
 
 
 def _next_pause(sequence: Sequence) -> int:
-    """Return where a prefill chunk must end: at a checkpoint, at an image that is not encoded yet, or at the end."""
+    """Return where a prefill chunk must end: for a snapshot, at an image that is not encoded yet, or at the end."""
     pauses = [len(sequence.tokens)]
-    checkpoints = sequence.kv.checkpoints
-    pauses += checkpoints[bisect_right(checkpoints, sequence.computed) :]
+    snapshot_points = sequence.kv.snapshot_points
+    pauses += snapshot_points[bisect_right(snapshot_points, sequence.computed) :]
     pauses += [max(placed.start, sequence.computed) for placed in sequence.images_to_encode()]
     return min(pauses)
 

@@ -33,7 +33,7 @@ class SequenceKV:
     """Where a sequence's KV cache stands."""
 
     prompt_key: list[int]  # the prompt as the prefix cache knows it
-    checkpoints: list[int]  # the positions at which prefill pauses, for a snapshot
+    snapshot_points: list[int]  # the positions at which prefill pauses, for a snapshot
     reserved: int = 0  # how many tokens memory is set aside for
     hit: Hit | None = None  # the prefix cache's hit, while it is being read from disk
     state: SequenceCache | None = None  # only while the sequence is prefilling or decoding
