@@ -16,6 +16,7 @@ from support.tiny import THINKING
 
 from warmlm.cli.chat.history import History
 from warmlm.cli.connection import Connection
+from warmlm.config.variants import list_variants
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +177,24 @@ def test_load_starts_afresh_with_another_model(run, chats, picture, tmp_path):
     result = run("--max-tokens", 20, typed=f"One\n/load {seer}\n'{picture}' What?\n")
     assert (chats[1]["model"], contents(chats)[1], len(chats[1]["messages"][0]["images"])) == ("seer", ["What?"], 1)
     assert "warmlm: messages" not in result.err
+
+
+def test_save_keeps_a_variant_that_goes_on_from_the_conversation(run, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert "--allow-pull" in run(typed="/save mine\n").err and not list_variants()
+    own_server = ("--max-seq-len", 512)
+    typed = "/set system Be brief.\n/set parameter top_k 3\nOne\n/save mine\n"
+    run(*own_server, typed=typed, model=tiny(template=THINKING))
+    result = run(typed="Two\n/save mine\n/show info\n", model="mine")
+    assert "2 saved messages" in result.err and "top_k 3" in result.out and "Be brief." in result.out
+    (variant,) = list_variants()
+    assert [text for _, text in variant.options["messages"]] == ["One", "Yes.", "Two", "Yes."]
+
+
+def test_the_config_files_server_table_does_not_override_a_model(run, chats, tmp_path):
+    (tmp_path / "config.toml").write_text('[server]\nsystem = "Shout."\ntemperature = 2\n')
+    run("Hi", "--top-k", 3, "--config", tmp_path / "config.toml")
+    assert (contents(chats), chats[0]["options"]) == ([["Hi"]], {"top_k": 3})
 
 
 def test_piped_text_never_attaches_a_file(run, chats, picture):

@@ -13,20 +13,22 @@ from warmlm.errors import StartupError
 from warmlm.machine import user_path
 
 MAX_BYTES = 20 * 2**20  # of one message's images; in base64 they must fit in a request's body
+_LONGEST_PATH = 1024  # characters
 _EXPLICIT = ("/", "./", "../", "~", "file://")  # A name that starts otherwise may well be only a word.
 
 # The server reads the first four formats. The others are matched so that it can say why it can't read them.
 _SUFFIX = r"\.(?:png|jpe?g|webp|gif|heic|avif|bmp|tiff?)"
+_REPEATED = f"{{1,{_LONGEST_PATH}}}"
 _END = rf"{_SUFFIX}(?![\w/\\-]|\.\w)"
 _FLAGS = re.ASCII | re.IGNORECASE  # macOS puts a no-break space in a screenshot's name, and doesn't escape it.
-_HAS_SUFFIX = re.compile(_SUFFIX, _FLAGS)
+_ANY_SUFFIX = re.compile(_SUFFIX, _FLAGS)
 _CODE = re.compile(r"(`{1,3})[^`]+\1")
 _START = re.compile(r"(?<!\S)\S|(?<=[?!:,])/(?!/)", _FLAGS)
 _APOSTROPHE = r"""'\\''|'"'"'"""  # the two ways to write one inside single quotes
-_SINGLE_QUOTED = re.compile(rf"'((?:[^'\n]|{_APOSTROPHE}){{1,1024}}{_SUFFIX})'", _FLAGS)
-_DOUBLE_QUOTED = re.compile(rf'"([^"\n]{{1,1024}}{_SUFFIX})"', _FLAGS)
-_ESCAPED = re.compile(rf"(?:\\.|[^\s\\]){{1,1024}}?{_END}", _FLAGS)
-_WITH_SPACES = re.compile(rf"[^\n]{{1,1024}}?{_END}", _FLAGS)
+_SINGLE_QUOTED = re.compile(rf"'((?:[^'\n]|{_APOSTROPHE}){_REPEATED}{_SUFFIX})'", _FLAGS)
+_DOUBLE_QUOTED = re.compile(rf'"([^"\n]{_REPEATED}{_SUFFIX})"', _FLAGS)
+_ESCAPED = re.compile(rf"(?:\\.|[^\s\\]){_REPEATED}?{_END}", _FLAGS)
+_WITH_SPACES = re.compile(rf"[^\n]{_REPEATED}?{_END}", _FLAGS)
 
 
 @dataclass(frozen=True)
@@ -77,19 +79,26 @@ def take_images(text: str, has_vision: Callable[[], bool]) -> tuple[str, list[st
 
 def _mentions(text: str) -> Iterator[_Mention]:
     """Yield each name with an image's suffix. Where it can be read in several ways, prefer one that is a file."""
-    if not _HAS_SUFFIX.search(text):
-        return
     text = _CODE.sub(lambda code: "`" * len(code[0]), text)  # A path in backticks is only text.
     end = 0
-    for word in _START.finditer(text):
-        if word.start() < end:
+    for start in _possible_starts(text):
+        if start < end:
             continue
-        readings = list(_readings(text, word.start()))
+        readings = list(_readings(text, start))
         files = [reading for reading in readings if reading.exists]
         best = next(iter(files or readings), None)
         if best and (files or best.is_explicit):
             end = best.end
             yield best
+
+
+def _possible_starts(text: str) -> Iterator[int]:
+    """Yield each place at which a path may start. Looking only before a suffix keeps a long paste quick."""
+    searched = 0
+    for suffix in _ANY_SUFFIX.finditer(text):
+        earliest = max(searched, suffix.start() - _LONGEST_PATH)
+        yield from (word.start() for word in _START.finditer(text, earliest, suffix.start()))
+        searched = suffix.start()
 
 
 def _readings(text: str, start: int) -> Iterator[_Mention]:

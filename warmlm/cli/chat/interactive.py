@@ -51,13 +51,13 @@ _COMMAND_WORD = re.compile(r"/([\w?][^/]*)?")
 
 class InteractiveChat:
     def __init__(
-        self, session: Session, editor: Editor, find_model: Callable[[str], object], list_models: Callable[[], None]
+        self, session: Session, editor: Editor, describe: Callable[[str], JsonObject], list_models: Callable[[], None]
     ) -> None:
-        """`find_model` raises `StartupError` for a name that means no model, and loads nothing."""
+        """`describe` describes any model without loading it, or raises `StartupError`."""
         self._session = session
         self._choices = session.choices
         self._editor = editor
-        self._find_model = find_model
+        self._describe = describe
         self._commands: dict[str, Callable[[str], None]] = {
             "/set": self._set,
             "/show": self._show,
@@ -72,6 +72,11 @@ class InteractiveChat:
         }
 
     def run(self) -> None:
+        description = self._session.describe()
+        _require_chat(description)
+        connection, model = self._session.server()
+        connection.load(model)
+        _mention_saved_messages(description)
         note("Type a message, or /? for help.")
         while True:
             try:
@@ -158,9 +163,11 @@ class InteractiveChat:
         name = text.strip()
         if not name:
             raise StartupError("/load needs a model's name; /list shows them.")
-        self._find_model(name)  # so that a mistyped name doesn't unload the present model
+        description = self._describe(name)  # first, so that a mistyped name doesn't unload the present model
+        _require_chat(description)
         self._session.switch_to(name)
         note(f"This is a new conversation with {name}.")
+        _mention_saved_messages(description)
 
     def _save(self, text: str) -> None:
         if len(text.split()) != 1:
@@ -185,6 +192,16 @@ class InteractiveChat:
     def _clear(self, _: str) -> None:
         self._session.turns.clear()
         note("The conversation is forgotten.")
+
+
+def _require_chat(description: JsonObject) -> None:
+    if "completion" not in description["capabilities"]:
+        raise StartupError("that model is for embedding or reranking, and can't chat.")
+
+
+def _mention_saved_messages(description: JsonObject) -> None:
+    if description.get("messages"):
+        note(f"This model goes on from {len(description['messages'])} saved messages; /show modelfile has them.")
 
 
 def _help(topic: str) -> None:

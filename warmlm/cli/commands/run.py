@@ -55,9 +55,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _choices(arguments: argparse.Namespace, settings: Settings) -> Choices:
-    parameters = {name: getattr(settings, name) for name in _SAMPLING} | {"num_predict": arguments.max_tokens}
+    # The config file's [server] values are not sent, since they would override a model's own.
+    stated = {name: getattr(settings, name) for name in ("system", *_SAMPLING) if name not in settings.from_file}
+    parameters = {name: stated.get(name) for name in _SAMPLING} | {"num_predict": arguments.max_tokens}
     return Choices(
-        system=settings.system,
+        system=stated.get("system"),
         parameters={name: value for name, value in parameters.items() if value is not None},
         format=arguments.format,
         think=arguments.think,
@@ -82,10 +84,6 @@ def _chat(session: Session, arguments: argparse.Namespace, settings: Settings) -
         if names:
             print(f"\nThe server at {connection.address} offers {printable(names)}.")
 
-    connection, model = session.server()
-    if not session.can("completion"):
-        raise StartupError(f"{model} is for embedding or reranking, and can't chat.")
-    connection.load(model)
     is_history_off = arguments.no_history or os.environ.get("WARMLM_NO_HISTORY", "") not in ("", "0", "false", "no")
     editor = Editor(History(is_on=not is_history_off))
     InteractiveChat(session, editor, lambda name: find_description(*_for_model(arguments, name)), list_models).run()
