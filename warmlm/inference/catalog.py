@@ -175,9 +175,11 @@ class Catalog:
         candidates = able if self.several else able or named
         if not candidates:
             return None
-        spec = candidates[0].spec
-        is_mistyped_adapter = name and spec.settings.adapters and not match_name(name, spec.names)
-        return None if is_mistyped_adapter else candidates[0]
+        for handle in candidates:
+            if match_name(name, handle.spec.names):
+                return handle
+        may_be_a_mistyped_adapter = name and candidates[0].spec.settings.adapters
+        return None if may_be_a_mistyped_adapter else candidates[0]
 
     def _not_found(self, name: str | None, kinds: tuple[Kind, ...]) -> RequestError:
         if not name:

@@ -26,7 +26,6 @@ from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import EmbedRequest, GenerateRequest
 from warmlm.inference.request import Request as ModelRequest
 from warmlm.json_types import JsonObject
-from warmlm.models.store.matching import match_name
 from warmlm.version import VERSION
 
 # Apps check for a minimum version, so this is the version of Ollama whose API is followed.
@@ -61,8 +60,6 @@ def _routes(service: Service) -> list[Route]:
 def _find(catalog: Catalog, asks: type[ModelRequest] | None, fields: Fields) -> Target:
     name = read_model_name(fields)
     handle = catalog.find(name, asks)
-    if asks is None and not catalog.several:  # Any name gets the chat model there, but its encoders keep their own.
-        handle = next((each for each in catalog.handles if match_name(name, each.spec.names)), handle)
     return Target(handle, name or handle.spec.name, read_keep_alive(fields))
 
 

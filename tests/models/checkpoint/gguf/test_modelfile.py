@@ -126,7 +126,7 @@ def test_the_system_prompt_the_messages_and_the_parameters_apply_unless_a_reques
         ({"params": {"mirostat": 2}}, "sets mirostat"),
         ({"params": {"num_ctx": "many"}}, "num_ctx"),
         ({"messages": [{"role": "pirate"}]}, "MESSAGE"),
-        ({"system": b"caf\xe9"}, "can't read"),
+        ({"system": b"caf\xe9"}, "is not UTF-8 text"),
     ],
 )
 def test_a_modelfile_that_cannot_be_honoured_is_refused_with_the_cause(store, layers, cause):
