@@ -39,6 +39,7 @@ def private_folders(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("xdg-cache")))  # for the Python API
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("xdg-config")))
         patch.setenv("WARMLM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))  # for the commands
+        patch.setenv("WARMLM_OLLAMA_REGISTRY", "off")  # a test that pulls from it brings a stand-in
         yield
 
 

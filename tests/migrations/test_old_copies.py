@@ -14,6 +14,7 @@ from support.stored import listed, retrain
 
 from warmlm.models.load import is_calibrated
 from warmlm.models.store import inventory
+from warmlm.models.store.removal import remove
 from warmlm.models.weights import weights_of
 
 NAME = "owner/tiny"
@@ -61,7 +62,7 @@ def test_a_rounded_copy_of_92f2fb3_is_used_and_outlives_its_original(published, 
     if first == "load":
         assert last_logits(loaded(NAME, quantize=4, cache_dir=root)) == expected
     elif first == "rm":
-        inventory.remove(NAME, root)
+        remove(NAME, root)
     else:
         retrain(published)
         inventory.pull(NAME, cache_root=root)
@@ -74,7 +75,7 @@ def test_a_copy_of_92f2fb3_whose_original_is_unknown_is_counted_and_can_be_remov
     folder, _ = write_weights(root, published, {"rope_theta": 5})
     name = f"unnamed:4bit-{folder.name[:8]}"
     assert listed(root) == [NAME] and [model.name for model in inventory.disk_usage(root)] == [NAME, name]
-    inventory.remove(name, root)
+    remove(name, root)
     assert not folder.exists()
 
 
@@ -89,6 +90,6 @@ def test_a_copy_of_2b642d3_is_used_with_or_without_its_original(published, tmp_p
         return last_logits(model), is_calibrated(model)
 
     assert served(NAME, quantize=4) == (expected, calibrated)
-    inventory.remove(NAME, root)
+    remove(NAME, root)
     assert served(NAME, quantize=4) == served(f"{NAME}:4bit") == (expected, calibrated)
     assert listed(root) == [f"{NAME}:4bit"]

@@ -6,7 +6,7 @@ import json
 import re
 import threading
 from contextlib import contextmanager, suppress
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
@@ -14,6 +14,7 @@ from huggingface_hub import constants
 class Hub:
     def __init__(self):
         self.repos = {}  # folders, by name
+        self.listed = {}  # what a search says about each repository that it can find
         self.described_commit = None  # a mirror's may be newer than its files
         self.failures = {}  # the statuses to answer with first, by a word in the path
         self.requests = 0
@@ -22,6 +23,14 @@ class Hub:
     def files(self, repo):
         folder = self.repos[repo]
         return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    def search(self, query):
+        entries = [
+            {"id": name, **{key: value for key, value in entry.items() if key in query["expand"]}}
+            for name, entry in self.listed.items()
+            if query["search"][0] in name and set(query.get("filter", ())) <= set(entry.get("tags", ()))
+        ]
+        return sorted(entries, key=lambda entry: -entry.get("downloads", 0))[: int(query["limit"][0])]
 
 
 def _etag(name, data):
@@ -38,6 +47,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         hub.requests += 1
+        if self.path.startswith("/api/models?"):
+            return self._send(200, json.dumps(hub.search(parse_qs(urlsplit(self.path).query))).encode(), {})
         api, repo, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", unquote(urlsplit(self.path).path)).groups()
         if repo not in hub.repos:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})

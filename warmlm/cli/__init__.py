@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": "serve models over HTTP",
     "run": "chat with a model in the terminal, or answer one prompt",
     "launch": "start a coding agent that is set up for this server",
+    "search": "find models on the Hub that run here",
     "pull": "download a model",
     "list": "list the downloads and the quantised copies",
     "ps": "list the models that the running server has loaded",

@@ -15,6 +15,7 @@ from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.load import is_calibrated, load_model
 from warmlm.models.quantize import forward
 from warmlm.models.store import copies, inventory
+from warmlm.models.store.removal import remove
 from warmlm.models.store.resolver import open_model
 from warmlm.settings import Settings
 
@@ -41,7 +42,7 @@ def test_a_quantised_copy_serves_alone(hub, root, bits):
     assert (copy.name, copy.source) == (f"{NAME}:{bits}bit", "quantized") and copy.nbytes < original.nbytes / 2
     assert (copy.origin.name, copy.origin.checkpoint, copy.origin.quantize) == (NAME, digest, bits)
 
-    assert inventory.remove(NAME, root) == original.nbytes
+    assert remove(NAME, root) == original.nbytes
     hub.repos.clear()
     assert listed(root) == [copy.name]
     for name, quantize in ((copy.name, None), (copy.location, None), (NAME, bits)):
@@ -49,9 +50,9 @@ def test_a_quantised_copy_serves_alone(hub, root, bits):
     assert load_tokenizer(open_model(settings), settings).template.source == CHATML
     assert files_digest([open_model(settings)]) == digest  # so its conversations are still warm
 
-    assert inventory.remove(copy.name, root) == copy.nbytes
+    assert remove(copy.name, root) == copy.nbytes
     with pytest.raises(StartupError, match="no download or quantised copy"):
-        inventory.remove(copy.name, root)
+        remove(copy.name, root)
 
 
 def test_the_copy_that_stands_in_is_the_one_that_the_effort_asks_for(hub, root, monkeypatch):
@@ -62,7 +63,7 @@ def test_the_copy_that_stands_in_is_the_one_that_the_effort_asks_for(hub, root, 
     monkeypatch.setattr(forward, "principal_directions", lambda inputs, _: inputs[:0, 0])  # calibration may find none
     before = {effort: served(effort) for effort in ("high", "none", None)}
     assert [calibrated for calibrated, _ in before.values()] == [True, False, True]
-    inventory.remove(NAME, root)
+    remove(NAME, root)
     hub.repos.clear()
     assert {effort: served(effort) for effort in before} == before
     assert len(set(listed(root))) == 2 and f"{NAME}:4bit" in listed(root)
@@ -77,14 +78,14 @@ def test_copies_of_two_folders_of_one_name_are_told_apart(folder, root, tmp_path
     first, second = listed(root)
     served = [last_logits(loaded(name, cache_dir=root)) for name in (first, second)]
     assert sorted(served) == sorted(expected)
-    for use in (inventory.remove, lambda name, root: loaded(name, cache_dir=root)):
+    for use in (remove, lambda name, root: loaded(name, cache_dir=root)):
         with pytest.raises(StartupError, match="copies of different models"):
             use("final:8bit", root)
 
-    inventory.remove(first, root)
+    remove(first, root)
     assert listed(root) == ["final:8bit"] and last_logits(loaded(second, cache_dir=root)) == served[1]
     with pytest.raises(StartupError, match="no download or quantised copy"):
-        inventory.remove(first, root)
+        remove(first, root)
 
 
 def test_a_copy_with_a_changed_config_is_listed_and_never_has_the_short_name(folder, root):

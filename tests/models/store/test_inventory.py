@@ -11,6 +11,7 @@ from support.stored import into_ollama, listed, llama_gguf, pack, retrain
 
 from warmlm.errors import StartupError
 from warmlm.models.store import inventory
+from warmlm.models.store.removal import remove
 from warmlm.models.store.resolver import open_checkpoint
 
 NAME = "owner/tiny"
@@ -44,9 +45,9 @@ def test_rm_takes_what_was_derived_from_a_model_but_not_what_its_copy_uses(root)
     as_original = pack(root, open_checkpoint(NAME), 8)
     by_its_own_name = pack(root, open_checkpoint(f"{NAME}:8bit", cache_root=root))
     assert usage(root) == {NAME: {plain, of_a_removed_copy}, f"{NAME}:8bit": {as_original, by_its_own_name}}
-    inventory.remove(NAME, root)
+    remove(NAME, root)
     assert usage(root) == {f"{NAME}:8bit": {as_original, by_its_own_name}}
-    inventory.remove(f"{NAME}:8bit", root)
+    remove(f"{NAME}:8bit", root)
     assert bytes_under(root) == 0
 
 
@@ -54,7 +55,7 @@ def test_what_two_repositories_share_goes_with_the_last_of_them(hub, folder, roo
     hub.repos["mirror/tiny"] = folder
     inventory.pull("mirror/tiny")
     packed = pack(root, open_checkpoint(NAME))
-    inventory.remove(NAME, root)
+    remove(NAME, root)
     assert usage(root) == {"mirror/tiny": {packed}}
 
 
@@ -62,7 +63,7 @@ def test_rm_of_a_users_own_model_takes_only_what_is_in_the_cache(folder, root):
     loaded(folder, quantize=8, quantize_effort="none", cache_dir=root)
     packed = pack(root, open_checkpoint(str(folder)))
     assert usage(root) == {str(folder): {packed}, "model:8bit": set()}
-    inventory.remove(str(folder), root)
+    remove(str(folder), root)
     assert usage(root) == {"model:8bit": set()} and (folder / "model.safetensors").exists()
 
 
@@ -70,7 +71,7 @@ def test_packed_weights_with_no_header_are_listed_and_go_with_any_model(root):
     headless = pack(root, open_checkpoint(NAME))
     headless.write_bytes(b"\xff" * 5000)
     assert usage(root) == {NAME: set(), "unnamed": {headless}}
-    inventory.remove(NAME, root)
+    remove(NAME, root)
     assert usage(root) == {}
 
 
@@ -80,9 +81,9 @@ def test_rm_of_a_tag_leaves_other_files_and_the_blobs_that_they_share(ggufs, roo
     for tag in ("Q4_K_M", "Q8_0"):
         pack(root, open_checkpoint(f"{GGUFS}:{tag}"))
     theirs = [Path(hf_hub_download(GGUFS, name)) for name in ("notes.md", "backup.bin.safetensors")]
-    inventory.remove(f"hf.co/{GGUFS}:q4_k_m", root)
+    remove(f"hf.co/{GGUFS}:q4_k_m", root)
     assert listed(root) == [f"{GGUFS}:Q8_0"]
-    inventory.remove(f"{GGUFS}:Q8_0", root)
+    remove(f"{GGUFS}:Q8_0", root)
     assert usage(root) == {} and all(path.read_bytes() == (ggufs / path.name).read_bytes() for path in theirs)
     assert not scan_cache_dir().warnings
 
@@ -92,8 +93,8 @@ def test_files_of_one_type_and_safetensors_in_one_repository_are_listed_and_remo
         llama_gguf(folder / name, seed)
     pulled = [inventory.pull(name).name for name in (NAME, f"{NAME}:Q8_0", f"{NAME}:tuned-Q8_0.gguf")]
     assert listed(root) == pulled == [NAME, f"{NAME}:Q8_0", f"{NAME}:tuned-Q8_0.gguf"]
-    inventory.remove(NAME, root)
-    inventory.remove(f"{NAME}:tuned-Q8_0.gguf", root)
+    remove(NAME, root)
+    remove(f"{NAME}:tuned-Q8_0.gguf", root)
     (left,) = inventory.list_models(root)
     assert left.location.endswith("base-Q8_0.gguf")
 
@@ -152,7 +153,7 @@ def test_ollamas_models_are_listed_and_never_removed(root, tmp_path):
     for model in inventory.list_models(root):
         assert open_checkpoint(model.location, download=False).path.read_bytes() == file.read_bytes()
         with pytest.raises(StartupError, match="ollama rm"):
-            inventory.remove(model.name, root)
+            remove(model.name, root)
     assert listed(root) == ["a/b-GGUF:Q8_0", "acme/poet:3b", "tiny"]
 
 
@@ -174,7 +175,7 @@ def test_the_list_accounts_for_every_byte_and_rm_takes_one_model(folder, ggufs, 
         else:
             chosen = dice.choice(before)
             taken = bytes_under(root, tmp_path / "hub")
-            assert inventory.remove(chosen.name, root) == taken - bytes_under(root, tmp_path / "hub")
+            assert remove(chosen.name, root) == taken - bytes_under(root, tmp_path / "hub")
             left = {model.location for model in inventory.list_models(root)}
             assert left == {model.location for model in before if model != chosen}
         costs = inventory.disk_usage(root)

@@ -5,6 +5,7 @@ from support.stored import into_ollama, llama_gguf, retrain
 
 from warmlm.errors import StartupError
 from warmlm.models.store import inventory
+from warmlm.models.store.removal import remove
 from warmlm.models.store.resolver import open_checkpoint
 
 NAME = "owner/tiny"
@@ -15,7 +16,7 @@ def test_each_form_of_a_name_is_one_model_to_every_command(hub, root, name):
     pulled = inventory.pull(name)
     checkpoint = open_checkpoint(name, download=False)
     assert (pulled.name, checkpoint.name, str(checkpoint.path)) == (NAME, NAME, pulled.location)
-    assert inventory.remove(name, root)
+    assert remove(name, root)
 
 
 def test_without_download_the_hub_is_never_asked(hub, root):

@@ -11,11 +11,10 @@ from warmlm.api.ollama.exchange import NDJSON, error_body, json_line
 from warmlm.api.ollama.names import read_model_name
 from warmlm.api.parse.fields import Fields
 from warmlm.api.pipeline.service import Service
-from warmlm.config.variants import list_variants, refuse_removing_base, remove_variant
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
-from warmlm.models.store.matching import match_name
+from warmlm.models.store.matching import UnknownModel
 
 _MAX_PULLS = 4
 _PROGRESS_SECONDS = 0.25
@@ -128,23 +127,14 @@ class Library:
         return await self._service.read_body(request, lambda fields: fields)
 
     def _remove(self, typed: str) -> None:
-        from warmlm.models.store.inventory import list_models, remove
+        from warmlm.models.store.removal import name_to_remove, remove
 
         catalog = self._service.catalog
         root = self._service.settings.cache_root
-        stored = {each.name: each.location for each in list_models(root) if each.source != "ollama"}
-        variants = [str(variant.alias) for variant in list_variants()]
-        name = match_name(typed, [*variants, *stored])
-        if not name:
-            raise RequestError(f"model {typed[:200]!r} not found among the downloads", "model", status=404)
         try:
-            if name in variants:
-                remove_variant(name)
-                catalog.withdraw(name)
-            else:
-                refuse_removing_base(name, stored[name])
-                catalog.withdraw(name, stored[name])
-                remove(name, root)
+            remove(name_to_remove(typed, root, listed_only=True), root, catalog.withdraw)
+        except UnknownModel as error:
+            raise RequestError(f"model {typed[:200]!r} not found: {error}".rstrip("."), "model", status=404) from None
         except StartupError as error:
             raise RequestError(str(error).rstrip("."), "model", status=409) from None
         catalog.rescan(now=True)

@@ -20,6 +20,6 @@ def run(arguments: argparse.Namespace) -> int:
         conversations = sum(item.nbytes for item in derived if not item.is_packed)
         total, *shares = map(readable_size, (model.nbytes + packed + conversations, packed, conversations))
         modified = model.modified or max((item.used for item in derived), default=0)
-        rows.append((model.name, total, model.source, local_time(modified), *shares))
+        rows.append((model.name, total, model.source, local_time(modified) if modified else "-", *shares))
     print_table([("NAME", "SIZE", "SOURCE", "MODIFIED", "PACKED", "CONVERSATIONS"), *sorted(rows)])
     return 0

@@ -1,11 +1,14 @@
-"""`warmlm pull` downloads a model from the Hugging Face Hub."""
+"""`warmlm pull` downloads a model from the Hugging Face Hub or from Ollama's registry."""
 
 import argparse
 import sys
 import threading
 import time
+from dataclasses import replace
 
-from warmlm.cli.flags import add_flags, read_settings
+from warmlm.cli.flags import add_flags, choose_model, read_settings
+from warmlm.cli.terminal import printable
+from warmlm.errors import StartupError
 from warmlm.models.fit import readable_size
 
 _HELP = {
@@ -16,18 +19,23 @@ _BAR_WIDTH = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="MODEL", help="a Hub id, such as owner/name")
+    parser.add_argument("name", metavar="MODEL", help="a Hub id, a name in Ollama's library, or a model's URL")
     add_flags(parser, "--revision --quantize --memory-limit --device --cache-dir", _HELP)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from warmlm.models.store.inventory import pull
 
-    settings = read_settings(arguments)
+    if not arguments.name:
+        raise StartupError("MODEL is empty; give a Hub id, or a name in Ollama's library.")
+    settings = choose_model(read_settings(arguments), arguments.name)
+    options = settings.models[0].options
+    own = {name: value for name, value in options.items() if getattr(arguments, name, None) is None}  # a flag wins
+    settings = replace(settings, **own)  # type: ignore[arg-type]
     progress = _Progress()
     try:
         model = pull(
-            arguments.name,
+            settings.model,
             revision=settings.revision,
             memory_limit=settings.memory_limit,
             quantize=settings.quantize,
@@ -37,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     finally:
         progress.close()
-    print(f"pulled {model.name} ({readable_size(model.nbytes)})")
+    print(f"pulled {printable(model.name)} ({readable_size(model.nbytes)})")
     return 0
 
 

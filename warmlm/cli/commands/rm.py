@@ -1,10 +1,10 @@
-"""`warmlm rm` removes downloads and quantised copies, with their packed weights and conversations."""
+"""`warmlm rm` removes downloads, quantised copies and variants, with their packed weights and conversations."""
 
 import argparse
 
 from warmlm.cli.flags import add_flags, read_settings
+from warmlm.cli.terminal import printable
 from warmlm.models.fit import readable_size
-from warmlm.models.store.names import canonical_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,9 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from warmlm.models.store.inventory import remove
+    from warmlm.models.store.removal import name_to_remove, remove
 
     root = read_settings(arguments).cache_root
-    for name in dict.fromkeys(map(canonical_name, arguments.names)):
-        print(f"removed {name} ({readable_size(remove(name, root))})")
+    names = [name_to_remove(typed, root) for typed in arguments.names]  # first, since a removal changes what they mean
+    for name in dict.fromkeys(names):
+        print(f"removed {printable(name)} ({readable_size(remove(name, root))})")
     return 0

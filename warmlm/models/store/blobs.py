@@ -1,14 +1,14 @@
-"""Downloads a repository's large files into the Hugging Face cache, with progress and resumption."""
+"""Downloads large files that are known by their hash, with progress and resumption."""
 
 import hashlib
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants
 from huggingface_hub.file_download import http_get
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm  # type: ignore[attr-defined]
+from huggingface_hub.utils import WeakFileLock, tqdm  # type: ignore[attr-defined]
 
 from warmlm.errors import StartupError
 from warmlm.models import fit
@@ -16,25 +16,55 @@ from warmlm.models import fit
 Progress = Callable[[int, int], None]  # takes the bytes that are here, and those of the whole download
 
 
-def fetch_large_files(repo: str, commit: str, files: list[RepoFile], blobs: Path, progress: Progress | None) -> None:
-    """Put files into the cache's blobs. huggingface_hub would start each again from nothing after an interruption."""
-    blobs.mkdir(parents=True, exist_ok=True)
-    # Plain HTTP does not serve the very largest files, so those are left to huggingface_hub.
-    by_hash = {file.lfs.sha256: file for file in files if file.lfs and file.size <= constants.MAX_HTTP_DOWNLOAD_SIZE}
-    total = sum(file.size for file in files)
-    done = sum(path.stat().st_size for sha in by_hash for path in blobs.glob(f"{sha}*") if path.suffix in ("", ".part"))
-    free = shutil.disk_usage(blobs).free
-    if total - done > free:
+@dataclass(frozen=True)
+class Blob:
+    name: str  # for messages
+    url: str
+    size: int
+    sha256: str
+    path: Path  # where it goes
+
+    @property
+    def partial(self) -> Path:
+        return self.path.with_suffix(".part")
+
+    def bytes_here(self) -> int:
+        return next((path.stat().st_size for path in (self.path, self.partial) if path.exists()), 0)
+
+
+def fetch_blobs(
+    model: str,
+    blobs: list[Blob],
+    folder: Path,
+    headers: dict[str, str],
+    progress: Progress | None,
+    *,
+    other_bytes: int = 0,
+    when_full: str = "make room there",
+) -> None:
+    """Fetch the blobs that are not in their folder yet. `other_bytes` are those that the caller will fetch itself."""
+    folder.mkdir(parents=True, exist_ok=True)
+    here = {blob.path: blob.bytes_here() for blob in blobs}
+    total = sum({blob.path: blob.size for blob in blobs}.values()) + other_bytes
+    needed = total - sum(here.values())
+    free = shutil.disk_usage(folder).free
+    if needed > free:
         raise StartupError(
-            f"{repo} needs {fit.readable_size(total - done)} of disk, and {blobs.parent.parent} has "
-            f"{fit.readable_size(free)} free; make room there, or set HF_HUB_CACHE."
+            f"{model} needs {fit.readable_size(needed)} of disk, and {folder.parent.parent} has "
+            f"{fit.readable_size(free)} free; {when_full}."
         )
-    bar = _reporting_bar(progress, done, total) if progress else None
-    for sha, file in by_hash.items():
-        with WeakFileLock(blobs / f"{sha}.lock"):
-            if not (blobs / sha).exists():
-                _fetch_blob(hf_hub_url(repo, file.path, revision=commit), file, blobs / sha, bar)
-        (blobs / f"{sha}.lock").unlink(missing_ok=True)
+
+    def report(blob: Blob, nbytes: int) -> None:
+        here[blob.path] = nbytes
+        if progress:
+            progress(sum(here.values()), total)
+
+    for blob in blobs:
+        lock = blob.path.with_suffix(".lock")
+        with WeakFileLock(lock):
+            if not blob.path.exists():
+                _fetch_blob(blob, headers, report)
+        lock.unlink(missing_ok=True)
     if progress:
         progress(total, total)
 
@@ -43,24 +73,40 @@ def unfinished_blobs(blobs: Path) -> list[Path]:
     return list(blobs.glob("*.part"))
 
 
-def _fetch_blob(url: str, file: RepoFile, blob: Path, bar: type[tqdm] | None) -> None:
-    partial = blob.with_suffix(".part")
-    with partial.open("ab") as stream:
-        http_get(
-            url,
-            stream,
-            resume_size=stream.tell(),
-            headers=build_hf_headers(),
-            expected_size=file.size,
-            displayed_filename=file.path,
-            tqdm_class=bar,
-        )
-    with partial.open("rb") as stream:
-        intact = hashlib.file_digest(stream, "sha256").hexdigest() == blob.name
+def _fetch_blob(blob: Blob, headers: dict[str, str], report: Callable[[Blob, int], None]) -> None:
+    with blob.partial.open("ab") as stream:
+
+        class Reporting(SilentBar):
+            def update(self, n: float | None = 1) -> None:
+                nbytes = stream.tell() + max(0, int(n or 0))  # it is called before a chunk is written
+                if nbytes > blob.size:
+                    raise OSError(f"{blob.name} is longer than its stated size")
+                try:
+                    report(blob, nbytes)
+                except Exception as error:
+                    raise Cancelled(error) from None
+
+        if stream.tell() < blob.size:
+            http_get(
+                blob.url,
+                stream,
+                resume_size=stream.tell(),
+                headers=headers,
+                expected_size=blob.size if is_served_over_http(blob.size) else None,  # or it refuses any server's file
+                displayed_filename=blob.name,
+                tqdm_class=Reporting,
+            )
+    with blob.partial.open("rb") as whole:
+        intact = hashlib.file_digest(whole, "sha256").hexdigest() == blob.sha256
     if not intact:
-        partial.unlink()
-        raise OSError(f"{file.path} arrived damaged; try again")
-    partial.rename(blob)
+        blob.partial.unlink()
+        raise OSError(f"{blob.name} arrived damaged; try again")
+    blob.partial.rename(blob.path)
+
+
+def is_served_over_http(size: int) -> bool:
+    """The Hub serves its very largest files only over Xet."""
+    return size <= constants.MAX_HTTP_DOWNLOAD_SIZE
 
 
 class SilentBar(tqdm):
@@ -75,18 +121,3 @@ class Cancelled(BaseException):
 
     def __init__(self, reason: Exception) -> None:
         self.reason = reason
-
-
-def _reporting_bar(progress: Progress, done: int, total: int) -> type[tqdm]:
-    """Return a class of progress bar that adds the bytes of every file to one count, and reports that."""
-
-    class Reporting(SilentBar):
-        def update(self, n: float | None = 1) -> None:
-            nonlocal done
-            done += int(n or 0)
-            try:
-                progress(done, total)
-            except Exception as error:
-                raise Cancelled(error) from None
-
-    return Reporting

@@ -4,23 +4,25 @@ import glob
 import logging
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
 from warmlm.errors import StartupError, one_line
 from warmlm.models import fit
+from warmlm.models.checkpoint.config import ModelConfig
 from warmlm.models.checkpoint.gguf import names as gguf_names
 from warmlm.models.checkpoint.kinds import require_kind
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.store import hub
-from warmlm.models.store.blobs import Cancelled, Progress, SilentBar, fetch_large_files
+from warmlm.models.store.blobs import Blob, Cancelled, Progress, SilentBar, fetch_blobs, is_served_over_http
+from warmlm.models.store.matching import UnknownModel
 from warmlm.models.store.names import canonical_name, split_name
 from warmlm.models.store.runnable import refuse_unrunnable, refuse_unrunnable_gguf
 
@@ -29,8 +31,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = (1, 2, 4, 8, 15)  # the wait before each new try, while the Hub says that it is busy
+RETRY_SECONDS = (1, 2, 4, 8, 15)  # the wait before each new try, while the server says that it is busy
 _DESCRIBING_FILES = ("config.json", "hf_quant_config.json", "modules.json")  # these say what a model is
+_Result = TypeVar("_Result", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,25 @@ class Needs:
     overrides: Mapping[str, object] = field(default_factory=dict)
     weights: bool = True  # if not, only the config and the tokenizer are fetched
 
+    def backend(self) -> "Backend":
+        from warmlm.kernels.backend import choose_backend  # MLX is slow to import
+
+        return choose_backend(self.device)
+
+
+class Download(Protocol[_Result]):
+    def run(self) -> _Result: ...
+
+    def explain(self, error: BaseException, status: int) -> StartupError:
+        """Return the error to report. `status` is the HTTP status that caused it, or 0."""
+
 
 def download_model(name: str, revision: str | None, needs: Needs, progress: Progress | None = None) -> Path:
     """Download a model, and return its folder or its GGUF file. An interrupted download goes on where it stopped."""
-    download = _Download(name, revision, needs, progress)
+    return with_retries(_Download(name, revision, needs, progress))
+
+
+def with_retries(download: Download[_Result]) -> _Result:
     waits = list(RETRY_SECONDS)
     while True:
         try:
@@ -60,9 +78,48 @@ def download_model(name: str, revision: str | None, needs: Needs, progress: Prog
             cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
             status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 0
             if not (waits and (status == 429 or status >= 500)):
-                raise StartupError(download.explain(cause, status)) from None
-        log.warning("the Hub answered %d, so the download is tried again in %g s", status, waits[0])
+                raise download.explain(cause, status) from None
+        log.warning("the server answered %d, so the download is tried again in %g s", status, waits[0])
         time.sleep(waits.pop(0))
+
+
+def check_gguf(name: str, parts: list[Blob], headers: dict[str, str], needs: Needs) -> None:
+    """Refuse a GGUF model that can't run or fit. Only its header is fetched."""
+    from warmlm.models.checkpoint.gguf import remote  # the gguf package is slow to import
+    from warmlm.models.checkpoint.gguf.header import BadHeader
+
+    try:
+        source = remote.source_of([remote.fetch_header(part.url, part.size, headers) for part in parts])
+    except BadHeader as error:
+        raise StartupError(f"the GGUF file of {name} {error}.") from None
+    refuse_unrunnable_gguf(name, source)
+    if needs.memory_limit:
+        backend = needs.backend()
+        # Our kernels read the blocks as they are. MLX's formats take up to twice the room.
+        nbytes = sum(part.size for part in parts) if backend.tier else remote.converted_bytes(source)
+        largest = max(source.tensors.values(), key=lambda tensor: tensor.nbytes, default=None)
+        bits = gguf_names.bits_of(largest.type) if largest else None
+        bits = gguf_names.bits_of(gguf_names.tag_of(parts[0].name)) or bits  # the registry's blobs have no tags
+        fit.refuse_download_if_too_large(name, nbytes, backend.memory_within(needs.memory_limit), bits)
+
+
+def check_config(repo: str, commit: str | None, files: Collection[str], needs: Needs) -> ModelConfig:
+    """Fetch the config of a safetensors model, and refuse one that can't run. It leaves nothing in the cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        for path in set(_DESCRIBING_FILES).intersection(files):
+            HfApi().hf_hub_download(repo, path, revision=commit, local_dir=folder, tqdm_class=SilentBar)
+        checkpoint = FolderCheckpoint(repo, Path(folder), needs.overrides)
+        refuse_unrunnable(checkpoint)
+        require_kind(checkpoint, checkpoint.kind)
+    return checkpoint.config
+
+
+def bytes_once_loaded(config: ModelConfig, nbytes: int, parameters: int | None, quantize: int | None) -> int:
+    """Estimate the memory that safetensors files of this size take, with --quantize if it applies."""
+    parameters = parameters or (nbytes if config.is_decoded else nbytes // 2)
+    if quantize and config.quantized_bits is None:
+        return fit.quantized_bytes(parameters, quantize)
+    return 2 * parameters if config.is_decoded else nbytes
 
 
 class _Download:
@@ -83,7 +140,7 @@ class _Download:
             first = gguf_names.choose(self._repo, files, self._tag)
             parts = [files[part] for part in gguf_names.parts_of(first) if part in files]
             commit = self._served_commit(first)
-            self._check_gguf(commit, parts)
+            check_gguf(self._name, [self._blob(commit, part) for part in parts], build_hf_headers(), self._needs)
             return self._fetch(commit, [part.path for part in parts], parts) / first
 
         wanted = hub.model_files(files, weights=self._needs.weights)
@@ -97,18 +154,27 @@ class _Download:
             self._check_folder(commit, wanted, sum(file.size for file in weights), parameters)
         return self._fetch(commit, wanted, weights)
 
-    def explain(self, error: BaseException, status: int) -> str:
+    def explain(self, error: BaseException, status: int) -> StartupError:
         repo = self._repo
         if isinstance(error, errors.GatedRepoError):
-            return f"{repo} is gated; accept its terms at https://huggingface.co/{repo}, then run `hf auth login`."
+            advice = f"accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
+            return StartupError(f"{repo} is gated; {advice}.")
         if isinstance(error, errors.RevisionNotFoundError):
-            return f"{repo} has no revision {self._revision}."
+            return StartupError(f"{repo} has no revision {self._revision}.")
         if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-            return f"{repo} is not a folder or a public model on the Hub; check the spelling, or run `hf auth login`."
+            advice = "check the spelling, or run `hf auth login`"
+            return UnknownModel(f"{repo} is not a folder or a public model on the Hub; {advice}.")
         if isinstance(error, httpx.TransportError | errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
             state = "only partly downloaded" if hub.cached_repo(repo).folder.exists() else "not downloaded yet"
-            return f"{repo} is {state}, and the Hub can't be reached; check the network."
-        return f"downloading {repo} failed: {one_line(error)}."
+            return UnknownModel(
+                f"{repo} is {state}, and the Hub can't be reached; check the network.", is_certain=False
+            )
+        return StartupError(f"downloading {repo} failed: {one_line(error)}.")
+
+    def _blob(self, commit: str, file: RepoFile) -> Blob:
+        sha256 = file.lfs.sha256 if file.lfs else file.blob_id
+        url = hf_hub_url(self._repo, file.path, revision=commit)
+        return Blob(file.path, url, file.size, sha256, hub.cached_repo(self._repo).folder / "blobs" / sha256)
 
     def _served_commit(self, path: str) -> str:
         """Return the commit that a file comes from. A mirror's description of a model may name one that it lacks."""
@@ -117,7 +183,17 @@ class _Download:
     def _fetch(self, commit: str, wanted: list[str], large: list[RepoFile]) -> Path:
         """Download files, and return their snapshot. The revision points to it only once they are all there."""
         repo = hub.cached_repo(self._repo)
-        fetch_large_files(self._repo, commit, large, repo.folder / "blobs", self._progress)
+        # huggingface_hub would start each of these again from nothing after an interruption.
+        resumable = [file for file in large if file.lfs and is_served_over_http(file.size)]
+        fetch_blobs(
+            self._repo,
+            [self._blob(commit, file) for file in resumable],
+            repo.folder / "blobs",
+            build_hf_headers(),
+            self._progress,
+            other_bytes=sum(file.size for file in large if file not in resumable),
+            when_full="make room there, or set HF_HUB_CACHE",
+        )
         patterns = [glob.escape(path) for path in wanted]
         self._api.snapshot_download(self._repo, revision=commit, allow_patterns=patterns, tqdm_class=SilentBar)
         for path in wanted:  # if the Hub fails, that call returns an unfinished snapshot in silence, and this raises
@@ -132,37 +208,11 @@ class _Download:
         return snapshot
 
     def _check_folder(self, commit: str, wanted: list[str], nbytes: int, parameters: int | None) -> None:
-        with tempfile.TemporaryDirectory() as folder:  # so that a refused model leaves nothing in the cache
-            for path in set(_DESCRIBING_FILES).intersection(wanted):
-                self._api.hf_hub_download(self._repo, path, revision=commit, local_dir=folder, tqdm_class=SilentBar)
-            checkpoint = FolderCheckpoint(self._name, Path(folder), self._needs.overrides)
-            refuse_unrunnable(checkpoint)
-            require_kind(checkpoint, checkpoint.kind)
-        config = checkpoint.config
-        bits = config.quantized_bits
-        parameters = parameters or (nbytes if config.is_decoded else nbytes // 2)
-        if self._needs.quantize and bits is None:
-            bits = self._needs.quantize
-            nbytes = fit.quantized_bytes(parameters, bits)
-        elif config.is_decoded:
-            nbytes = 2 * parameters
-        if self._needs.memory_limit:
-            limit = self._backend().memory_within(self._needs.memory_limit)
-            fit.refuse_download_if_too_large(self._name, nbytes, limit, bits)
-
-    def _check_gguf(self, commit: str, parts: list[RepoFile]) -> None:
-        from warmlm.models.checkpoint.gguf import remote  # the gguf package is slow to import
-
-        source = remote.read_source(self._repo, commit, parts)
-        refuse_unrunnable_gguf(self._name, source)
-        if self._needs.memory_limit:
-            backend = self._backend()
-            # Our kernels read the blocks as they are. MLX's formats take up to twice the room.
-            nbytes = sum(part.size for part in parts) if backend.tier else remote.converted_bytes(source)
-            bits = gguf_names.bits_of(gguf_names.tag_of(parts[0].path))
-            fit.refuse_download_if_too_large(self._name, nbytes, backend.memory_within(self._needs.memory_limit), bits)
-
-    def _backend(self) -> "Backend":
-        from warmlm.kernels.backend import choose_backend  # MLX is slow to import
-
-        return choose_backend(self._needs.device)
+        needs = self._needs
+        config = check_config(self._repo, commit, wanted, needs)
+        if needs.memory_limit:
+            bits = needs.quantize if config.quantized_bits is None else config.quantized_bits
+            nbytes = bytes_once_loaded(config, nbytes, parameters, needs.quantize)
+            fit.refuse_download_if_too_large(
+                self._name, nbytes, needs.backend().memory_within(needs.memory_limit), bits
+            )

@@ -144,6 +144,11 @@ def cached_repos() -> list[Repo]:
     return [Repo(folder) for folder in sorted(_cache_folder().glob(f"{REPO_PREFIX}*"))]
 
 
+def has_repo(name: str) -> bool:
+    """Return whether the cache has a repository of exactly this name, even where the disk ignores case."""
+    return name in [repo.name for repo in cached_repos()]
+
+
 def repo_of(folder: Path) -> str | None:
     """Return the name of the repository that a folder is a snapshot of."""
     is_snapshot = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith(REPO_PREFIX)

@@ -1,16 +1,16 @@
-"""The models on this machine, and what each takes on disk: lists, downloads and removes them."""
+"""The models on this machine, and what each takes on disk: lists, finds and updates them."""
 
 import os
-import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from warmlm import machine
-from warmlm.errors import StartupError, one_line
+from warmlm.config.variants import list_variants
+from warmlm.errors import StartupError
 from warmlm.migrations.nameless_copies import adopt_copies
 from warmlm.models.checkpoint.base import files_digest
 from warmlm.models.checkpoint.files import fingerprint
@@ -19,18 +19,21 @@ from warmlm.models.checkpoint.safetensors import folder_fingerprint
 from warmlm.models.store import copies, hub, ollama, scan
 from warmlm.models.store.blobs import Progress, unfinished_blobs
 from warmlm.models.store.derived import Derived, delete_all, list_derived
-from warmlm.models.store.download import Needs, download_model
-from warmlm.models.store.names import canonical_name, is_path, split_name
+from warmlm.models.store.download import Needs
+from warmlm.models.store.matching import UnknownModel, only_meaning, same_but_for_case, with_nearest
+from warmlm.models.store.names import OLLAMA_PREFIX, canonical_name, is_path, names_hub, names_ollama, split_name
+from warmlm.models.store.sources import fetch, is_in_registry
 from warmlm.origin import Origin
 
 # "cache" is a model of which the store has only packed weights or conversations, such as one in the user's own folder.
-Source = Literal["download", "unfinished", "quantized", "ollama", "local", "cache"]
+# "registry" is a model that we pulled from Ollama's registry, and "ollama" is one in Ollama's own store.
+Source = Literal["download", "registry", "unfinished", "quantized", "ollama", "variant", "local", "cache"]
 
 
 @dataclass(frozen=True)
 class StoredModel:
     name: str  # for people, and for a request's `model`
-    location: str  # what `open_checkpoint` opens it by, with no network: a path, or a name in Ollama's store
+    location: str  # what `open_checkpoint` opens it by, with no network: a path, or a name of Ollama's
     source: Source
     files: tuple[Path, ...] = ()  # with those of its other revisions
     revisions: tuple[Path, ...] = ()  # the folder or the GGUF file of each
@@ -38,7 +41,7 @@ class StoredModel:
 
     @cached_property
     def nbytes(self) -> int:
-        return _size(self.files)
+        return size_of(self.files)
 
     @cached_property
     def modified(self) -> float:
@@ -54,9 +57,6 @@ class StoredModel:
         return found
 
 
-_Removed = tuple[list[StoredModel], int]  # the models that went, and the bytes that were freed
-
-
 @dataclass(frozen=True)
 class _Files:
     """Gives a checkpoint's fingerprint without opening it, so that one which can't run has a digest too."""
@@ -69,12 +69,13 @@ class _Files:
 
 def list_models(cache_root: Path) -> list[StoredModel]:
     """Return what can be served: the finished downloads, Ollama's models and the quantised copies, by name."""
-    in_ollama = ollama.list_models().items()
+    in_ollama = ollama.list_models(cache_root).items()
     models = [StoredModel(canonical_name(name), name, "ollama", (file,), (file,)) for name, file in in_ollama]
     adopt_copies(cache_root)
     for repo in hub.cached_repos():
         models += [_download(name, repo, path) for name, path in scan.scan_repo(repo).items()]
     models += [model for model in list_copies(cache_root) if model.origin]
+    models += [model for model in list_pulled(cache_root) if model.source == "registry"]
     by_name = {model.name: model for model in models}
     return [by_name[name] for name in sorted(by_name)]
 
@@ -99,11 +100,33 @@ def list_folder(models_dir: Path) -> list[StoredModel]:
 
 def disk_usage(cache_root: Path) -> dict[StoredModel, list[Derived]]:
     """Return every model that takes room, with its packed weights and conversations. Each of those is given once."""
-    models = _all_models(cache_root)
+    models = all_models(cache_root)
     usage: dict[StoredModel, list[Derived]] = {model: [] for model in models}
     for item in list_derived(cache_root):
-        usage.setdefault(_users(item, models)[0], []).append(item)
-    return usage
+        usage.setdefault(users_of(item, models)[0], []).append(item)
+    return usage | {StoredModel(str(each.alias), each.model, "variant"): [] for each in list_variants()}
+
+
+def full_name(typed: str, cache_root: Path) -> str:
+    """Return the name of the model on this machine that `typed` is a looser form of, or else `typed` itself."""
+    if is_path(typed):
+        return typed
+    models = list_models(cache_root)
+    names = candidates_for(typed, models)
+    if "/" in canonical_name(typed):  # a Hub id means one thing whether or not it is here, so only its case may differ
+        names = [name for name in names if same_but_for_case(typed, name)]
+    meant = only_meaning(typed, names)
+    return meant if meant and meant != canonical_name(typed).removeprefix(OLLAMA_PREFIX) else typed
+
+
+@contextmanager
+def suggesting(typed: str, cache_root: Path) -> Iterator[None]:
+    """Add the nearest names on this machine to an `UnknownModel` that the block raises."""
+    try:
+        yield
+    except UnknownModel as error:
+        names = [model.name for model in list_models(cache_root)] + [str(each.alias) for each in list_variants()]
+        raise with_nearest(error, typed, names) from None
 
 
 def pull(
@@ -118,70 +141,44 @@ def pull(
 ) -> StoredModel:
     """Download a model, or bring a download up to date. An exception that `progress` raises cancels it."""
     if is_path(name):
-        raise StartupError(f"{name} is a path; give a Hub id such as owner/name.")
+        raise StartupError(f"{name} is a path; give a Hub id such as owner/name, or a name in Ollama's library.")
     cache_root = cache_root or machine.cache_folder()
     adopt_copies(cache_root)
+    needs = Needs(memory_limit, quantize, device)
+    if name.islower() and is_in_registry(name, cache_root) and not revision:
+        # The registry's model of exactly this name comes before a download that the name is short for.
+        try:
+            return _pull(name, revision, needs, cache_root, progress)
+        except UnknownModel as error:
+            if not error.is_certain or full_name(name, cache_root) == name:
+                with suggesting(name, cache_root):
+                    raise
+    meant = full_name(name, cache_root)
+    if copies.find_copies(cache_root, meant):
+        raise StartupError(
+            f"{meant} is a copy that --quantize made here; pull {split_name(meant)[0]} for its original."
+        )
+    with suggesting(name, cache_root):
+        return _pull(meant, revision, needs, cache_root, progress)
+
+
+def _pull(name: str, revision: str | None, needs: Needs, cache_root: Path, progress: Progress | None) -> StoredModel:
     repo_name, _ = split_name(name)
     repo = hub.cached_repo(repo_name)
     old_folder = repo.snapshot(revision)
     old_ggufs = repo.find_ggufs(revision)
-    path = download_model(name, revision, Needs(memory_limit, quantize, device), progress)
+    old_digests = {digest for model in list_pulled(cache_root) for digest in model.digests}
+    path = fetch(name, revision, needs, cache_root, progress)
+    if isinstance(path, str):
+        with suppress(OSError):  # the pull has succeeded, and `warmlm list` counts what is left
+            _remove_derived(old_digests, cache_root)
+        return _ollamas_model(path, cache_root)
     if path.is_dir():
         _remove_replaced(repo, old_folder, path, cache_root)
         return _download(repo_name, repo, path)
     file_name = str(path.relative_to(repo.snapshot_of(path)))
     _remove_replaced(repo, old_ggufs.get(file_name), path, cache_root)
     return _download(f"{repo_name}:{gguf_names.own_tag(file_name, repo.find_ggufs(revision))}", repo, path)
-
-
-def remove(name: str, cache_root: Path) -> int:
-    """Remove a model, with the packed weights and conversations that no other uses. Return the bytes freed."""
-    try:
-        return _remove(canonical_name(name), cache_root)
-    except OSError as error:
-        raise StartupError(f"can't remove {name}: {one_line(error)}.") from None
-
-
-def _remove(name: str, cache_root: Path) -> int:
-    models = _all_models(cache_root)
-    users = {item: _users(item, models) for item in list_derived(cache_root)}
-    deleted = _remove_copy(name, models, cache_root) or _remove_download(name, models)
-    removed, nbytes = deleted or ([StoredModel(name, "", "cache")], 0)
-    unused = {item for item, own in users.items() if set(own) <= set(removed)}
-    if not (deleted or unused):
-        if ollama.find_model(name):
-            raise StartupError(f"{name} is in Ollama's store, which warmlm only reads; use `ollama rm`.")
-        raise StartupError(f"there is no download or quantised copy named {name}; `warmlm list` shows their names.")
-    unusable = {item for item in users if item.is_packed and not item.origin}
-    return nbytes + delete_all(unused | unusable)
-
-
-def _remove_copy(name: str, models: list[StoredModel], cache_root: Path) -> _Removed | None:
-    found = copies.find_copies(cache_root, name)
-    if not found:
-        return None
-    folder = found[-1].folder
-    nbytes = _size(hub.files_in(folder))
-    shutil.rmtree(folder)
-    return [model for model in models if model.location == str(folder)], nbytes
-
-
-def _remove_download(name: str, models: list[StoredModel]) -> _Removed | None:
-    """Delete one model of a repository. A name with no tag means all of it, unless it is listed beside others."""
-    repo_name, tag = split_name(name)
-    repo = hub.cached_repo(repo_name)
-    in_repo = [model for model in models if Path(model.location).is_relative_to(repo.folder)]
-    file = repo.find_gguf(tag) if tag else None
-    chosen = [model for model in in_repo if model.name == name or model.location == str(file)]
-    if repo_name not in [each.name for each in hub.cached_repos()] or (tag and not chosen):
-        return None
-    contents = hub.files_in(repo.folder / "blobs") + hub.files_in(repo.folder / "snapshots")
-    before = _size(contents)
-    if tag or (chosen and chosen != in_repo):
-        repo.delete_files(chosen[0].files)
-    else:
-        repo.delete()
-    return chosen or in_repo, before - _size(contents)
 
 
 def _remove_replaced(repo: hub.Repo, old: Path | None, new: Path, cache_root: Path) -> None:
@@ -195,14 +192,58 @@ def _remove_replaced(repo: hub.Repo, old: Path | None, new: Path, cache_root: Pa
             return
         digest = files_digest([_Files(old)])
         repo.delete_files([old / name for name in names] if old.is_dir() else files)
-        models = _all_models(cache_root)
-        made_from_it = [item for item in list_derived(cache_root) if item.origin and item.origin.checkpoint == digest]
-        delete_all([item for item in made_from_it if not _users_by_origin(item, models)])
+        _remove_derived({digest}, cache_root)
 
 
-def _all_models(cache_root: Path) -> list[StoredModel]:
+def _remove_derived(digests: set[str], cache_root: Path) -> None:
+    """Remove what was made from these checkpoints, if no model has them any more."""
+    models = all_models(cache_root)
+    made_from_them = [item for item in list_derived(cache_root) if item.origin and item.origin.checkpoint in digests]
+    delete_all([item for item in made_from_them if not _users_by_origin(item, models)])
+
+
+def candidates_for(typed: str, models: list[StoredModel]) -> list[str]:
+    """Return the names that `typed` may be a looser form of.
+
+    A name with a host stays with that host. A name of Ollama's has no shorter form, since llama3.2 is the library's.
+    """
+    names = []
+    for model in models:
+        is_same = same_but_for_case(typed, model.name)
+        if model.source in ("ollama", "registry") or model.location.startswith(OLLAMA_PREFIX):
+            is_candidate = is_same and not (names_hub(typed) and model.source == "registry")
+        else:
+            is_candidate = not names_ollama(typed)
+        if is_candidate:
+            names.append(model.name)
+    return names
+
+
+def list_pulled(cache_root: Path) -> list[StoredModel]:
+    """Return what we have pulled from Ollama's registry. A name has its host only if it is also a Hub id here."""
+    store = ollama.OwnStore(cache_root)
+    models = []
+    for place in store.places():
+        short_name = place.name.removeprefix(OLLAMA_PREFIX)
+        name = place.name if hub.has_repo(split_name(short_name)[0]) else short_name
+        weights = ollama.weights_of(store.manifest(place))
+        source: Source = "registry" if weights else "unfinished"
+        models.append(StoredModel(name, place.name, source, tuple(store.files(place)), (weights,) if weights else ()))
+    return models
+
+
+def _ollamas_model(name: str, cache_root: Path) -> StoredModel:
+    """Return a model that has just been pulled. Ollama's own store has it, if that was up to date."""
+    for model in list_models(cache_root):
+        if model.source in ("registry", "ollama") and ollama.place_of(model.location) == ollama.place_of(name):
+            return model
+    raise StartupError(f"{name} was removed while it was pulled.")
+
+
+def all_models(cache_root: Path) -> list[StoredModel]:
     """Return those of `list_models`, and those that can't be served by their names alone."""
     models = list_models(cache_root) + [model for model in list_copies(cache_root) if not model.origin]
+    models += [model for model in list_pulled(cache_root) if model.source == "unfinished"]
     listed = {model.name for model in models if model.source == "download"}
     for repo in hub.cached_repos():
         if repo.name in listed:
@@ -215,7 +256,7 @@ def _all_models(cache_root: Path) -> list[StoredModel]:
     return models
 
 
-def _users(item: Derived, models: list[StoredModel]) -> list[StoredModel]:
+def users_of(item: Derived, models: list[StoredModel]) -> list[StoredModel]:
     """Return the models that packed weights or conversations belong to."""
     name = canonical_name(item.name)
     users = _users_by_origin(item, models) or [model for model in models if model.name == name]
@@ -253,7 +294,7 @@ def _parts(file: Path) -> list[Path]:
     return [file.with_name(name) for name in gguf_names.parts_of(file.name)]
 
 
-def _size(files: Iterable[Path]) -> int:
+def size_of(files: Iterable[Path]) -> int:
     return sum(status.st_size for status in _statuses(files))
 
 

@@ -3,14 +3,23 @@
 import difflib
 from collections.abc import Callable, Iterable
 
-from warmlm.models.store.names import canonical_name
+from warmlm.errors import StartupError
+from warmlm.models.store.names import OLLAMA_PREFIX, canonical_name
 
 _NEAREST = 5
 _LONGEST_COMPARED = 200  # characters
 
 
+class UnknownModel(StartupError):
+    """A name stands for no model, or for several. It is not certain if the network could not be asked."""
+
+    def __init__(self, message: str, *, is_certain: bool = True) -> None:
+        super().__init__(message)
+        self.is_certain = is_certain
+
+
 def _folded(name: str) -> str:
-    return canonical_name(name.strip().casefold()).removesuffix(".gguf")
+    return canonical_name(name.strip().casefold()).removeprefix(OLLAMA_PREFIX).removesuffix(".gguf")
 
 
 def _without_owner(name: str) -> str:
@@ -48,6 +57,24 @@ def match_name(typed: str | None, names: Iterable[str]) -> str | None:
     """Return the name that `typed` stands for, if it has exactly one meaning."""
     matches = meanings(typed, names) if typed else []
     return matches[0] if len(matches) == 1 else None
+
+
+def same_but_for_case(typed: str, name: str) -> bool:
+    return _folded(typed) == _folded(name)
+
+
+def only_meaning(typed: str, names: Iterable[str]) -> str | None:
+    """Return the name that `typed` stands for, if there is one. Raise `UnknownModel` if there are several."""
+    matches = meanings(typed, names)
+    if len(matches) > 1:
+        raise UnknownModel(f"{typed} is ambiguous; say {' or '.join(matches)}.")
+    return matches[0] if matches else None
+
+
+def with_nearest(error: UnknownModel, typed: str, names: Iterable[str]) -> UnknownModel:
+    """Return the error, with the names that may have been meant."""
+    nearest = nearest_names(typed, [name for name in names if name != canonical_name(typed)])
+    return UnknownModel(f"{error} Did you mean {' or '.join(nearest)}?") if nearest else error
 
 
 def nearest_names(typed: str, names: Iterable[str]) -> list[str]:

@@ -1,8 +1,8 @@
 """Turns the name of a model into a checkpoint, for every command and dialect.
 
 A name is tried as a path, as a kept copy (owner/name:4bit), as a download (owner/name, or owner/name:Q4_K_M), as a
-model in Ollama's store, and only then on the Hub. What is on this machine opens with no network, so a model never
-changes unasked.
+model of Ollama's, as a looser form of a name on this machine, and only then on the network. What is on this machine
+opens with no network, so a model never changes unasked.
 """
 
 import os
@@ -19,9 +19,11 @@ from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.checkpoint.modelfile import Modelfile
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint, check_whole, is_whole
 from warmlm.models.checkpoint.stamp import Stamp
-from warmlm.models.store import copies, hub, ollama
+from warmlm.models.store import copies, hub, inventory, ollama
 from warmlm.models.store.download import Needs, download_model
-from warmlm.models.store.names import canonical_name, is_path, split_name
+from warmlm.models.store.matching import UnknownModel
+from warmlm.models.store.names import canonical_name, is_path, names_ollama, split_name
+from warmlm.models.store.sources import fetch
 from warmlm.settings import Settings
 
 _COPY_NAME = re.compile(r"(.+):(\d)bit(-[0-9a-f]{8})?")
@@ -52,6 +54,7 @@ def open_checkpoint(
 
 class _Lookup:
     def __init__(self, name: str, revision: str | None, needs: Needs, cache_root: Path, effort: str | None) -> None:
+        self._typed = name
         self._is_path = is_path(name)
         self._name = name if self._is_path else canonical_name(name)
         self._revision = revision
@@ -63,14 +66,7 @@ class _Lookup:
         name = self._name
         checkpoint = self._open_stored()
         if not checkpoint:
-            if ":" in name and "/" not in name:
-                raise StartupError(
-                    f"{name} is not among Ollama's models on this machine; pull it there, or give a Hub id."
-                )
-            if not download:
-                raise StartupError(f"{name} is not on this machine; pull it.")
-            path = download_model(name, self._revision, self._needs)
-            return self._open_stored() or self._open_path(name, path)
+            return self._open_other(download=download, needs_template=needs_template)
         if not (needs_template and _may_lack_template(checkpoint)):
             return checkpoint
         advice = f"`warmlm pull {checkpoint.name}` fetches it, or give --chat-template"
@@ -83,6 +79,25 @@ class _Lookup:
             raise StartupError(f"{problem} ({error})") from None
         return self.open(download=False, needs_template=True)
 
+    def _open_other(self, *, download: bool, needs_template: bool) -> Checkpoint:
+        """No model on this machine has exactly this name. Open the one that it is short for, or else download it."""
+        name = self._name
+        root = self._cache_root
+        meant = inventory.full_name(self._typed, root)
+        if canonical_name(meant) == name:
+            with inventory.suggesting(name, root):
+                if (copy := _COPY_NAME.fullmatch(name)) and not names_ollama(self._typed):
+                    advice = f"`warmlm serve {copy[1]} --quantize {copy[2]}` makes it"
+                    raise UnknownModel(f"there is no quantised copy {name}; {advice}.")
+                if not download:
+                    raise UnknownModel(f"{name} is not on this machine; pull it.")
+                fetched = fetch(self._typed, self._revision, self._needs, root)
+            if isinstance(fetched, Path):
+                return self._open_stored() or self._open_path(name, fetched)
+            meant, download = fetched, False
+        lookup = _Lookup(meant, self._revision, self._needs, root, self._effort)
+        return lookup.open(download=download, needs_template=needs_template)
+
     def _open_stored(self) -> Checkpoint | None:
         """Open what the name means on this machine. Its stamp also watches the file that gives it that meaning."""
         name = self._name
@@ -91,14 +106,10 @@ class _Lookup:
                 raise StartupError(f"--revision is for a Hub id, and {name} is a path.")
             path = machine.user_path(name)
             return self._open_path(hub.repo_of(path) or name, path)
-        if match := _COPY_NAME.fullmatch(name):
-            found = copies.find_copies(self._cache_root, name)
-            if not found:
-                advice = f"`warmlm serve {match[1]} --quantize {match[2]}` makes it"
-                raise StartupError(f"there is no quantised copy {name}; {advice}.")
+        if _COPY_NAME.fullmatch(name) and (found := copies.find_copies(self._cache_root, name)):
             return copies.QuantizedCopy(name, found[-1].folder, self._needs.overrides)
         repo = hub.cached_repo(split_name(name)[0])
-        pointers = [repo.ref(self._revision), *ollama.manifests_for(name)]
+        pointers = [repo.ref(self._revision), *ollama.manifests_for(self._typed, self._cache_root)]
         with Stamp(name, *pointers).verified():
             checkpoint = self._open_download(repo) or (None if self._revision else self._open_substitute())
             if checkpoint:
@@ -106,6 +117,8 @@ class _Lookup:
         return checkpoint
 
     def _open_download(self, repo: hub.Repo) -> Checkpoint | None:
+        if names_ollama(self._typed):
+            return None
         _, tag = split_name(self._name)
         folder = None if tag else repo.find_folder(self._revision, weights=self._needs.weights)
         if folder:
@@ -121,7 +134,7 @@ class _Lookup:
         copy = copies.find_stand_in(self._cache_root, self._name, bits, self._effort) if bits else None
         if copy:
             return copies.QuantizedCopy(self._name, copy.folder, self._needs.overrides, as_original=True)
-        in_store = ollama.find_model(self._name)
+        in_store = ollama.find_model(self._typed, self._cache_root)
         return self._open_gguf(self._name, in_store.weights, in_store.modelfile) if in_store else None
 
     def _open_path(self, name: str, path: Path) -> Checkpoint:

@@ -66,6 +66,11 @@ def refuse_unrunnable_gguf(name: str, source: "Source") -> None:
         raise StartupError(f"can't run {name}: it has {unknown} tensors; pick a file such as Q4_K_M.")
 
 
+def has_family(config: ModelConfig) -> bool:
+    """Return whether a model of this type can run, for some job. The Hub's summary of a config is enough for this."""
+    return any(config.model_type in types for types in OWN_TYPES.values()) or _mlx_lm_has(config.model_type, config)
+
+
 def _mlx_lm_has(model_type: str, config: ModelConfig) -> bool:
     modules, tables = mlx_lm_families()
     by_architecture = tables["MODEL_ARCHITECTURE_REMAPPING"]

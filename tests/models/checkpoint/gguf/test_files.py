@@ -17,6 +17,7 @@ from warmlm.models.checkpoint.gguf import names
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.load import load_model
 from warmlm.models.store import inventory as library
+from warmlm.models.store.removal import remove
 from warmlm.models.store.resolver import open_checkpoint
 from warmlm.settings import Settings
 
@@ -86,7 +87,7 @@ def test_a_model_in_ollamas_store_is_read_in_place(whole, tmp_path, monkeypatch)
         "repetition_penalty": 1.1,
         "repetition_context_size": 64,
     }
-    with pytest.raises(StartupError, match="not among Ollama's models"):
+    with pytest.raises(StartupError, match=r"not on this machine.*Did you mean tiny3.2"):
         open_checkpoint("tiny3.2:8b")
 
 
@@ -105,7 +106,7 @@ def test_a_tag_downloads_lists_and_removes_one_file_of_a_repository(hub, whole, 
     assert open_checkpoint("owner/tiny-GGUF").path.name == "tiny-Q4_K_M.gguf"
     first, second = library.list_models(tmp_path)
     nbytes = second.nbytes
-    assert library.remove(second.name, tmp_path) == nbytes
+    assert remove(second.name, tmp_path) == nbytes
     assert library.list_models(tmp_path) == [first]
     assert [entry.name for entry in library.list_folder(folder)] == [
         "tiny-Q4_K_M.gguf",

@@ -66,6 +66,11 @@ def tag_of(path: str) -> str:
     return match[1].upper() if match else _stem(path)
 
 
+def is_file_tag(tag: str) -> bool:
+    """Return whether a tag is a quantisation type or a file's name, as the Hub's are. Ollama's are such as 8b-q8_0."""
+    return bool(_TAG.match(tag)) or tag.lower().endswith(".gguf")
+
+
 def bits_of(type_name: str) -> int | None:
     """Return the nominal bits of a quantised type, such as 4 for IQ4_XS. A float type has none."""
     match = re.search(r"(?:Q|MXFP)(\d)", type_name)

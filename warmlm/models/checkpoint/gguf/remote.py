@@ -1,23 +1,20 @@
-"""Reads the header of a GGUF file on the Hub, so that a model is judged before it is downloaded."""
+"""Reads the header of a GGUF file on a server, so that a model is judged before it is downloaded."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_url
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub import constants
+from huggingface_hub.utils import get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
-from warmlm.errors import StartupError
 from warmlm.models.checkpoint.gguf.blocks import BLOCK_TYPES, mlx_bytes
 from warmlm.models.checkpoint.gguf.compat import standard_source
-from warmlm.models.checkpoint.gguf.header import BadHeader, Header, parse_header
+from warmlm.models.checkpoint.gguf.header import Header, parse_header
 from warmlm.models.checkpoint.gguf.metadata import Source
 
 
-def read_source(repo: str, commit: str, parts: list[RepoFile]) -> Source:
+def source_of(headers: list[Header]) -> Source:
     """Return what the headers of a model's parts list."""
-    headers = [_read_header(repo, commit, part) for part in parts]
     return standard_source(headers[0].metadata, {each.name: each for header in headers for each in header.tensors})
 
 
@@ -29,15 +26,12 @@ def converted_bytes(source: Source) -> int:
     )
 
 
-def _read_header(repo: str, commit: str, file: RepoFile) -> Header:
-    url = hf_hub_url(repo, file.path, revision=commit)
+def fetch_header(url: str, size: int, http_headers: dict[str, str]) -> Header:
+    """Raise `BadHeader` if the file is not a GGUF file that warmlm reads."""
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    with get_session().stream("GET", url, headers=build_hf_headers(), timeout=timeout, follow_redirects=True) as reply:
+    with get_session().stream("GET", url, headers=http_headers, timeout=timeout, follow_redirects=True) as reply:
         hf_raise_for_status(reply)
-        try:
-            return parse_header(_Download(reply.iter_bytes(), file.size), Path(file.path))
-        except BadHeader as error:
-            raise StartupError(f"{file.path} in {repo} {error}.") from None
+        return parse_header(_Download(reply.iter_bytes(), size), Path())
 
 
 class _Download:
