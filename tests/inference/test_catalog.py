@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from support.engines import needs_kernels
+from support.hub import local_hub
 from support.loaded import change_json
 from support.pictures import write_vision_model
 from support.servers import CHAT, as_process, in_process, user
@@ -13,6 +14,7 @@ from warmlm.errors import StartupError
 from warmlm.inference import catalog
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.runners.choose import choose_runner
+from warmlm.models.store.inventory import pull
 from warmlm.settings import ModelChoice, Settings
 
 GREEDY = {"max_tokens": 6, "ignore_eos": True}
@@ -141,3 +143,13 @@ def test_packed_weights_that_are_cut_short_cost_one_error_and_leave_no_wrong_kv(
         os.truncate(packed, 0)
         client.chat(500, **GREEDY)
         assert client.chat(logprobs=True, **GREEDY)["choices"] == expected
+
+
+def test_a_short_name_or_a_url_is_served_under_the_models_own_name(tiny, tmp_path, monkeypatch):
+    with local_hub(monkeypatch, tmp_path / "hub") as hub:
+        hub.repos |= {"acme/Tiny": tiny(), "acme/Other": tiny(seed=1)}
+        pull("acme/Tiny")
+        models = (ModelChoice("tiny"), ModelChoice("https://huggingface.co/acme/Other"))
+        with in_process("", models=models) as client:
+            assert names(client) == ["acme/Tiny", "acme/Other"]
+            assert "did you mean acme/Other" in client.chat(404, model="Otter")["error"]["message"]

@@ -180,7 +180,7 @@ def server_for(arguments: argparse.Namespace, settings: Settings) -> Iterator[tu
     try:
         catalog.start()
         catalog.ready.result()
-        name = settings.model_name
+        name = catalog.handles[0].spec.name
         log.setLevel(logging.CRITICAL if log.level == logging.WARNING else log.level)  # The client owns the terminal.
         with in_background(listening(settings, catalog)) as url:
             yield Connection(url, key), name

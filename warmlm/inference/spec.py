@@ -1,6 +1,7 @@
 """A model's specification: its name, its location and its options. Flags, --config and a scan all give these."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from warmlm.errors import StartupError
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind, require_kind
 from warmlm.models.store.matching import match_name
+from warmlm.models.store.names import canonical_name, is_path
 from warmlm.settings import ModelChoice, Settings, public_name
 
 # These say something about one model's files, so with several models they belong in --config.
@@ -36,7 +38,8 @@ class ModelSpec:
 
     @cached_property
     def name(self) -> str:
-        return self.choice.alias or public_name(self.location)
+        is_url = self.location.startswith(("http://", "https://"))
+        return self.choice.alias or (canonical_name(self.location) if is_url else public_name(self.location))
 
     @property
     def location(self) -> str:
@@ -117,6 +120,7 @@ class ModelSpec:
 
 def named_specs(settings: Settings) -> list[ModelSpec]:
     """Return the models that the user named, the default first."""
+    settings = _with_full_names(settings)
     several = settings.serves_several
     roles = {settings.embedding_model: Kind.EMBEDDER, settings.rerank_model: Kind.RERANKER}
     if settings.sock:
@@ -147,6 +151,27 @@ def found_specs(settings: Settings, pulled: Iterable[str]) -> list[ModelSpec]:
     found += [(ModelChoice(name, name), True) for name in pulled]
     specs = [ModelSpec(choice, settings, None, True, named=False, in_store=in_store) for choice, in_store in found]
     return sorted(specs, key=lambda spec: spec.name)  # the sort is stable, so the first of a name stays first
+
+
+def _with_full_names(settings: Settings) -> Settings:
+    """Fix what each short name means, so that the model is served under its own name, whatever is pulled later."""
+
+    def full(name: str) -> str:
+        if "/" in name or is_path(name):
+            return name
+        from warmlm.models.store.inventory import full_name
+
+        with suppress(StartupError):  # opening the model reports it
+            return full_name(name, settings.cache_root)
+        return name
+
+    return replace(
+        settings,
+        model=full(settings.model),
+        models=tuple(replace(choice, model=full(choice.model)) for choice in settings.models),
+        embedding_model=settings.embedding_model and full(settings.embedding_model),
+        rerank_model=settings.rerank_model and full(settings.rerank_model),
+    )
 
 
 def _for_encoders(settings: Settings) -> Settings:

@@ -141,6 +141,5 @@ class Library:
 
 
 def _name(fields: Fields) -> str:
-    """Read a Hub id, which Ollama's users write after hf.co/."""
-    name = read_model_name(fields) or fields.invalid("model", "a model's name")
-    return name.removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")
+    """Read a model's name. Its host stays, since that says where it is pulled from."""
+    return read_model_name(fields) or fields.invalid("model", "a model's name")
