@@ -45,7 +45,8 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         status = _INTERRUPTED
-    if any(thread.name in ("warmlm-inference", "warmlm-loading") for thread in threading.enumerate()):
+    is_working = any(thread.name in ("warmlm-inference", "warmlm-loading") for thread in threading.enumerate())
+    if is_working and argv is None:  # a caller that gives the arguments owns the process
         # A model is stuck or still loading, so there is nothing to save. A normal exit would wait for its download.
         sys.stdout.flush()
         os._exit(status)

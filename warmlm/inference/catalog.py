@@ -20,6 +20,7 @@ from warmlm.inference.threads import join_threads, run_in_thread, shared_future
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.store.matching import match_name, meanings, nearest_names
+from warmlm.models.store.names import canonical_name
 from warmlm.settings import Settings
 from warmlm.upstream import import_mlx_lm
 
@@ -115,7 +116,8 @@ class Catalog:
         kinds = _KINDS[asks]
         if self.several and name:
             handle = self._named(name)
-            if not handle or handle.describe().error:
+            is_exact = handle and canonical_name(name) in map(canonical_name, handle.spec.names)
+            if not (handle and is_exact) or handle.describe().error:  # the name may mean a model that is new
                 self.rescan()
                 handle = self._named(name)
         else:
@@ -234,13 +236,10 @@ class Catalog:
             import_mlx_lm()
             self._join_manager()
             self._follow(self._settings, specs)
-            at_once = []
-            for handle, checkpoint in zip(
-                self._handles, checkpoints[:1] if self.several else checkpoints, strict=False
-            ):
-                if checkpoint:
-                    handle.opened = checkpoint
-                    at_once.append(handle)
+            wanted = checkpoints[:1] if self.several else checkpoints
+            for handle, checkpoint in zip(self._handles, wanted, strict=False):
+                handle.opened = checkpoint
+            at_once = [handle for handle in self._handles if handle.opened]
             # The first model comes last, since its context is sized by the memory that the others leave.
             for handle in reversed(at_once):
                 with handle.lease() as lease:
