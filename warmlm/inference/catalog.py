@@ -117,7 +117,7 @@ class Catalog:
         if self.several and name:
             handle = self._named(name)
             is_exact = handle and canonical_name(name) in map(canonical_name, handle.spec.names)
-            if not (handle and is_exact) or handle.describe().error:  # the name may mean a model that is new
+            if not (handle and is_exact and handle.model):  # the name may now mean other files
                 self.rescan()
                 handle = self._named(name)
         else:
@@ -173,7 +173,7 @@ class Catalog:
     def _stand_in(self, name: str | None, kinds: tuple[Kind, ...]) -> ModelHandle | None:
         """Return the model for a request that names none, or for any name where there is no choice to make."""
         named = [handle for handle in self._handles if handle.spec.named]
-        able = [handle for handle in named if (handle.describe().kind or handle.spec.role or Kind.CHAT) in kinds]
+        able = [handle for handle in named if _kind_of(handle) in kinds]
         candidates = able if self.several else able or named
         if not candidates:
             return None
@@ -318,3 +318,8 @@ class Catalog:
                 self.ended.set_exception(error)
             else:
                 self.ended.set_result(None)
+
+
+def _kind_of(handle: ModelHandle) -> Kind:
+    """Return a model's kind as it was last seen, which saves a look at its files."""
+    return (handle.info or handle.describe()).kind or handle.spec.role or Kind.CHAT

@@ -143,7 +143,8 @@ class ModelHandle:
                 self._waiting.remove(lease)
             self._holding.discard(lease)
             self.last_used = time.monotonic()
-        self._loop.wake()
+        if self.outdated or self.retiring or self.expires_in < math.inf:  # it may now be due to be unloaded
+            self._loop.wake()
 
     def fail_waiting(self, error: RequestError | StartupError) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from warmlm.errors import StartupError
 
 # Only what a load reads, since a training run may go on writing logs into the same folder.
 _READ_FILES = re.compile(
-    r".*\.(safetensors|safetensors\.index\.json|jinja|model|tiktoken|py)|.*config.*\.json"
+    r".*\.(safetensors|safetensors\.index\.json|jinja|model|tiktoken)|.*config.*\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|merges|modules|chat_template)\.(json|txt)"
 )
 _READ_FOLDERS = re.compile(r"\d_\w+|additional_chat_templates")  # the first is sentence-transformers' modules
@@ -52,13 +53,14 @@ class Stamp:
         self.verify()
 
 
-def _status(path: Path) -> _Status:
+def _status(path: str | Path) -> _Status:
+    """Return the status of a file, or of each file in a folder that a load reads. Each request calls this."""
     found: _Status = {}
     with suppress(OSError):  # a file that is missing has no entry
-        if not path.is_dir():
-            status = path.stat()
+        status = os.stat(path)
+        if not stat.S_ISDIR(status.st_mode):
             return {str(path): (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)}
         for name in os.listdir(path):
             if _READ_FILES.fullmatch(name) or _READ_FOLDERS.fullmatch(name):
-                found |= _status(path / name)
+                found |= _status(f"{path}/{name}")
     return found

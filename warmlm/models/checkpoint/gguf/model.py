@@ -20,7 +20,7 @@ from warmlm.models.checkpoint.gguf.architectures import Architecture
 from warmlm.models.checkpoint.gguf.encoders import DENSE_PREFIX
 from warmlm.models.checkpoint.gguf.metadata import Source
 from warmlm.models.checkpoint.gguf.restore import Restorer, tiles_value_heads
-from warmlm.models.checkpoint.gguf.tensors import FLOAT_TYPES, Arrays, Tensor
+from warmlm.models.checkpoint.gguf.tensors import FLOAT_TYPES, Arrays, Tensor, as_stored
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.table import classes_for
 from warmlm.models.weights import weights_of
@@ -116,7 +116,7 @@ class Builder:
             mode="mxfp4" if is_mxfp4 else "affine",
         )
         if self._options.own_kernels:
-            arrays = read(tensor, lambda rows: {"weight": rows})
+            arrays = read(tensor, as_stored)
             quantized.mode = "gguf_mxfp4" if is_mxfp4 else tensor.type.lower()
             quantized.gguf_columns = tensor.shape[-1]
             for unused in ("scales", "biases"):

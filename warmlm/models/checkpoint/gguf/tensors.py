@@ -106,9 +106,26 @@ def outline(tensor: Tensor, convert: Callable[[mx.array], Arrays]) -> Arrays:
     return {name: mx.zeros((*tensor.shape[:-1], part.shape[-1]), part.dtype) for name, part in convert(row).items()}
 
 
+def as_stored(rows: mx.array) -> Arrays:
+    """Keep a quantised tensor's blocks as the file has them."""
+    return {"weight": rows}
+
+
 def load(tensor: Tensor, convert: Callable[[mx.array], Arrays], between_steps: BetweenSteps) -> Arrays:
     """Read a tensor, and return the arrays that `convert` makes of its rows."""
-    step = max(1, SLICE_VALUES // tensor.shape[-1])
+    slice_values = 4 * SLICE_VALUES if convert is as_stored else SLICE_VALUES  # blocks take about a byte a value
+    step = max(1, slice_values // tensor.shape[-1])
+    if step >= tensor.row_count:
+        arrays = {name: mx.contiguous(part) for name, part in convert(tensor.read(0, tensor.row_count)).items()}
+    else:
+        arrays = _in_slices(tensor, convert, step, between_steps)
+    arrays = {name: array.reshape(*tensor.shape[:-1], array.shape[-1]) for name, array in arrays.items()}
+    mx.eval(arrays)
+    between_steps()
+    return arrays
+
+
+def _in_slices(tensor: Tensor, convert: Callable[[mx.array], Arrays], step: int, between_steps: BetweenSteps) -> Arrays:
     arrays = {
         name: mx.zeros((tensor.row_count, empty.shape[-1]), empty.dtype)
         for name, empty in outline(tensor, convert).items()
@@ -119,6 +136,4 @@ def load(tensor: Tensor, convert: Callable[[mx.array], Arrays], between_steps: B
             arrays[name][start:end] = part  # MLX writes in place, since nothing else refers to the array
         mx.eval(arrays)
         between_steps()
-    arrays = {name: array.reshape(*tensor.shape[:-1], array.shape[-1]) for name, array in arrays.items()}
-    mx.eval(arrays)
     return arrays
