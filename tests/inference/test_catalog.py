@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 from support.engines import needs_kernels
 from support.hub import local_hub
 from support.loaded import change_json
 from support.pictures import write_vision_model
-from support.servers import CHAT, as_process, in_process, user
+from support.servers import CHAT, as_process, in_process, user, wait_until
 
 from warmlm.errors import StartupError
 from warmlm.inference import catalog
@@ -153,3 +154,18 @@ def test_a_short_name_or_a_url_is_served_under_the_models_own_name(tiny, tmp_pat
         with in_process("", models=models) as client:
             assert names(client) == ["acme/Tiny", "acme/Other"]
             assert "did you mean acme/Other" in client.chat(404, model="Otter")["error"]["message"]
+
+
+def test_the_request_timeout_also_bounds_the_wait_for_a_load(tiny, monkeypatch):
+    may_load = threading.Event()
+
+    def held_up(*arguments, **options):
+        may_load.wait(60)
+        return choose_runner(*arguments, **options)
+
+    models = (ModelChoice(str(tiny()), "first"), ModelChoice(str(tiny()), "slow"))
+    with in_process("", models=models, request_timeout=0.05) as client:
+        monkeypatch.setattr("warmlm.inference.loaders.decode.choose_runner", held_up)
+        assert "--request-timeout" in client.chat(504, model="slow")["error"]["message"]
+        may_load.set()
+        wait_until(lambda: client.get("/v1/models/slow")["loaded"])

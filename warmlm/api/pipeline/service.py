@@ -28,7 +28,7 @@ from warmlm.httpcore.json_body import read_object
 from warmlm.httpcore.limits import Limits
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.events import Event, Failure, Usage
-from warmlm.inference.handle import ModelHandle
+from warmlm.inference.handle import Lease, ModelHandle
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Request
 from warmlm.json_types import Json, JsonObject
@@ -86,8 +86,7 @@ class Service:
         """Run a request on its model. The lease keeps the model loaded until the request has been submitted."""
         with target.handle.lease(target.name) as lease:
             if not lease.model.done():
-                with suppress(StartupError):  # `lease.result` rewords it for a client.
-                    await asyncio.wrap_future(lease.model)
+                await self._wait_for_load(lease)
             model = lease.result()
             if target.keep_alive is not None:
                 target.handle.set_keep_alive(target.keep_alive)
@@ -114,6 +113,17 @@ class Service:
         except asyncio.CancelledError:  # The client has left, or the server is stopping.
             abandoned.set()
             raise
+
+    async def _wait_for_load(self, lease: Lease) -> None:
+        try:
+            with suppress(StartupError):  # `lease.result` rewords it for a client.
+                await asyncio.wait_for(asyncio.wrap_future(lease.model), self.settings.request_timeout)
+        except TimeoutError:
+            raise self._too_late() from None
+
+    def _too_late(self) -> RequestError:
+        message = f"the request took more than --request-timeout, {self.settings.request_timeout} s"
+        return RequestError(message, status=504)
 
     async def _collect(self, exchange: Exchange, model: LoadedModel) -> Reply:
         """Run a request to its end."""
@@ -150,8 +160,7 @@ class Service:
         running.callback(self._open.discard, inbox)
         timeout = self.settings.request_timeout
         if timeout:
-            late = RequestError(f"the request took more than --request-timeout, {timeout} s", status=504)
-            timer = asyncio.get_running_loop().call_later(timeout, inbox.put, Failure(late))
+            timer = asyncio.get_running_loop().call_later(timeout, inbox.put, Failure(self._too_late()))
             running.callback(timer.cancel)
         return running
 
