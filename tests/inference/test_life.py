@@ -22,6 +22,7 @@ from warmlm import machine
 from warmlm.inference import catalog, manager
 from warmlm.inference.engines.decode.parts import warm_up
 from warmlm.inference.loaders.base import Loader
+from warmlm.models.store.inventory import disk_usage
 
 # A version is one of two files for each of these, and each of the eight versions gives another answer.
 FILES = ("model.safetensors", "config.json", "tokenizer_config.json")
@@ -179,6 +180,7 @@ def test_every_reply_is_one_whole_versions_and_all_memory_comes_back(sources, an
             else:
                 status = self.client.send("DELETE", "/api/delete", {"model": name}).status
                 assert status == (200 if self.on_disk[name] else 404)
+                assert PULLED not in [model.name for model in disk_usage(self.root / "cache")]
             self.note(name, None)
 
         @invariant()

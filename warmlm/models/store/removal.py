@@ -63,6 +63,8 @@ def _remove(name: str, cache_root: Path, withdraw: Callable[[str, str], None]) -
         _refuse_removing_bases(going, models)
         for model in going:
             withdraw(model.name, model.location)
+        # An unload writes out the model's last conversations.
+        users.update({item: users_of(item, models) for item in list_derived(cache_root)})
 
     deleted = (
         _remove_copy(name, models, cache_root, release)
