@@ -194,14 +194,14 @@ def test_every_reply_is_one_whole_versions_and_all_memory_comes_back(sources, an
                 for name, future, possible in self.pending:
                     assert future.result() in self.right_answers(name, possible)
 
-                def all_unloaded():
+                def all_is_given_back():
                     for handle in self.client.catalog.handles:
                         handle.set_keep_alive(0)
-                    return not manager._shared.budget.models
+                    gc.collect()
+                    is_queue_empty = not any(self.client.get("/metrics")["queue"].values())
+                    return is_queue_empty and not manager._shared.budget.models and not prompters
 
-                wait_until(all_unloaded, 20)
+                wait_until(all_is_given_back)
                 assert self.client.get("/health")["status"] == "ok"
-                assert not any(self.client.get("/metrics")["queue"].values())
-                wait_until(lambda: gc.collect() >= 0 and not prompters, 20)
 
     run_state_machine_as_test(Life, settings=settings(max_examples=6, stateful_step_count=50, phases=[Phase.generate]))
