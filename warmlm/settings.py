@@ -10,6 +10,8 @@ from warmlm import machine
 from warmlm.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
 

@@ -10,14 +10,12 @@ from warmlm.config.options import FLAGS, MODEL_KEYS
 from warmlm.config.values import BadValue, Parser
 from warmlm.json_types import Json
 from warmlm.machine import user_path
-from warmlm.settings import ModelChoice
+from warmlm.settings import MAX_STOP_LENGTH, MAX_STOPS, ModelChoice
 
 _NAME_FILES = ("model", "draft", "tokenizer", "embedding_model", "rerank_model")  # each is a model's name, or a path
 _SYNONYMS = {"context": "max_seq_len", "repeat_penalty": "repetition_penalty"}
 _TAKE_LISTS = (values.names, values.addresses, values.adapter)
 _ROLES = ("system", "user", "assistant")
-_MAX_STOPS = 64
-_MAX_STOP_LENGTH = 1024
 
 
 class Mistake(Exception):
@@ -101,10 +99,8 @@ def _entries(prefix: str, table: object, fields: list[str]) -> Iterator[tuple[st
 
 def _stops(key: str, value: object) -> tuple[str, ...]:
     stops: list[Json] = value if isinstance(value, list) else [value]
-    if len(stops) > _MAX_STOPS or not all(
-        isinstance(each, str) and 0 < len(each) <= _MAX_STOP_LENGTH for each in stops
-    ):
-        raise Mistake(key, f"expected a string or up to {_MAX_STOPS} strings, of 1 to {_MAX_STOP_LENGTH} characters")
+    if len(stops) > MAX_STOPS or not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_LENGTH for each in stops):
+        raise Mistake(key, f"expected a string or up to {MAX_STOPS} strings, of 1 to {MAX_STOP_LENGTH} characters")
     return tuple(stops)
 
 

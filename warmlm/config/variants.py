@@ -69,13 +69,6 @@ def remove_variant(name: str) -> bool:
     return True
 
 
-def refuse_removing_base(name: str, location: str) -> None:
-    """Raise `StartupError` if variants would lose their weights along with this model."""
-    users = [str(variant.alias) for variant in list_variants() if variant.model in (name, location)]
-    if users:
-        raise StartupError(f"{name} holds the weights of {', '.join(users)}; remove those first.")
-
-
 def _folder() -> Path:
     return machine.config_folder() / "variants"
 

@@ -3,6 +3,7 @@
 from warmlm import machine
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.base import Checkpoint
+from warmlm.models.checkpoint.config import ModelConfig
 
 _UNMEASURED_BYTES = 512 * 2**20  # for Python and the tokenizer, where the system does not say
 _ROOM_FOR_KV = 2**30  # in a limit that is suggested
@@ -72,9 +73,15 @@ def more_memory(limit: int, lacking: int = 0) -> str:
 
 def loaded_bytes(checkpoint: Checkpoint, quantize: int | None) -> int:
     """Estimate the memory that a checkpoint's weights take once loaded, with --quantize if it applies."""
-    if quantize and checkpoint.config.quantized_bits is None:
-        return quantized_bytes(checkpoint.parameter_count, quantize)
-    return 2 * checkpoint.parameter_count if checkpoint.config.is_decoded else checkpoint.weight_bytes
+    return bytes_once_loaded(checkpoint.config, checkpoint.weight_bytes, checkpoint.parameter_count, quantize)
+
+
+def bytes_once_loaded(config: ModelConfig, nbytes: int, parameters: int | None, quantize: int | None) -> int:
+    """Estimate the same for weight files of this size, which need not be on this machine."""
+    parameters = parameters or (nbytes if config.is_decoded else nbytes // 2)
+    if quantize and config.quantized_bits is None:
+        return quantized_bytes(parameters, quantize)
+    return 2 * parameters if config.is_decoded else nbytes
 
 
 def quantized_bytes(parameters: int, bits: int) -> int:

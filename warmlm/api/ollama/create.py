@@ -10,6 +10,7 @@ from warmlm.errors import RequestError, StartupError
 from warmlm.inference.catalog import Catalog
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.kinds import Kind
+from warmlm.models.checkpoint.modelfile import LACKING
 from warmlm.models.store.names import canonical_name
 from warmlm.settings import ModelChoice
 
@@ -28,7 +29,6 @@ _SAME_NAMES = "temperature top_p top_k min_p seed stop repeat_penalty repeat_las
 _KEYS = {name: name for name in _SAME_NAMES.split()}
 _KEYS |= {"repeat_penalty": "repetition_penalty", "num_ctx": "max_seq_len", "num_predict": "max_tokens"}
 _HARMLESS = ("num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "draft_num_predict")
-_LACKING = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}  # each with the value that turns it off
 
 
 def create(catalog: Catalog, name: str, fields: Fields) -> None:
@@ -75,7 +75,7 @@ def _within_context(variant: ModelChoice, context: int) -> ModelChoice:
 def _read_parameters(parameters: Fields) -> JsonObject:
     changes = {}
     for name, value in parameters.values.items():
-        if value is None or name in _HARMLESS or _LACKING.get(name, ...) == value:
+        if value is None or name in _HARMLESS or LACKING.get(name, ...) == value:
             continue
         if name not in _KEYS:
             parameters.refuse(name[:100], f"is not one that warmlm has; these are: {', '.join(_KEYS)}")

@@ -14,6 +14,7 @@ from warmlm.api.pipeline.service import Service
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
+from warmlm.inference.threads import shared_future
 from warmlm.models.store.matching import UnknownModel
 
 _MAX_PULLS = 4
@@ -33,8 +34,7 @@ class _Pull:
         self._name = name
         self._progress: tuple[int, int] | None = None
         self._is_cancelled = False
-        self.ended: Future[RequestError | None] = Future()
-        self.ended.set_running_or_notify_cancel()
+        self.ended: Future[RequestError | None] = shared_future()
         # A daemon, so that a stalled download can't keep the server from exiting.
         threading.Thread(target=self._run, name="warmlm-pull", daemon=True).start()
 

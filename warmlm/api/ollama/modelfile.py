@@ -2,6 +2,7 @@
 
 import json
 
+from warmlm.inference.defaults import stated_defaults
 from warmlm.inference.info import ModelInfo
 from warmlm.inference.spec import ModelSpec
 from warmlm.json_types import Json, JsonObject
@@ -16,19 +17,16 @@ def modelfile_fields(spec: ModelSpec, info: ModelInfo) -> JsonObject:
     """Return the fields `parameters`, `messages` and `modelfile`. `ollama create` can read that Modelfile back."""
     checkpoint = spec.open()
     settings = spec.settings_for(checkpoint)
-    config = checkpoint.config
-    stated = checkpoint.modelfile
-    sampling = {**config.sampling, "seed": stated.seed, **settings.sampling}
-    window = stated.repeat_last_n if settings.repeat_last_n is None else settings.repeat_last_n
+    stated = stated_defaults(checkpoint, settings)
     values: list[tuple[str, Json]] = [
-        *((theirs, sampling.get(ours)) for ours, theirs in _SAMPLING.items()),
-        ("repeat_last_n", None if window == REPEAT_LAST_N else window),
+        *((theirs, stated.sampling.get(ours)) for ours, theirs in _SAMPLING.items()),
+        ("repeat_last_n", None if stated.repeat_last_n == REPEAT_LAST_N else stated.repeat_last_n),
         ("num_ctx", settings.max_seq_len),
-        ("num_predict", settings.max_tokens or stated.max_tokens),
-        *(("stop", stop) for stop in (config.stops if settings.stop is None else settings.stop)),
+        ("num_predict", stated.max_tokens),
+        *(("stop", stop) for stop in stated.stops),
     ]
     parameters = [(name, value) for name, value in values if value is not None]
-    messages = settings.messages or [(message.role, message.content) for message in stated.messages]
+    messages = [(message.role, message.content) for message in stated.messages]
 
     lines = [f"FROM {info.name}"]
     if info.system:

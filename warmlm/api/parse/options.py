@@ -9,10 +9,9 @@ from warmlm.errors import ContextOverflow, RequestError
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest, Sampling, Unmasking
 from warmlm.json_types import JsonObject
+from warmlm.settings import MAX_STOP_LENGTH, MAX_STOPS
 
 MAX_N = 128
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_SALT_LENGTH = 1024
 MAX_MESSAGES = 20_000

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar, Generic
 
-from warmlm.chat.messages import Message
 from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import StartupError
+from warmlm.inference.defaults import stated_defaults
 from warmlm.inference.device import limit_memory
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.info import ModelInfo, describe
@@ -45,6 +45,7 @@ class Loader(ABC, Generic[RequestT]):
         if self.backend.advice and not settings.sock:
             log.warning("running on stock MLX, which is many times slower: %s", self.backend.advice)
         self.settings = replace(settings, memory_limit=limit_memory(self.backend, settings.memory_limit))
+        self._defaults = stated_defaults(checkpoint, self.settings)
         self._prompter = run_in_thread(self._read_prompter)
 
     @abstractmethod
@@ -58,8 +59,7 @@ class Loader(ABC, Generic[RequestT]):
         tokenizer = load_tokenizer(self.checkpoint, self.settings)
         context_length = self.checkpoint.config.context_length(self.settings.max_seq_len)
         prompter = Prompter(tokenizer.vocabulary, tokenizer.template, context_length, system=self.info.system or None)
-        own_messages = tuple(Message(role, text) for role, text in self.settings.messages)
-        prompter.examples = own_messages or self.checkpoint.modelfile.messages
+        prompter.examples = self._defaults.messages
         if "chat" in self.info.capabilities:
             prompter.log_formats(self.info.name)
         return prompter
@@ -73,20 +73,17 @@ class Loader(ABC, Generic[RequestT]):
         """Return what every kind of model has. `width` is that of its logits."""
         prompter = self._prompter.result()
         width = width or len(prompter.vocabulary)
-        config = self.checkpoint.config
-        modelfile = self.checkpoint.modelfile
-        settings = self.settings
-        sampling = {**self._fallback_sampling(), **config.sampling, "seed": modelfile.seed, **settings.sampling}
+        stated = self._defaults
         return LoadedModel(
             name=info.name,
             info=info,
             queue=context.queue,
             prompter=prompter,
             grammars=Grammars(prompter.vocabulary, width),
-            defaults=Sampling().updated(sampling),
-            default_stops=config.stops if settings.stop is None else settings.stop,
-            default_max_tokens=None if settings.max_tokens == -1 else settings.max_tokens or modelfile.max_tokens,
-            repeat_last_n=modelfile.repeat_last_n if settings.repeat_last_n is None else settings.repeat_last_n,
+            defaults=Sampling().updated({**self._fallback_sampling(), **stated.sampling}),
+            default_stops=stated.stops,
+            default_max_tokens=None if stated.max_tokens == -1 else stated.max_tokens,
+            repeat_last_n=stated.repeat_last_n,
             token_count=min(len(prompter.vocabulary), width),
             truncate=self.settings.truncate,
         )

@@ -19,7 +19,7 @@ _GENERATION_KEYS = {
     "stop": "stop_strings",
 }
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_LACKING = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}  # each with the value that turns it off
+LACKING = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}  # each with the value that turns it off
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def read_modelfile(name: str, layers: Mapping[str, Path], config: JsonObject) ->
         if role in layers and not layers[role].is_file():
             raise StartupError(f"Ollama's {name} lacks its {role} file; pull or create it again in Ollama.")
     parameters = read_json(layers["params"]) if "params" in layers else {}
-    for key, off in _LACKING.items():
+    for key, off in LACKING.items():
         if parameters.get(key) not in (None, off):
             reason = "which warmlm lacks; create it again without that parameter"
             raise StartupError(f"Ollama's {name} sets {key}, {reason}.")

@@ -114,14 +114,6 @@ def check_config(repo: str, commit: str | None, files: Collection[str], needs: N
     return checkpoint.config
 
 
-def bytes_once_loaded(config: ModelConfig, nbytes: int, parameters: int | None, quantize: int | None) -> int:
-    """Estimate the memory that safetensors files of this size take, with --quantize if it applies."""
-    parameters = parameters or (nbytes if config.is_decoded else nbytes // 2)
-    if quantize and config.quantized_bits is None:
-        return fit.quantized_bytes(parameters, quantize)
-    return 2 * parameters if config.is_decoded else nbytes
-
-
 class _Download:
     def __init__(self, name: str, revision: str | None, needs: Needs, progress: Progress | None) -> None:
         self._name = canonical_name(name)
@@ -212,7 +204,7 @@ class _Download:
         config = check_config(self._repo, commit, wanted, needs)
         if needs.memory_limit:
             bits = needs.quantize if config.quantized_bits is None else config.quantized_bits
-            nbytes = bytes_once_loaded(config, nbytes, parameters, needs.quantize)
+            nbytes = fit.bytes_once_loaded(config, nbytes, parameters, needs.quantize)
             fit.refuse_download_if_too_large(
                 self._name, nbytes, needs.backend().memory_within(needs.memory_limit), bits
             )

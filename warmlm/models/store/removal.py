@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from warmlm.config.variants import list_variants, refuse_removing_base, remove_variant
+from warmlm.config.variants import list_variants, remove_variant
 from warmlm.errors import StartupError, one_line
 from warmlm.models.store import copies, hub, ollama
-from warmlm.models.store.derived import delete_all, list_derived
+from warmlm.models.store.derived import Derived, delete_all, list_derived
 from warmlm.models.store.inventory import (
     StoredModel,
     all_models,
@@ -28,9 +28,9 @@ def name_to_remove(typed: str, cache_root: Path, *, listed_only: bool = False) -
     """Return the name that `typed` clearly stands for. Without `listed_only`, it may be a repository of any kind."""
     name = canonical_name(typed)
     is_stored = hub.has_repo(split_name(name)[0]) and not names_ollama(typed)
-    models = list(disk_usage(cache_root))
     if not listed_only and (is_stored or copies.find_copies(cache_root, name)):
         return name
+    models = list(disk_usage(cache_root))
     # A copy may be all that is left of a model, so the model's own name never stands for it.
     meant = only_meaning(
         typed, candidates_for(typed, [each for each in models if each.source != "quantized" or ":" in name])
@@ -57,20 +57,24 @@ def remove(name: str, cache_root: Path, withdraw: Callable[[str, str], None] = l
 
 def _remove(name: str, cache_root: Path, withdraw: Callable[[str, str], None]) -> int:
     models = all_models(cache_root)
-    users = {item: users_of(item, models) for item in list_derived(cache_root)}
+    users: dict[Derived, list[StoredModel]] = {}
+
+    def note_users() -> None:
+        users.update({item: users_of(item, models) for item in list_derived(cache_root)})
 
     def release(going: list[StoredModel]) -> None:
         _refuse_removing_bases(going, models)
         for model in going:
             withdraw(model.name, model.location)
-        # An unload writes out the model's last conversations.
-        users.update({item: users_of(item, models) for item in list_derived(cache_root)})
+        note_users()  # after the unload has written its last conversations, and while the model's files are there
 
     deleted = (
         _remove_copy(name, models, cache_root, release)
         or _remove_pulled(name, cache_root, release)
         or _remove_download(name, models, release)
     )
+    if not deleted:
+        note_users()
     removed, nbytes = deleted or ([StoredModel(name, "", "cache")], 0)
     unused = {item for item, own in users.items() if set(own) <= set(removed)}
     if not (deleted or unused):
@@ -88,10 +92,12 @@ def _not_stored(name: str) -> UnknownModel:
 def _refuse_removing_bases(going: list[StoredModel], models: list[StoredModel]) -> None:
     """A variant names its weights as the user did, which may be in any form that finds them."""
     names = [model.name for model in models]
-    for variant in list_variants():
-        for model in going:
-            if variant.model == model.location or model.name in meanings(variant.model, names):
-                refuse_removing_base(model.name, variant.model)
+    variants = list_variants()
+    for model in going:
+        users = [each for each in variants if each.model == model.location or model.name in meanings(each.model, names)]
+        if users:
+            listed = ", ".join(str(each.alias) for each in users)
+            raise StartupError(f"{model.name} holds the weights of {listed}; remove those first.")
 
 
 def _remove_pulled(name: str, cache_root: Path, release: _Release) -> _Removed | None:

@@ -21,7 +21,7 @@ from warmlm.models.checkpoint.config import ModelConfig
 from warmlm.models.checkpoint.gguf import names as gguf_names
 from warmlm.models.checkpoint.gguf.architectures import ARCHITECTURES
 from warmlm.models.store import hub
-from warmlm.models.store.download import Needs, bytes_once_loaded, check_config
+from warmlm.models.store.download import Needs, check_config
 from warmlm.models.store.runnable import has_family
 
 SECONDS = 20  # for a whole search
@@ -129,7 +129,7 @@ class Search:
             config = ModelConfig(info.config or {}) if info.gated else check_config(info.id, None, sizes, Needs())
         except StartupError:
             return None
-        as_it_is, quantized = (self._fits(bytes_once_loaded(config, nbytes, None, bits)) for bits in (None, 4))
+        as_it_is, quantized = (self._fits(fit.bytes_once_loaded(config, nbytes, None, bits)) for bits in (None, 4))
         fits = "yes" if as_it_is else "with --quantize 4" if quantized else "no"
         return _found(info, info.id, "MLX" if "mlx" in (info.tags or ()) else "safetensors", nbytes, fits)
 
