@@ -105,7 +105,7 @@ class ModelHandle:
                     self.info = read_info(self.spec)
                 if not (info and self.info.error):
                     info = self.info
-                    self._outdate(model)
+                    self.outdate(model)
         return replace(info, name=self.spec.own_name(name), loaded=model is not None)
 
     def update(self, spec: ModelSpec) -> None:
@@ -114,7 +114,7 @@ class ModelHandle:
             if not spec.loads_like(self.spec):
                 self.info = None
                 self.opened = None
-                self._outdate(self.model)
+                self.outdate(self.model)
             self.spec = spec
 
     def retire(self) -> None:
@@ -244,7 +244,8 @@ class ModelHandle:
             self._removed = True
             self.fail_waiting(RequestError("the model was stopped", status=503))
 
-    def _outdate(self, model: LoadedModel | None) -> None:
+    def outdate(self, model: LoadedModel | None) -> None:
+        """Grant no more leases on this model, if it is still the loaded one. Any thread may call this."""
         with self._lock:
             if model and model is self.model:
                 self.outdated = True

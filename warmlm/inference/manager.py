@@ -195,6 +195,7 @@ class ModelManager:
             unload_idle=partial(self._unload_least_used, handle),
             fit_caches=self._fit_caches,
             note_flush=self._note_flush,
+            ask_reload=lambda: handle.outdate(handle.model),
         )
 
     def _between_steps(self) -> None:

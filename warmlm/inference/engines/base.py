@@ -48,6 +48,8 @@ class EngineContext(Generic[RequestT]):
     fit_caches: Callable[[], None]
     # An engine that closes hands over its last writes with this, and does not wait for them.
     note_flush: Callable[[Future[None]], None]
+    # This makes new requests wait, until the model is idle and has been loaded again.
+    ask_reload: Callable[[], None]
 
     def load_model(self, checkpoint: Checkpoint, *, kind: Kind | None = None) -> nn.Module:
         """Build a model with lazy weights, once there is room for them."""

@@ -73,11 +73,11 @@ class DecodeEngine(Engine):
         try:
             return self._step()
         except Exception as error:
+            if isinstance(error, WeightsLost):
+                self._context.ask_reload()  # before any client hears of it, so that a retry waits for the new load
             self._in_flight = None
             sequences = self.scheduler.sequences
             self.scheduler.fail([each for each in sequences if each.running] or sequences, error)
-            if isinstance(error, WeightsLost):
-                raise  # for the model manager, which unloads the model
             return True
 
     def _commit_in_flight(self) -> None:
