@@ -13,18 +13,13 @@ from warmlm.errors import StartupError
 from warmlm.inference.distributed.root import TensorParallelEngine
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.decode.engine import DecodeEngine
-from warmlm.inference.engines.decode.parts import DRAFT_SHARE, DecodeParts, longest_draft, lookup_drafter, warm_up
-from warmlm.inference.engines.decode.speculative.base import Drafter
-from warmlm.inference.engines.decode.speculative.combined import LookupFirst
-from warmlm.inference.engines.decode.speculative.dflash import DFlashDrafter, TargetWithDFlash
-from warmlm.inference.engines.decode.speculative.draft_model import ModelDrafter
-from warmlm.inference.engines.decode.speculative.lookup import LookupDrafter
-from warmlm.inference.engines.decode.speculative.mtp import MTPDrafter, TargetWithHiddenStates
+from warmlm.inference.engines.decode.parts import DRAFT_SHARE, DecodeParts, warm_up
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.kv.open_store import open_store
 from warmlm.inference.kv.store import KVStore
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.loaders.base import Loader
+from warmlm.inference.loaders.drafter import DrafterLoader
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.runners.base import LocalRunner
 from warmlm.inference.runners.choose import choose_runner
@@ -32,15 +27,10 @@ from warmlm.inference.spec import ModelSpec
 from warmlm.kernels.backend import WeightsKey
 from warmlm.models.adapters import add_adapters, apply_adapter
 from warmlm.models.checkpoint.base import Checkpoint, Fingerprinted, files_digest
-from warmlm.models.checkpoint.kinds import Kind
-from warmlm.models.checkpoint.tokenizer import check_draft_tokenizer
 from warmlm.models.load import is_calibrated
 from warmlm.models.lora import read_adapter
-from warmlm.models.mtp import load_mtp_head
 from warmlm.models.shard import check_rank_count
-from warmlm.models.store.resolver import open_checkpoint
 from warmlm.models.vision.language import accept_images
-from warmlm.models.weights import bytes_of
 from warmlm.origin import Origin
 from warmlm.settings import DEFAULT_MODEL, Settings
 
@@ -63,8 +53,7 @@ class DecodeLoader(Loader[GenerateRequest]):
     subject = "a chat model"
 
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint) -> None:
-        draft, root = spec.settings.draft_model, spec.settings.cache_root
-        self._draft = open_checkpoint(draft, cache_root=root, download=False) if draft else None
+        self._drafting = DrafterLoader(checkpoint, spec.settings_for(checkpoint))
         self._weight_bytes = 0
         super().__init__(spec, checkpoint)
         self._processor = None if self.info.why_no_images else self._load_processor()
@@ -89,21 +78,20 @@ class DecodeLoader(Loader[GenerateRequest]):
         sources: list[Fingerprinted] = [self.checkpoint]  # all the files that shape the KV
         adapters = self._add_adapters(model, sources)
         images = self._add_vision(model)
-        target = self._with_taps(model, sources, context)
-        overrides = {**settings.model_config, "mtp": True} if settings.uses_mtp else settings.model_config
-        origin = self._origin(self.info.name, self.checkpoint, files_digest(sources, overrides), model)
+        target = self._drafting.with_taps(model, sources, context)
+        files = files_digest(sources, {**settings.model_config, **self._drafting.overrides})
+        origin = Origin(self.info.name, files_digest([self.checkpoint]), files, settings.quantize, is_calibrated(model))
         runner = self._runner_for(target, origin, context, adapters, settings.kv_bits)
-        draft = self._load_draft_model(model, origin, context)
+        draft = self._drafting.load_draft_model(model, origin, context)
+        draft_runner = self._runner_for(*draft, context) if draft else None
 
         store, footprint, step_seconds = self._open_store(runner, origin, 1 - DRAFT_SHARE if draft else 1)
-        drafter = lookup_drafter(settings, runner.layout)
         draft_store = None
-        if draft:
-            draft_store, draft_footprint, _ = self._open_store(*draft, DRAFT_SHARE, for_drafts=True)
-            drafter = self._model_drafter(draft[0], draft_store, runner.width)
+        if draft and draft_runner:
+            draft_store, draft_footprint, _ = self._open_store(draft_runner, draft[1], DRAFT_SHARE, for_drafts=True)
             footprint += draft_footprint
-        elif isinstance(target, TargetWithDFlash):
-            drafter = DFlashDrafter(target, runner, settings.block_size)
+        draft_parts = (draft_runner, draft_store) if draft_runner and draft_store else None
+        drafter = self._drafting.drafter(runner, origin, draft_parts, context)
         on_gpu = self.backend.on_gpu
         return DecodeParts(runner, store, drafter, footprint, step_seconds, on_gpu, draft_store, images, adapters)
 
@@ -133,39 +121,6 @@ class DecodeLoader(Loader[GenerateRequest]):
         self._weight_bytes += encoder.weight_bytes
         return ImageEncoding(encoder)
 
-    def _with_taps(self, model: nn.Module, sources: list[Fingerprinted], context: _Context) -> nn.Module:
-        """Wrap the model for a drafter that reads its hidden states."""
-        if self.settings.uses_mtp:
-            return TargetWithHiddenStates(model)
-        if self._draft and self._draft.kind is Kind.DRAFTER:
-            sources.append(self._draft)
-            return TargetWithDFlash(model, context.load_model(self._draft))
-        return model
-
-    def _load_draft_model(
-        self, model: nn.Module, target: Origin, context: _Context
-    ) -> tuple[LocalRunner, Origin] | None:
-        """Return the runner of a draft model or an MTP head, if there is one."""
-        if self.settings.uses_mtp:
-            draft = load_mtp_head(self.checkpoint, model, self.settings.quantize)
-            context.claim_weights(bytes_of(draft), None)
-            origin = replace(target, name=self.settings.draft, files=f"{target.files} head")
-        elif self._draft and self._draft.kind is not Kind.DRAFTER:
-            draft = context.load_model(self._draft)
-            origin = self._origin(self.settings.draft, self._draft, files_digest([self._draft]), draft)
-        else:
-            return None
-        return self._runner_for(draft, origin, context), origin
-
-    def _model_drafter(self, runner: LocalRunner, store: KVStore, target_width: int) -> Drafter:
-        longest = longest_draft(self.settings)
-        if self.settings.uses_mtp:
-            return LookupFirst(LookupDrafter(longest), MTPDrafter(runner, store, target_width, longest))
-        return ModelDrafter(runner, store, target_width, longest)
-
-    def _origin(self, name: str, checkpoint: Checkpoint, files: str, model: nn.Module) -> Origin:
-        return Origin(name, files_digest([checkpoint]), files, self.settings.quantize, is_calibrated(model))
-
     def _runner_for(
         self,
         model: nn.Module,
@@ -180,12 +135,9 @@ class DecodeLoader(Loader[GenerateRequest]):
         backend = replace(self.backend, weights_key=key)
         runner = choose_runner(model, backend, kv_bits=kv_bits, between_steps=context.between_steps)
         self._weight_bytes += runner.weight_bytes
-        if runner.layout.known:
-            return runner
-        if self._draft or self.settings.uses_mtp:
-            message = "drafting needs a kind of KV cache that can be undone, and these models lack it; drop --draft."
-            raise StartupError(message)
-        log.warning("warmlm does not know this model's kind of KV cache, so it runs without prefix caching or drafts")
+        self._drafting.check_runner(runner)
+        if not runner.layout.known:
+            log.warning("this model's kind of KV cache is unknown, so it runs without prefix caching or drafts")
         return runner
 
     def _open_store(
@@ -212,8 +164,7 @@ class DecodeLoader(Loader[GenerateRequest]):
 
     def _read_prompter(self) -> Prompter:
         prompter = super()._read_prompter()
-        if self._draft and self._draft.kind is not Kind.DRAFTER:
-            check_draft_tokenizer(self._draft, prompter.vocabulary, self.settings)
+        self._drafting.check_tokenizer(prompter.vocabulary)
         return prompter
 
     def _fallback_sampling(self) -> Mapping[str, float]:
