@@ -20,8 +20,8 @@ def new_tab(context, address=None):
     return tab
 
 
-def visit(page, client, model=None):
-    response = page.goto(client.url)
+def visit(page, client, model=None, host="127.0.0.1"):
+    response = page.goto(client.url.replace("127.0.0.1", host))
     expect(page.locator("#model option")).not_to_have_count(0)
     if model:
         pick(page, model)
@@ -45,6 +45,7 @@ def last_reply(page):
 
 
 def say(page, text):
+    expect(page.locator("#send")).to_be_visible()  # Enter does nothing while a reply grows
     composer(page).fill(text)
     composer(page).press("Enter")
 
@@ -54,6 +55,18 @@ def converse(page, *questions):
         before = page.locator(".assistant").count()
         say(page, question)
         expect(page.locator(".assistant[aria-busy=false]")).to_have_count(before + 1)
+        expect_settled(page)
+
+
+def expect_settled(page):
+    """Wait until every reply has ended and been rendered. Until then, buttons move or are replaced under a click."""
+    expect(page.locator("[aria-busy=true]")).to_have_count(0)
+
+
+def reload_with_draft(page):
+    """Reload once what was typed has been stored. Any sooner, the browser would warn of losing it."""
+    stored(page)  # a read waits for the writes before it
+    page.reload()
 
 
 def attach(page, *files):
@@ -66,6 +79,7 @@ def save_settings(page, values):
     for label, value in values.items():
         page.get_by_label(label).fill(value)
     button(page, "Save").click()
+    expect(page.locator("#settings-dialog")).to_be_hidden()
 
 
 def chat_requests(page):
@@ -78,6 +92,7 @@ def last_sent(page):
 
 def expect_shown(page, *texts):
     expect(page.locator("#messages .text")).to_have_text(list(texts))
+    expect_settled(page)
 
 
 def stored(page):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -15,6 +16,7 @@ from support.page import (
     last_sent,
     new_tab,
     pick,
+    reload_with_draft,
     save_settings,
     say,
     stored,
@@ -40,6 +42,32 @@ FILL_STORES = """async (stores) => {
         }
     }
 }"""
+HOLD_STORES = """() => new Promise((held) => {
+    window.isHolding = true;
+    indexedDB.open("warmlm").onsuccess = ({ target: { result: database } }) => {
+        const store = database.transaction(database.objectStoreNames, "readwrite").objectStore("drafts");
+        const stayOpen = () => window.isHolding && (store.count().onsuccess = stayOpen);
+        store.count().onsuccess = () => held(Boolean(stayOpen()));
+    };
+})"""
+
+
+@contextmanager
+def slow_storage(page):
+    """Keep every write from being committed until the block ends, as a slow disk does."""
+    page.evaluate(HOLD_STORES)
+    yield
+    page.evaluate("window.isHolding = false")
+
+
+def after_drawing(page, selector):
+    """Count the elements that match, once the page has had time to draw."""
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    return page.locator(selector).count()
+
+
+def warns_before_closing(page):
+    return not page.evaluate("dispatchEvent(new Event('beforeunload', { cancelable: true }))")
 
 
 def begin_slow_reply(page, several, script):
@@ -48,6 +76,53 @@ def begin_slow_reply(page, several, script):
     say(page, "Go")
     expect(last_reply(page).locator(".text")).to_contain_text("x")
     wait_until(lambda: any("x" in record.get("content", "") for record in stored(page)))
+
+
+def test_a_change_is_shown_as_done_only_once_it_is_stored(page, several, script):
+    script.say(several.served, "Yes")
+    visit(page, several)
+    requests = []
+    page.route("**/chat/completions", lambda route: requests.append(route), times=1)
+    with slow_storage(page):
+        say(page, "One")
+        assert not after_drawing(page, ".user")
+    wait_until(lambda: after_drawing(page, ".user") and requests)
+    with slow_storage(page):
+        requests[0].continue_()
+        expect(page.locator("#announcer")).to_have_text("Yes")
+        assert not after_drawing(page, ".assistant[aria-busy=false]")
+    expect_shown(page, "One", "Yes")
+
+    button(page, "Settings").click()
+    page.get_by_label("System prompt").fill("Be brief")
+    with slow_storage(page):
+        button(page, "Save").click()
+        assert after_drawing(page, "dialog[open], #system-shown[hidden]") == 2
+    expect(page.locator("#settings-dialog")).to_be_hidden()
+    page.reload()
+    expect(page.locator("#system-shown")).to_contain_text("Be brief")
+    expect_shown(page, "One", "Yes")
+
+    page.once("dialog", lambda dialog: dialog.accept())
+    with slow_storage(page):
+        button(page, "Delete One").click()
+        assert after_drawing(page, ".user")
+    expect_shown(page)
+    page.reload()
+    assert stored(page) == []
+
+
+def test_the_browser_asks_before_it_drops_what_is_not_stored_yet(page, several):
+    visit(page, several)
+    for change in (lambda: composer(page).fill("Half"), lambda: pick(page, "strict")):
+        with slow_storage(page):
+            change()
+            assert warns_before_closing(page)
+        stored(page)
+        assert not warns_before_closing(page)
+    page.reload()
+    expect(composer(page)).to_have_value("Half")
+    expect(page.get_by_label("Model")).to_have_value("strict")
 
 
 def test_a_second_tab_follows_a_reply_its_settings_and_its_deletion(page, several, script):
@@ -66,7 +141,7 @@ def test_a_second_tab_follows_a_reply_its_settings_and_its_deletion(page, severa
     expect(page.locator("#system-shown")).to_contain_text("Be brief")
     composer(page).fill("Mine")
     composer(other).fill("Yours")
-    page.reload()
+    reload_with_draft(page)
     expect(composer(page)).to_have_value("Mine")
 
     page.once("dialog", lambda dialog: dialog.accept())
@@ -123,7 +198,7 @@ def test_no_stray_click_key_or_reload_loses_what_is_being_typed(page, several, s
     editor = page.get_by_label("Edit the message")
     editor.fill("Go\non")
     composer(page).fill("Half")
-    page.reload()
+    reload_with_draft(page)
     expect(editor).to_have_value("Go\non")
     page.get_by_label("Search conversations").press("Escape")
     editor.press("Escape")

@@ -14,6 +14,7 @@ from support.page import (
     converse,
     expect_shown,
     last_sent,
+    reload_with_draft,
     save_settings,
     say,
     visit,
@@ -88,7 +89,8 @@ def test_a_stream_keeps_the_selection_and_the_scroll_and_goes_on_after_a_reload(
         expect(paragraphs.nth(paragraphs.count() + 3)).to_be_attached()
 
     expect(paragraphs.nth(14)).to_be_attached()
-    assert scroller.evaluate("each => each.scrollTop") > 0 and len(chat_requests(page)) == 1
+    wait_until(lambda: scroller.evaluate("each => each.scrollTop") > 0)
+    assert len(chat_requests(page)) == 1
     scroller.evaluate("each => { each.scrollTop = 0 }")
     wait_for_more()
     assert scroller.evaluate("each => each.scrollTop") == 0
@@ -97,7 +99,7 @@ def test_a_stream_keeps_the_selection_and_the_scroll_and_goes_on_after_a_reload(
     assert page.evaluate("getSelection().toString()").strip() == "Begin"
 
     composer(page).fill("A draft")
-    page.reload()
+    reload_with_draft(page)
     expect(composer(page)).to_have_value("A draft")
     expect(paragraphs.nth(14)).to_be_attached()
     wait_for_more()
@@ -165,7 +167,7 @@ def test_the_picked_model_the_settings_and_the_attachments_are_sent(page, client
         }}""")
         expect(page.locator("#attached")).to_contain_text(f"{event}.md")
     button(page, "Remove drop.md").click()
-    page.reload()
+    reload_with_draft(page)
     expect(page.locator("#attached li")).to_have_count(3)
     converse(page, "Look")
 
@@ -188,11 +190,10 @@ def test_a_full_context_and_a_full_storage_each_give_a_message_and_a_way_on(page
     expect(page.locator(".left-out")).to_have_count(2)
 
     # The browser remembers for a while that a database had room, so the quota is set before a new one opens.
-    other = page.url.replace("127.0.0.1", "localhost").partition("/#")[0]
+    other = client.url.replace("127.0.0.1", "localhost")
     devtools = page.context.new_cdp_session(page)
     devtools.send("Storage.overrideQuotaForOrigin", {"origin": other, "quotaSize": 1})
-    page.goto(other)
-    expect(page.locator("#no-conversations")).to_be_visible()
+    visit(page, client, host="localhost")
     converse(page, "Unsaved")
     expect(page.locator("#notices")).to_contain_text("The browser's storage is full")
     with page.expect_download() as download:

@@ -73,7 +73,7 @@ function attach(files) {
   attaching = attaching.then(async () => {
     const { draft, record } = target;
     const { accepted, problems } = await readFiles(files, draft.attachments, modelOf(target), record.settings);
-    draft.update({ attachments: [...draft.attachments, ...accepted] });
+    await draft.update({ attachments: [...draft.attachments, ...accepted] });
     countFilesBeingRead(-files.length);
     if (problems.length) showNotice("composer", problems.join(" "));
     else clearNotice("composer");

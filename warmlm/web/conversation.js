@@ -9,13 +9,14 @@ import { isHeldElsewhere, newId, tellOthers } from "./tabs.js";
 import { MessageTree } from "./tree.js";
 
 const TITLE_LENGTH = 80;
+const MOST_MISSES = 2; // a busy tab may miss one check
 
 // It fires "change" for every change, "added" for a new message, and "deleted" if another tab deleted it.
 export class Conversation extends EventTarget {
   running = null; // the reply that this tab is receiving, as { message, controller }
   tree = new MessageTree();
   #changes = {}; // the record's fields that are not stored yet
-  #abandoned = new WeakSet(); // unfinished replies that no tab is receiving
+  #misses = new WeakMap(); // for an unfinished reply, the checks in a row in which no tab said that it is receiving it
   #deleted = false;
 
   // `record` has an id, a title, the time `updated`, the shown branch's `leaf`, `model` and `settings`. It may have
@@ -141,7 +142,8 @@ export class Conversation extends EventTarget {
 
   // Tells whether this tab or another is receiving the reply.
   isGrowing(message) {
-    return this.running?.message === message || (message.state === "streaming" && !this.#abandoned.has(message));
+    const isAbandoned = this.#misses.get(message) >= MOST_MISSES;
+    return this.running?.message === message || (message.state === "streaming" && !isAbandoned);
   }
 
   get isBusy() {
@@ -152,8 +154,8 @@ export class Conversation extends EventTarget {
   async checkOtherTabs() {
     for (const message of this.tree.all) {
       if (message.state !== "streaming" || message === this.running?.message) continue;
-      if (await isHeldElsewhere(message.id)) this.#abandoned.delete(message);
-      else this.#abandoned.add(message);
+      const isHeld = await isHeldElsewhere(message.id);
+      this.#misses.set(message, isHeld ? 0 : (this.#misses.get(message) ?? 0) + 1);
       this.changed();
     }
   }

@@ -2,8 +2,13 @@
 //
 // The stores are "conversations", "messages" and "drafts". A message is a record of its own, so that a growing reply
 // rewrites nothing else.
+//
+// The browser aborts open transactions when the page closes or reloads. So a change is shown as done only once it has
+// been committed, and the browser asks before it closes a page that has an uncommitted change.
 
 import { tellOthers } from "./tabs.js";
+
+const STORES = ["conversations", "messages", "drafts"];
 
 const opened = new Promise((resolve, reject) => {
   const opening = indexedDB.open("warmlm", 1);
@@ -21,10 +26,32 @@ const opened = new Promise((resolve, reject) => {
 export const storageEvents = new EventTarget();
 const unsaved = new Map(); // the writes that failed, by store and id
 const neverStored = new Set(); // such a record is missing from its store, and yet was not deleted
+const uncommitted = new Map(); // the open transactions' promises, each with the name of the first store that it writes
+
+addEventListener("beforeunload", (event) => {
+  if (uncommitted.size || unsaved.size) event.preventDefault();
+});
+
+// Tells whether a conversation or a message has a change that is being written.
+export function isCommitting() {
+  return [...uncommitted.values()].some((name) => name !== "drafts");
+}
+
+// Resolves once the writes so far have been committed, or have failed.
+export function committed() {
+  return Promise.allSettled(uncommitted.keys());
+}
+
+function commit(names, act) {
+  const writing = transact(names, "readwrite", act).finally(() => uncommitted.delete(writing));
+  uncommitted.set(writing, names[0]);
+  return writing;
+}
 
 // Calls `act` with the named stores, and resolves to the result of the request that it returns.
+// A write locks every store, so that writes commit in order: a draft is removed only after its message is stored.
 async function transact(names, mode, act) {
-  const transaction = (await opened).transaction(names, mode);
+  const transaction = (await opened).transaction(mode === "readwrite" ? STORES : names, mode);
   const request = act(...names.map((name) => transaction.objectStore(name)));
   return new Promise((resolve, reject) => {
     // After commit(), WebKit completes a transaction whose request failed, as an image's does in a private window.
@@ -79,8 +106,9 @@ export async function wasDeleted(conversationId) {
 // Resolves to whether the transaction completed.
 async function write(name, record, act) {
   const key = `${name} ${record.id}`;
+  const isProgress = record.state === "streaming"; // a growing reply goes on after a reload, so nothing waits for this
   try {
-    await transact([name], "readwrite", act);
+    await (isProgress ? transact([name], "readwrite", act) : commit([name], act));
   } catch (error) {
     const isFirstFailure = !unsaved.has(key);
     unsaved.set(key, { store: name, record, act });
@@ -102,6 +130,13 @@ export function save(name, record) {
   });
 }
 
+// Sets some fields of a record, which it makes if there is none.
+export function setFields(name, fields) {
+  return write(name, fields, (store) => {
+    store.get(fields.id).onsuccess = ({ target: { result: stored } }) => store.put({ ...stored, ...fields });
+  });
+}
+
 // Stores what `merge` makes of the stored record, unless that is null. A deleted record stays deleted.
 // Resolves to "saved", "refused" or "failed".
 export async function update(name, record, merge) {
@@ -118,13 +153,13 @@ export async function update(name, record, merge) {
 }
 
 export async function remove(name, id) {
-  await transact([name], "readwrite", (store) => store.delete(id)).catch(report);
+  await commit([name], (store) => store.delete(id)).catch(report);
   settle(`${name} ${id}`);
 }
 
 // Removes all that any tab stored for a conversation, in one transaction.
 export async function removeConversation(id) {
-  await transact(["conversations", "messages", "drafts"], "readwrite", (conversations, messages, drafts) => {
+  await commit(STORES, (conversations, messages, drafts) => {
     conversations.delete(id);
     drafts.delete(draftsOf(id));
     messages.index("conversation").getAllKeys(id).onsuccess = ({ target }) => {

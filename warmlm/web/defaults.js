@@ -11,10 +11,10 @@ export async function loadDefaults() {
   Object.assign(defaults, await database.load("drafts", ID));
 }
 
-// The other field is read again, since another tab may have changed it.
-export async function saveDefaults(fields) {
+// Only these fields are written, since another tab may have changed the other.
+export function saveDefaults(fields) {
   Object.assign(defaults, fields);
-  database.save("drafts", { ...(await database.load("drafts", ID)), ...fields, id: ID });
+  database.setFields("drafts", { ...fields, id: ID });
 }
 
 export function onDefaultsSavedElsewhere(listener) {

@@ -61,9 +61,11 @@ function drawSoon() {
   pendingFrame ||= requestAnimationFrame(draw);
 }
 
+// A change is drawn only once it has been committed, so a reload never takes back what was shown.
 function draw() {
   pendingFrame = 0;
   if (!current) return;
+  if (database.isCommitting()) return database.committed().then(drawSoon);
   document.title = [current.record.title, "warmlm"].filter(Boolean).join(" · ");
   drawPicker(current);
   drawTranscript();
@@ -94,14 +96,17 @@ function saveSettings(settings, areDefaults) {
   current.update({ settings });
   if (!current.record.leaf) newDraft.update({ settings: areDefaults ? null : settings });
   if (areDefaults) saveDefaults({ settings });
+  return database.committed();
 }
 
 async function deleteCurrent() {
   if (!confirm(`Delete "${current.record.title}"? This can't be undone.`)) return;
   const doomed = current;
+  document.body.inert = true; // the chat stays in view until it is deleted, and nothing can be added to it
+  await doomed.delete();
+  document.body.inert = false;
   visited.delete(doomed.id);
   newChat();
-  await doomed.delete();
   await database.retryFailedWrites();
   drawSidebar();
 }

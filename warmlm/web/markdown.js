@@ -23,6 +23,12 @@ export class MarkdownView {
     this.#wanted = text;
     if (this.#container.classList.contains("plain")) setText(this.#container, text);
     if (!this.#busy) this.#catchUp();
+    this.#markIfBehind();
+  }
+
+  #markIfBehind() {
+    const isBehind = this.#rendered !== this.#wanted && !this.#container.classList.contains("plain");
+    this.#container.ariaBusy = String(isBehind);
   }
 
   async #catchUp() {
@@ -36,12 +42,14 @@ export class MarkdownView {
         this.#container.classList.remove("plain");
         updateChildren(this.#container, nodes);
         this.#rendered = text;
+        this.#markIfBehind();
         // Rendering takes the server's time from the model, so a long reply is rendered less often.
         await pause(Math.min(MOST_PAUSE, LEAST_PAUSE + 8 * (performance.now() - began)));
       } else {
         this.#container.classList.add("plain");
         setText(this.#container, this.#wanted);
         this.#rendered = null;
+        this.#markIfBehind();
         if (response?.status === 413) return; // it is too long to render, and stays plain
         await nextContact();
       }

@@ -8,18 +8,20 @@ const asDefaults = byId("as-defaults");
 const fields = [...form.elements].filter((field) => field.name);
 
 // Calls `onSave` with the new settings, and whether new chats should start with them. An empty field is left out, so
-// the server's default applies.
+// the server's default applies. The dialog closes once the promise that `onSave` returns has resolved.
 export function editSettings(conversation, onSave) {
   for (const field of fields) field.value = conversation.record.settings[field.name] ?? "";
   const before = new Map(fields.map((field) => [field, field.value]));
   asDefaults.checked = asDefaults.defaultChecked = !conversation.record.leaf && !conversation.draft.settings;
-  form.onsubmit = () => {
+  form.onsubmit = async (event) => {
+    event.preventDefault();
     const settings = { ...conversation.record.settings }; // another tab may have changed them meanwhile
     for (const field of fields.filter((each) => each.value !== before.get(each))) {
       if (field.value.trim()) settings[field.name] = field.type === "number" ? field.valueAsNumber : field.value;
       else delete settings[field.name];
     }
-    onSave(settings, asDefaults.checked);
+    await onSave(settings, asDefaults.checked);
+    dialog.close();
   };
   dialog.showModal();
 }
