@@ -65,8 +65,8 @@ class LoadedModel:
                 self.refuse(request)
         return self.queue.submit(request, sink, model_name=self.name)
 
-    def prefill_when_idle(self, prompt: Prompt, cache_salt: str) -> None:
+    def prefill_when_idle(self, prompt: Prompt, cache_salt: str) -> Job[Any]:
         """Have a prompt that is likely to come computed and cached, while no client is waiting."""
         greedy = Sampling(temperature=0)
         request = GenerateRequest((prompt,), greedy, max_tokens=0, adapter=self.adapter, cache_salt=cache_salt)
-        self.queue.submit(request, lambda event: None, model_name=self.name, background=True)
+        return self.queue.submit(request, lambda event: None, model_name=self.name, background=True)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _REPLY_SHARE = 8  # A prompt that is cut leaves at least this fraction of the context for the reply.
 _TOO_LONG = "context_length_exceeded"
-_NEXT_QUESTION = Message("user", "Whatever comes next.")
+_NEXT_TEXT = "Whatever comes next."
 
 
 class Prompter:
@@ -114,11 +114,21 @@ class Prompter:
         prompt = self._fitting(conversation)
         return replace(prompt, grammar=reply_grammar(conversation, prompt.reply_format))
 
-    def next_turn_prefix(self, conversation: Conversation, reply: Message) -> Prompt | None:
-        """Returns the start of the next turn's prompt, or None unless the template will rewrite the cached tokens."""
+    def next_turn_prefix(
+        self, conversation: Conversation, reply: Message, dropped: range = range(0), next_tokens: int = 0
+    ) -> Prompt | None:
+        """Returns the start of the next turn's prompt, or None if the cached tokens are that start already.
+
+        The client is expected to leave out the `dropped` messages, and to add one of about `next_tokens` tokens.
+        """
         if conversation.continues:
             return None
-        messages = (*conversation.messages, reply, _NEXT_QUESTION)
+        repeats = 1 + min(next_tokens, self.maximum // 2) // len(self.vocabulary.encode(_NEXT_TEXT))
+        added = Message("user", " ".join([_NEXT_TEXT] * repeats))
+        if reply.tool_calls:
+            added = replace(added, role="tool", tool_call_id=reply.tool_calls[0].id)
+        history = (*conversation.messages, reply)
+        messages = (*history[: dropped.start], *history[dropped.stop :], added)
         try:
             current = self._fitting(self._prepared(conversation)).tokens
             following = self._fitting(self._prepared(replace(conversation, messages=messages)))
@@ -128,7 +138,7 @@ class Prompter:
         if following.tokens[: len(current) - 1] == current[:-1] and (reply.reasoning or "").strip() in reply_text:
             return None
         # The last token before the question may merge with the question's first.
-        end = following.message_ends[-1] - len(self.vocabulary.encode(_NEXT_QUESTION.content)) - 1
+        end = following.message_ends[-1] - len(self.vocabulary.encode(added.content)) - 1
         if end <= 0 or any(placed.start + len(placed.image.tokens) > end for placed in following.images):
             return None
         return Prompt(
@@ -158,7 +168,7 @@ class Prompter:
             if not conversation.truncate or error.code != _TOO_LONG:
                 raise
             overflow = error
-        cuts = self._truncator.cuts(conversation, self._truncated_maximum)
+        cuts = self._truncator.cuts(conversation, self.truncated_maximum)
         if not cuts:
             raise overflow
 
@@ -169,7 +179,7 @@ class Prompter:
 
         def leaves_room(index: int) -> bool:
             try:
-                return len(cut_at(index).tokens) <= self._truncated_maximum
+                return len(cut_at(index).tokens) <= self.truncated_maximum
             except RequestError as error:
                 return error.code != _TOO_LONG
 
@@ -177,7 +187,7 @@ class Prompter:
         return cut_at(cuts[bisect_left(cuts[:-1], True, key=leaves_room)])
 
     @property
-    def _truncated_maximum(self) -> int:
+    def truncated_maximum(self) -> int:
         """The most tokens of a prompt that has been truncated."""
         return self.maximum - self.maximum // _REPLY_SHARE
 
@@ -210,8 +220,8 @@ class Prompter:
         if len(tokens) + frame_length <= self.maximum:
             return tokens
         start = tokens[:1] if tokens[0] == self.vocabulary.tokenizer.bos_token_id else []
-        step = max(1, self._truncated_maximum // 2)
-        excess = len(tokens) + frame_length - self._truncated_maximum
+        step = max(1, self.truncated_maximum // 2)
+        excess = len(tokens) + frame_length - self.truncated_maximum
         dropped = -(-excess // step) * step
         return start + tokens[len(start) + dropped :]
 
