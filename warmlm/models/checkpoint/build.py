@@ -7,9 +7,9 @@ import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
+import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_unflatten
-from mlx_lm.utils import infer_quant_config
 
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.formats.convert import Tensors
@@ -18,6 +18,9 @@ from warmlm.models.checkpoint.formats.scheme import Scheme
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.table import ArgsClass, classes_for
 from warmlm.models.weights import weights_of
+
+# MLX's formats whose scales are bytes, by their bits and group size.
+_FLOAT_MODES = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}
 
 
 def build_model(config: JsonObject, tensors: Tensors, scheme: Scheme | None, kind: Kind, folder: Path) -> nn.Module:
@@ -69,11 +72,22 @@ def _quantize_layers(model: nn.Module, tensors: Tensors, stated: JsonObject) -> 
             return own
         if not hasattr(layer, "to_quantized") or f"{path}.scales" not in tensors:
             return False
-        inferred: JsonObject = infer_quant_config(path, layer, tensors)
+        inferred = _format_shown(path, layer.weight.shape[-1], tensors)
         return inferred | {"global_scale": True} if f"{path}.global_scale" in tensors else inferred
 
     usual = {key: stated[key] for key in ("group_size", "bits", "mode") if key in stated}
     nn.quantize(model, class_predicate=format_of, **usual)
+
+
+def _format_shown(path: str, inputs: int, tensors: Tensors) -> JsonObject:
+    """Return the format that the tensors of a quantised layer show. The layer has `inputs` columns."""
+    scales = tensors[f"{path}.scales"]
+    bits = 32 * tensors[f"{path}.weight"].shape[-1] // inputs
+    group_size = inputs // scales.shape[-1]
+    mode = _FLOAT_MODES.get((bits, group_size)) if scales.dtype == mx.uint8 else "affine"
+    if not mode:
+        raise ValueError(f"{path} has {bits} bits in groups of {group_size}, which is no format of MLX's")
+    return {"group_size": group_size, "bits": bits, "mode": mode}
 
 
 def _quantize_activations(model: nn.Module) -> None:
