@@ -9,6 +9,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+# Stands for a folder where there is none. Nothing is found under it, and not even root can write there.
+NOWHERE = Path(os.devnull)
+_M_ARENA_MAX = -8  # of glibc's mallopt
+_UNTOUCHED_BYTES = 256 * 2**20  # address space of libraries and stacks that never becomes resident
+_STACK_BYTES = 8 * 2**20
+
 
 def cpu_count(root: Path = Path("/")) -> int:
     """Count the physical cores that we may use, within any cgroup quota. A second thread on one slows the kernels."""
@@ -48,10 +54,28 @@ def own_bytes() -> int | None:
 
 
 def usable_bytes(root: Path = Path("/")) -> int:
-    """Return the default memory limit: nine tenths of the machine or its cgroup, or what other programs leave."""
+    """Return the default memory limit: nine tenths of the machine or its cgroup, or what other programs leave.
+
+    Under `ulimit -v` it is at most what libraries and threads leave of that.
+    """
     fields = _read(root / "proc/meminfo").split()
     free = int(fields[fields.index("MemAvailable:") + 1]) * 1024 if "MemAvailable:" in fields else math.inf
-    return int(min(0.9 * memory_bytes(root), free + (own_bytes() or 0)))
+    addressable = _address_limit() - _UNTOUCHED_BYTES - _STACK_BYTES * cpu_count(root)
+    return int(max(0, min(0.9 * memory_bytes(root), free + (own_bytes() or 0), addressable)))
+
+
+def conserve_address_space() -> None:
+    """Under `ulimit -v`, keep libraries from reserving addresses that they won't use. Call it before threads start."""
+    if _address_limit() == math.inf:
+        return
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # it reserves 40 MB for each core as numpy is imported
+    with suppress(AttributeError):  # only glibc has it, and reserves 64 MB for each thread without it
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def _address_limit() -> float:
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
 def return_freed_memory() -> None:
@@ -66,13 +90,22 @@ def user_path(text: str) -> Path:
     return Path(text)
 
 
+def home_folder() -> Path:
+    """Return the user's home, or `NOWHERE` for a user who has none, as in many containers."""
+    try:
+        return Path.home()
+    except RuntimeError:
+        return NOWHERE
+
+
 def cache_folder() -> Path:
-    usual = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    usual = home_folder() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
     return Path(os.environ.get("XDG_CACHE_HOME") or usual) / "warmlm"
 
 
 def config_folder() -> Path:
-    return user_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "warmlm"
+    chosen = os.environ.get("XDG_CONFIG_HOME")
+    return (user_path(chosen) if chosen else home_folder() / ".config") / "warmlm"
 
 
 def _physical_footprint() -> int | None:
