@@ -63,7 +63,7 @@ def test_a_damaged_file_is_packed_again(key, damage, caplog):
     (path,) = key.folder.iterdir()
     whole = path.read_bytes()
     broken = bytearray(whole[: {"truncated": 5000, "empty": 0}.get(damage)])
-    place = {"first byte": 0, "middle byte": len(whole) // 2, "checksum": -1}.get(damage)
+    place = {"first byte": 0, "middle byte": len(whole) // 2, "checksum": -9}.get(damage)
     if place is not None:
         broken[place] ^= 1
     path.chmod(0o600)
@@ -131,3 +131,12 @@ def test_weights_stay_in_memory_if_the_disk_will_not_take_them(key, trouble, mon
 def test_a_small_model_writes_nothing(tmp_path):
     load(WeightsKey(tmp_path / "packed", "digest"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_in_another_layout_is_packed_again(key, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(mapped.PackedFile, "_layout_checksum", lambda _: bytes(8))
+        load(key)
+    (path,) = key.folder.iterdir()
+    load(key)
+    assert not path.read_bytes().endswith(bytes(8))

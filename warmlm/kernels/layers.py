@@ -10,8 +10,8 @@ from mlx import nn
 
 from warmlm.kernels.backend import WeightsKey, native
 from warmlm.kernels.formats import FLOAT_MODES, Source, UnsupportedFormat, source_of
-from warmlm.kernels.mapped import Packer, mapped_weights
-from warmlm.kernels.packed import PARTS, REPLACEMENTS, Storage, Weights
+from warmlm.kernels.mapped import PackedFile, Packer
+from warmlm.kernels.packed import PARTS, REPLACEMENTS, PackedExperts, Storage, Weights
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ def repack(
             _drop_originals(layers[path].storage)
     _warn_of(left_to_mlx)
 
+    packers = dict(sorted(packers.items(), key=lambda entry: isinstance(layers[entry[0]], PackedExperts)))
     weights = _pack_all(list(packers.values()), key, between_steps)
     for path, packed in zip(packers, weights, strict=True):
         layers[path].storage.packed = packed
@@ -72,7 +73,7 @@ def _packer_for(tier: Any, source: Source, may_round: bool = False) -> Packer:
 
 
 def _pack_all(packers: list[Packer], key: WeightsKey | None, between_steps: Callable[[], None]) -> list[Weights]:
-    mapped = mapped_weights(packers, key, between_steps) if key else None
+    mapped = PackedFile(packers, [], key, between_steps).open() if key else None
     if mapped is not None:
         return mapped
     weights = []

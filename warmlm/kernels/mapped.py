@@ -1,7 +1,8 @@
 """Keeps a model's packed weights in a file, and maps that file into memory.
 
 A later start then packs nothing, processes that serve one model share one copy of it, and the system can drop the
-pages that are not in use. The file has a header, each layer's panels, and then a checksum of each layer.
+pages that are not in use. The file has a header, the panels of the dense layers, the panels of the experts, a checksum
+of each matrix, and last a checksum of the layout.
 """
 
 import hashlib
@@ -9,11 +10,15 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_digest
 
 from warmlm.errors import one_line
@@ -29,12 +34,14 @@ MOST_FILES = 8  # the one that was used longest ago makes room
 
 _CHECKSUM_BYTES = 8
 _CACHE_LINE = 64
+_STEP_BYTES = 128 * 2**20  # that are verified between two steps of the other models
 
 
 class Mapping(Protocol):
     """A file in memory, as the compiled module has it."""
 
     def view(self) -> memoryview: ...
+    def release(self, offset: int, nbytes: int) -> None: ...
 
 
 class Packer(Protocol):
@@ -46,65 +53,86 @@ class Packer(Protocol):
 
     def pack(self) -> Weights: ...
     def packed_bytes(self) -> bytes: ...
+    def layout_sample(self) -> bytes: ...
+    def pack_matrix(self, arrays: list[NDArray[np.uint8]], panels: NDArray[np.uint8]) -> None: ...
+    def streamed(self, supply: object, part: int, memory: NDArray[np.uint8], offsets: NDArray[np.int64]) -> Weights: ...
     def pack_into(self, mapping: Mapping, offset: int) -> Weights: ...
     def find_in(self, mapping: Mapping, offset: int) -> Weights: ...
 
 
-def mapped_weights(
-    packers: Sequence[Packer], key: WeightsKey, between_steps: Callable[[], None]
-) -> list[Weights] | None:
-    """Return the layers' weights in a mapped file, which is written first if need be.
+class PackedFile:
+    """One model's file. `mapped` are the layers to map, and `streamed` are experts that are read as they are needed.
 
-    Return None for a small model, or if the disk has no room. The packers are then still unused.
+    The experts come last in either case, so one file serves a model at any memory limit.
     """
-    file = _File(packers, key, between_steps)
-    if file.size < SMALLEST_FILE:
-        return None
-    try:
-        return file.read() or file.write()
-    except OSError as error:
-        log.warning("can't keep the packed weights in %s, so they stay in memory: %s", key.folder, one_line(error))
-        return None
 
-
-class _File:
-    def __init__(self, packers: Sequence[Packer], key: WeightsKey, between_steps: Callable[[], None]) -> None:
-        self._packers = packers
+    def __init__(
+        self, mapped: Sequence[Packer], streamed: Sequence[Packer], key: WeightsKey, between_steps: Callable[[], None]
+    ) -> None:
+        self._packers = [*mapped, *streamed]
+        self._mapped = len(mapped)
         self._origin = key.origin or Origin("unnamed", key.digest, key.digest)
         self._verify = key.verify
         self._between_steps = between_steps
-        sizes = (-(-packer.nbytes // _CACHE_LINE) * _CACHE_LINE for packer in packers)
-        *self._offsets, self._checksums_offset = accumulate(sizes, initial=HEADER_BYTES)
-        self.size = self._checksums_offset + _CHECKSUM_BYTES * len(packers)
-        layers = [(packer.format, packer.shape, packer.nbytes) for packer in packers]
+        sizes = (-(-packer.nbytes // _CACHE_LINE) * _CACHE_LINE for packer in self._packers)
+        self._offsets = list(accumulate(sizes, initial=HEADER_BYTES))
+        self._first_matrices = list(accumulate((packer.shape[0] for packer in self._packers), initial=0))
+        self._checksums = b""
+        self.size = self._offsets[-1] + _CHECKSUM_BYTES * (self._first_matrices[-1] + 1)
+        layers = [(packer.format, packer.shape, packer.nbytes) for packer in self._packers]
         name = hashlib.sha256(repr((key.digest, layers)).encode()).hexdigest()[:32]
-        self._path = key.folder / f"{name}.packed"
+        self.path = key.folder / f"{name}.packed"
 
-    def read(self) -> list[Weights] | None:
-        """Return the weights in the file, or None if there is none that can be trusted."""
+    def open(self) -> list[Weights] | None:
+        """Return the weights of the mapped layers. The file is written first if need be.
+
+        Return None for a small model, or if the disk has no room. The packers are then still unused.
+        """
+        if self.size < SMALLEST_FILE:
+            return None
         try:
-            with self._path.open("rb") as file:
-                is_whole = os.fstat(file.fileno()).st_size == self.size
-                mapping = native().Mapping(file.fileno(), self.size, writable=False) if is_whole else None
-            origin = read_origin(self._path)
+            mapping = self._read() or self._write()
+        except OSError as error:
+            log.warning("can't keep the packed weights in %s: %s", self.path.parent, one_line(error))
+            return None
+        return [self._packers[layer].find_in(mapping, self._offsets[layer]) for layer in range(self._mapped)]
+
+    def place_of(self, packer: Packer, matrix: int) -> tuple[int, int, bytes]:
+        """Return the offset, the size and the checksum of one of a layer's matrices."""
+        layer = self._packers.index(packer)
+        start, end = self._spans(layer)[matrix]
+        return start, end - start, self._checksum(layer)[matrix * _CHECKSUM_BYTES :][:_CHECKSUM_BYTES]
+
+    def _read(self) -> Mapping | None:
+        """Map the file, or return None if there is none that can be trusted."""
+        try:
+            with self.path.open("rb") as file:
+                mapping = self._map(file) if os.fstat(file.fileno()).st_size == self.size else None
+            origin = read_origin(self.path)
         except FileNotFoundError:
             return None
         if mapping is None or origin is None or not self._is_intact(mapping):
-            log.warning("the packed weights in %s are damaged, so they are packed again", self._path)
+            log.warning("the packed weights in %s are damaged, so they are packed again", self.path)
             return None
-        if not self._is_current(mapping):
-            log.info("the packed weights in %s are out of date, so they are packed again", self._path)
+        if not self._is_current():
+            log.info("the packed weights in %s are out of date, so they are packed again", self.path)
             return None
         with suppress(OSError):  # a read-only cache still serves
-            self._path.touch()
-        return [packer.find_in(mapping, offset) for packer, offset in zip(self._packers, self._offsets, strict=True)]
+            self.path.touch()
+        return mapping
 
-    def write(self) -> list[Weights]:
+    def _map(self, file: BinaryIO) -> Mapping:
+        """Read the checksums, and map the layers that stay in memory."""
+        self._checksums = os.pread(file.fileno(), self.size - self._offsets[-1], self._offsets[-1])
+        mapping: Mapping = native().Mapping(file.fileno(), self._offsets[self._mapped], writable=False)
+        return mapping
+
+    def _write(self) -> Mapping:
         """Pack the layers into a new file. It gets its name only once it is whole, so a crash leaves nothing."""
-        folder = self._path.parent
+        folder = self.path.parent
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
         for path in list_files(folder):
             with suppress(OSError):  # another process may be removing it
                 if read_origin(path) is None:  # no load can use it
@@ -117,42 +145,66 @@ class _File:
         with open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o400), "r+b") as file:
             # A write to a mapping can't report a full disk, so the space is claimed first.
             os.posix_fallocate(file.fileno(), 0, self.size)
-            weights = self._fill(native().Mapping(file.fileno(), self.size, writable=True))
+            mapping: Mapping = native().Mapping(file.fileno(), self.size, writable=True)
+            self._fill(mapping)
             self._verify()
             with suppress(OSError):  # another process may have been quicker, and the mapping works without a name
-                _name_file(file.fileno(), self._path)
-        return weights
+                _name_file(file.fileno(), self.path)
+            return mapping if self._mapped == len(self._packers) else self._map(file)
 
-    def _fill(self, mapping: Mapping) -> list[Weights]:
+    def _fill(self, mapping: Mapping) -> None:
         mapping.view()[:HEADER_BYTES] = header_for(self._origin)
-        weights = []
-        for index, packer in enumerate(self._packers):
-            weights.append(packer.pack_into(mapping, self._offsets[index]))
-            self._checksum(mapping, index)[:] = xxh3_64_digest(self._panels(mapping, index))
+        checksums = []
+        for layer, packer in enumerate(self._packers):
+            packer.pack_into(mapping, self._offsets[layer])
+            checksums.append(self._checksum_in(mapping, layer))
+            if self._mapped < len(self._packers):
+                mapping.release(self._offsets[layer], packer.nbytes)
             self._between_steps()
-        return weights
+        self._checksums = b"".join([*checksums, self._layout_checksum()])
+        mapping.view()[self._offsets[-1] :] = self._checksums
 
     def _is_intact(self, mapping: Mapping) -> bool:
-        for index in range(len(self._packers)):
-            if self._checksum(mapping, index) != xxh3_64_digest(self._panels(mapping, index)):
-                return False
-            self._between_steps()
+        """Verify the mapped layers, on as many threads as the kernels have. Streamed ones are verified when read."""
+        with ThreadPoolExecutor(native().thread_count()) as threads:
+            verified_bytes = 0
+            for layer, found in enumerate(threads.map(partial(self._checksum_in, mapping), range(self._mapped))):
+                if found != self._checksum(layer):
+                    return False
+                verified_bytes += self._packers[layer].nbytes
+                if verified_bytes >= _STEP_BYTES:
+                    verified_bytes = 0
+                    self._between_steps()
         return True
 
-    def _is_current(self, mapping: Mapping) -> bool:
-        """Pack the smallest layer of each format afresh, to notice a new layout, or weights quantised anew."""
-        largest_first = sorted(enumerate(self._packers), key=lambda pair: -pair[1].nbytes)
-        smallest = {packer.format: index for index, packer in largest_first}
-        for index in smallest.values():
-            if self._checksum(mapping, index) != xxh3_64_digest(self._packers[index].packed_bytes()):
-                return False
-        return True
+    def _is_current(self) -> bool:
+        """Notice a new layout, or weights that were quantised anew from the same files."""
+        if self._checksums[-_CHECKSUM_BYTES:] != self._layout_checksum():
+            return False
+        single = [layer for layer, packer in enumerate(self._packers) if packer.shape[0] == 1]
+        largest_first = sorted(single, key=lambda layer: -self._packers[layer].nbytes)
+        smallest = {self._packers[layer].format: layer for layer in largest_first}
+        return not self._origin.quantize or all(
+            self._checksum(layer) == xxh3_64_digest(self._packers[layer].packed_bytes()) for layer in smallest.values()
+        )
 
-    def _panels(self, mapping: Mapping, index: int) -> memoryview:
-        return mapping.view()[self._offsets[index] :][: self._packers[index].nbytes]
+    def _layout_checksum(self) -> bytes:
+        one_of_each_format = {packer.format: packer for packer in self._packers}
+        return xxh3_64_digest(b"".join(packer.layout_sample() for packer in one_of_each_format.values()))
 
-    def _checksum(self, mapping: Mapping, index: int) -> memoryview:
-        return mapping.view()[self._checksums_offset + index * _CHECKSUM_BYTES :][:_CHECKSUM_BYTES]
+    def _spans(self, layer: int) -> list[tuple[int, int]]:
+        """Return where each of a layer's matrices starts and ends."""
+        packer = self._packers[layer]
+        start = self._offsets[layer]
+        return list(pairwise(range(start, start + packer.nbytes + 1, packer.nbytes // packer.shape[0])))
+
+    def _checksum_in(self, mapping: Mapping, layer: int) -> bytes:
+        return b"".join(xxh3_64_digest(mapping.view()[start:end]) for start, end in self._spans(layer))
+
+    def _checksum(self, layer: int) -> bytes:
+        """Return the stored checksums of a layer's matrices, end to end."""
+        first, end = self._first_matrices[layer : layer + 2]
+        return self._checksums[first * _CHECKSUM_BYTES : end * _CHECKSUM_BYTES]
 
 
 def _name_file(descriptor: int, path: Path) -> None:

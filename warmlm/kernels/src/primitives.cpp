@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <fstream>
 
 #include "attention.h"
 #include "mlx/backend/cpu/encoder.h"
@@ -139,6 +140,27 @@ class Attention : public mx::UnaryPrimitive {
   Options options_;
 };
 
+class FileBytes : public mx::UnaryPrimitive {
+ public:
+  FileBytes(std::string path, size_t offset)
+      : UnaryPrimitive(cpu_stream()), path_(std::move(path)), offset_(offset) {}
+  void eval_gpu(const std::vector<mx::array>&, mx::array&) override { no_gpu(); }
+  const char* name() const override { return "FileBytes"; }
+
+  // It reads here, and not in a queued task, so that an error reaches the caller of `eval`.
+  void eval_cpu(const std::vector<mx::array>&, mx::array& output) override {
+    output.set_data(mx::allocator::malloc(output.nbytes()));
+    std::ifstream file(path_, std::ios::binary);
+    if (!file.seekg(offset_).read(output.data<char>(), output.nbytes())) {
+      throw std::runtime_error("a file of weights is cut short, or can't be read");
+    }
+  }
+
+ private:
+  const std::string path_;
+  const size_t offset_;
+};
+
 }  // namespace
 
 RowKernel::RowKernel(RowOp op, Role role, std::string name)
@@ -184,6 +206,10 @@ mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& ke
           mx::float32,
           std::make_shared<Attention>(options),
           std::move(inputs)};
+}
+
+mx::array file_bytes(std::string path, size_t offset, int rows, int row_bytes) {
+  return {{rows, row_bytes}, mx::uint8, std::make_shared<FileBytes>(std::move(path), offset), {}};
 }
 
 Float float_type(const mx::array& array) {

@@ -43,6 +43,9 @@ mx::array attend(const Tier& tier, const mx::array& queries, const mx::array& ke
                  const std::optional<mx::array>& mask, const std::optional<mx::array>& sinks,
                  bool in_bf16, bool in_int16);
 
+// Returns rows of a file's bytes, which are read only if the array is evaluated.
+mx::array file_bytes(std::string path, size_t offset, int rows, int row_bytes);
+
 Float float_type(const mx::array& array);
 
 }  // namespace warmlm

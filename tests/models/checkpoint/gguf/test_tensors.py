@@ -7,6 +7,7 @@ import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
+from support.engines import needs_kernels
 from support.ggufs import SLIDING, converted, random_blocks, write_gguf
 from support.loaded import last_logits
 
@@ -28,6 +29,23 @@ def stored(folder, type_name, shape):
 
 def values_of(tensor):
     return np.array(tensors.load(tensor.floats(), lambda rows: {"values": rows}, do_nothing)["values"])
+
+
+def test_the_block_sizes_are_those_of_the_gguf_package():
+    for name, block_type in blocks.BLOCK_TYPES.items():
+        assert (block_type.values, block_type.nbytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+
+
+@needs_kernels
+def test_a_lazy_tensor_is_read_only_when_evaluated_and_reports_a_short_file(tmp_path):
+    data = random_blocks("Q8_0", (4, 32))
+    info = TensorInfo("tensor", "Q8_0", (4, 32), tmp_path / "written later", 0, data.nbytes)
+    whole, short = (Tensor.in_file(info, lazily=True).read(1, 4) for _ in range(2))
+    data.tofile(info.path)
+    assert np.array_equal(whole, data[1:])
+    data[:3].tofile(info.path)
+    with pytest.raises(RuntimeError, match="cut short"):
+        mx.eval(short)
 
 
 @pytest.mark.parametrize("rows_a_slice", [1, 4, 100])

@@ -1,7 +1,9 @@
 // Packed weights, as Python sees them. kernels/layers.py is the caller.
 #include "../bindings.h"
 
+#include <algorithm>
 #include <cerrno>
+#include <random>
 #include <system_error>
 #include <utility>
 
@@ -48,6 +50,49 @@ std::vector<std::tuple<const char*, int, int, int>> formats() {
   return entries;
 }
 
+using Bytes = nb::ndarray<uint8_t, nb::c_contig>;
+using ConstBytes = nb::ndarray<const uint8_t, nb::c_contig>;
+
+// Calls a block of kernels/experts/packed.py, from whichever thread runs the pass. The block owns
+// this object and outlives every pass, so no reference to it is counted here.
+class PythonSupply : public ExpertSupply {
+ public:
+  explicit PythonSupply(nb::handle block) : block_(block) {}
+
+  void request(const std::vector<int>& uses) const override {
+    nb::gil_scoped_acquire locked;
+    block_.attr("request")(uses);
+  }
+
+  bool deliver(const std::vector<int>& uses, const std::vector<int>& parts,
+               const Use& use) const override {
+    nb::gil_scoped_acquire locked;
+    for (nb::handle batch : block_.attr("deliver")(uses, parts)) {
+      if (batch.is_none()) return false;
+      const auto experts = nb::cast<std::vector<int>>(batch);
+      nb::gil_scoped_release unlocked;
+      use(experts);
+    }
+    return true;
+  }
+
+ private:
+  const nb::handle block_;
+};
+
+// Like a mapping, it is shared without its Python object.
+struct Supply {
+  explicit Supply(nb::handle block) : supply(std::make_shared<PythonSupply>(block)) {}
+  std::shared_ptr<const ExpertSupply> supply;
+};
+
+// Returns the step that starts to read the experts of a streamed layer, or nothing for any other.
+std::optional<RowOp> request_for(const RowOp& layer) {
+  const auto* routed = layer.target<ExpertsOp>();
+  if (!routed || !routed->weights->streaming.supply) return std::nullopt;
+  return RequestOp{routed->weights};
+}
+
 // One layer's weights, which are read only if they must be packed. kernels/formats.py has checked
 // the arrays against the format, whose `index` counts the entries of `formats`.
 class Packer {
@@ -62,7 +107,9 @@ class Packer {
                 .columns = columns,
                 .may_round = may_round},
         arrays_(with_optional(with_optional({weight}, scales), biases)),
-        gains_(std::move(gains)) {}
+        gains_(std::move(gains)) {
+    for (const mx::array& array : arrays_) array_bytes_.push_back(array.nbytes());
+  }
 
   std::tuple<int, int, int> shape() const { return {source_.count, source_.rows, source_.columns}; }
 
@@ -77,6 +124,46 @@ class Packer {
     std::vector<uint8_t> panels(bytes());
     warmlm::pack(kFormats[index], read(), tier_.matmul->panel_rows, panels.data());
     return nb::bytes(panels.data(), panels.size());
+  }
+
+  // Returns a panel of made-up weights in this format. It changes whenever the layout does.
+  nb::bytes layout_sample() const {
+    const Format& format = kFormats[index];
+    const int panel_rows = tier_.matmul->panel_rows;
+    std::vector<uint8_t> noise(size_t(panel_rows) * format.block_bytes);
+    std::ranges::generate(noise, [random = std::minstd_rand()]() mutable { return random() >> 8; });
+    const Source source = {noise.data(), noise.data(),        noise.data(), source_.affine_type, 1,
+                           panel_rows,   format.block_columns};
+    std::vector<uint8_t> panel(
+        geometry_of(format, source.affine_type, source.columns, panel_rows).panel_bytes);
+    warmlm::pack(format, source, panel_rows, panel.data());
+    return nb::bytes(panel.data(), panel.size());
+  }
+
+  // Packs one matrix, given its weight and any scales and biases. Any thread may call this.
+  void pack_matrix(const std::vector<ConstBytes>& arrays, const Bytes& panels) const {
+    std::vector<size_t> sizes;
+    for (const ConstBytes& array : arrays) sizes.push_back(array.size() * source_.count);
+    if (sizes != array_bytes_ || panels.size() * source_.count != bytes()) {
+      throw std::invalid_argument("these arrays are not one matrix of the layer");
+    }
+    Source source = source_;
+    source.count = 1;
+    source.weights = arrays[0].data();
+    if (arrays.size() > 1) source.scales = arrays[1].data();
+    if (arrays.size() > 2) source.biases = arrays[2].data();
+    nb::gil_scoped_release unlocked;
+    const int panel_rows = tier_.matmul->panel_rows;
+    if (source.rows % panel_rows) std::fill_n(panels.data(), panels.size(), 0);
+    warmlm::pack(kFormats[index], source, panel_rows, panels.data());
+  }
+
+  // Returns weights whose matrices `supply` puts in `memory`, at `offsets`. The caller keeps both.
+  std::shared_ptr<Weights> streamed(const Supply& supply, int part, const Bytes& memory,
+                                    const nb::ndarray<int64_t, nb::c_contig>& offsets) {
+    const auto weights = finish(source_, {memory.data(), [](uint8_t*) {}});
+    weights->streaming = {supply.supply, part, offsets.data()};
+    return weights;
   }
 
   std::shared_ptr<Weights> pack() { return finish(read(), nullptr); }
@@ -119,6 +206,7 @@ class Packer {
   const Tier& tier_;
   const Source source_;  // without its pointers
   std::vector<mx::array> arrays_;
+  std::vector<size_t> array_bytes_;
   const std::vector<float> gains_;
 };
 
@@ -167,7 +255,16 @@ void bind_weights(nb::module_& m) {
 
   nb::class_<MappedFile>(m, "Mapping")
       .def(nb::init<int, size_t, bool>(), "descriptor"_a, "size"_a, "writable"_a)
-      .def("view", &MappedFile::view);
+      .def("view", &MappedFile::view)
+      .def("release", [](const MappedFile& file, size_t offset, size_t bytes) {
+        file.mapping->release(offset, bytes);
+      });
+  m.def("file_bytes", [](const nb::bytes& path, size_t offset, int rows, int row_bytes) {
+    return file_bytes(path.c_str(), offset, rows, row_bytes);
+  });
+  nb::class_<Supply>(m, "Supply").def(nb::init<nb::handle>());
+  m.def("request_for", request_for);
+  m.def("thread_count", thread_count);
   m.def("lost_mappings", lost_mappings);
 
   nb::class_<Packer>(m, "Packer")
@@ -179,6 +276,10 @@ void bind_weights(nb::module_& m) {
       .def_prop_ro("shape", &Packer::shape)
       .def_prop_ro("nbytes", &Packer::bytes)
       .def("packed_bytes", &Packer::packed_bytes)
+      .def("layout_sample", &Packer::layout_sample)
+      .def("pack_matrix", &Packer::pack_matrix, "arrays"_a, "panels"_a.noconvert())
+      .def("streamed", &Packer::streamed, "supply"_a, "part"_a, "memory"_a.noconvert(),
+           "offsets"_a.noconvert())
       .def("pack", &Packer::pack)
       .def("pack_into", &Packer::pack_into)
       .def("find_in", &Packer::find_in);

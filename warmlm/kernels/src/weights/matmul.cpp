@@ -70,14 +70,16 @@ class Multiplication {
                  const PreparedInput& input)
       : products_(products), slots_(slots), input_(input) {}
 
-  void run() const {
-    const std::vector<Run>& runs = input_.runs();
-    const Tasks tasks(products_, slots_.size(), runs.size());
+  // Multiplies some of the input's runs.
+  void run(std::span<const Run> runs) const {
+    size_t slots = 0;
+    for (const Run& run : runs) slots += run.count;
+    const Tasks tasks(products_, slots, runs.size());
     size_t bytes = 0;
     for (const Product& product : products_) {
       bytes += product.weights->panels * product.weights->geometry.panel_bytes;
     }
-    parallel_for(runs.size() * tasks.count(), bytes / 8 * slots_.size(), [&](int index) {
+    parallel_for(runs.size() * tasks.count(), bytes / 8 * slots, [&](int index) {
       multiply(runs[index / tasks.count()], tasks[index % tasks.count()]);
     });
   }
@@ -133,6 +135,44 @@ class Multiplication {
   const PreparedInput& input_;
 };
 
+// Multiplies the experts that are in memory first, and the others as they arrive.
+void multiply_as_delivered(std::span<const Product> products, std::span<const Slot> slots,
+                           const PreparedInput& input, const std::vector<int>& uses) {
+  std::vector<int> parts;
+  for (const Product& product : products) parts.push_back(product.weights->streaming.part);
+  const auto use = [&](const std::vector<int>& experts) {
+    std::vector<Run> runs;
+    for (const Run& run : input.runs()) {
+      if (std::ranges::count(experts, run.matrix)) runs.push_back(run);
+    }
+    Multiplication(products, slots, input).run(runs);
+  };
+  if (products[0].weights->streaming.supply->deliver(uses, parts, use)) return;
+  // The pass will be discarded, but its later steps still read these outputs.
+  for (const Product& product : products) {
+    const size_t width = product.weights->rows;
+    for (const Slot& slot : slots)
+      std::fill_n(product.output[slot.row] + slot.place * width, width, 0);
+  }
+}
+
+// Returns how many of the slots each matrix multiplies.
+template <class MatrixOf>
+std::vector<int> count_uses(int matrices, int rows, int places, MatrixOf matrix_of) {
+  std::vector<int> uses(matrices);
+  for (int row = 0; row < rows; ++row) {
+    for (int place = 0; place < places; ++place) ++uses[matrix_of(Slot{row, place})];
+  }
+  return uses;
+}
+
+// Returns the function that gives the expert of a slot.
+auto chosen_in(Rows experts, const Weights& weights) {
+  return [experts, last = weights.count - 1](Slot slot) {
+    return std::clamp(((const int32_t*)experts[slot.row])[slot.place], 0, last);
+  };
+}
+
 // Runs the products, together where they can share the prepared input. `matrix_of(slot)` says which
 // matrix gives each of a row's `places` vectors.
 template <class MatrixOf>
@@ -140,13 +180,11 @@ void multiply(std::span<const Product> products, Rows input, int rows, int place
               MatrixOf matrix_of) {
   if (products.empty() || rows == 0) return;
   // A counting sort groups the slots by matrix.
-  std::vector<int> next(products[0].weights->count);
-  for (int row = 0; row < rows; ++row) {
-    for (int place = 0; place < places; ++place) ++next[matrix_of(Slot{row, place})];
-  }
+  const std::vector<int> uses = count_uses(products[0].weights->count, rows, places, matrix_of);
+  std::vector<int> next(uses.size());
   std::vector<Run> groups;
   for (int matrix = 0, first = 0; matrix < int(next.size()); ++matrix) {
-    const int count = next[matrix];
+    const int count = uses[matrix];
     if (count) groups.push_back({matrix, first, count});
     next[matrix] = first;
     first += count;
@@ -159,11 +197,18 @@ void multiply(std::span<const Product> products, Rows input, int rows, int place
   }
 
   while (!products.empty()) {
-    const size_t digest = products[0].weights->principal.digest;
-    size_t alike = 1;
-    while (alike < products.size() && products[alike].weights->principal.digest == digest) ++alike;
+    const Weights& first = *products[0].weights;
+    const auto differs = [&](const Product& product) {
+      return product.weights->principal.digest != first.principal.digest ||
+             product.weights->streaming.supply != first.streaming.supply;
+    };
+    const size_t alike = std::ranges::find_if(products, differs) - products.begin();
     const PreparedInput prepared(products.first(alike), slots, groups, input, rows);
-    Multiplication(products.first(alike), slots, prepared).run();
+    if (first.streaming.supply) {
+      multiply_as_delivered(products.first(alike), slots, prepared, uses);
+    } else {
+      Multiplication(products.first(alike), slots, prepared).run(prepared.runs());
+    }
     products = products.subspan(alike);
   }
 }
@@ -184,10 +229,12 @@ void expect_matmul(std::span<const Product> products, int rows) {
 }
 
 void routed_matmul(std::span<const Product> products, Rows experts, Rows input, int rows) {
-  multiply(products, input, rows, experts.width, [&](Slot slot) {
-    const int expert = ((const int32_t*)experts[slot.row])[slot.place];
-    return std::clamp(expert, 0, products[0].weights->count - 1);
-  });
+  multiply(products, input, rows, experts.width, chosen_in(experts, *products[0].weights));
+}
+
+void request_experts(const Weights& weights, Rows experts, int rows) {
+  const auto expert_of = chosen_in(experts, weights);
+  weights.streaming.supply->request(count_uses(weights.count, rows, experts.width, expert_of));
 }
 
 void per_head_matmul(const Product& product, Rows input, int rows) {

@@ -30,6 +30,9 @@ void expect_matmul(std::span<const Product> products, int rows);
 // vectors end to end. Rows are grouped by expert, so each expert's weights are read once.
 void routed_matmul(std::span<const Product> products, Rows experts, Rows input, int rows);
 
+// Starts to read the experts that the rows name, for a layer whose experts are on disk.
+void request_experts(const Weights& weights, Rows experts, int rows);
+
 // Multiplies each head by its own matrix, as latent attention does. A row of `input` has one vector
 // for all heads, or one for each. A row of the output gets one vector for each head.
 void per_head_matmul(const Product& product, Rows input, int rows);

@@ -95,6 +95,11 @@ Mapping::Mapping(int descriptor, size_t size, bool writable)
   guard(data, size);
 }
 
+void Mapping::release(size_t offset, size_t bytes) const {
+  const size_t start = offset / kHugePage * kHugePage;
+  madvise(data + start, std::min(offset + bytes, size) - start, MADV_DONTNEED);
+}
+
 Mapping::~Mapping() {
   for (Guarded& mapping : guarded) {
     if (mapping.data != data) continue;

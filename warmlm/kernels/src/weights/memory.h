@@ -17,6 +17,9 @@ class Mapping {
   Mapping(const Mapping&) = delete;
   ~Mapping();
 
+  // Takes these bytes' pages out of the process's memory. The file keeps their contents.
+  void release(size_t offset, size_t bytes) const;
+
   const size_t size;
   const bool writable;
   uint8_t* const data;

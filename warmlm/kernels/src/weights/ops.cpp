@@ -24,6 +24,10 @@ void ExpertsOp::operator()(const std::vector<Rows>& inputs, Rows output, const B
   routed_matmul({&product, 1}, inputs[1], inputs[0], batch.rows);
 }
 
+void RequestOp::operator()(const std::vector<Rows>& inputs, Rows, const Batch& batch) const {
+  request_experts(*weights, inputs[0], batch.rows);
+}
+
 void PerHeadOp::operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const {
   per_head_matmul({weights.get(), output}, inputs[0], batch.rows);
 }

@@ -27,6 +27,12 @@ struct ExpertsOp {
   void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
 };
 
+// Inputs: the chosen experts. It starts to read them from disk, and has no result.
+struct RequestOp {
+  std::shared_ptr<const Weights> weights;
+  void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
+};
+
 // Inputs: x.
 struct PerHeadOp {
   std::shared_ptr<const Weights> weights;

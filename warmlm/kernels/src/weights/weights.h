@@ -9,6 +9,7 @@
 #include "../tier.h"
 #include "layout.h"
 #include "principal.h"
+#include "supply.h"
 
 namespace warmlm {
 
@@ -19,6 +20,13 @@ struct Source;
 // Returns the entry of formats.h, or null. `bits` and `group` choose among the affine formats.
 const Format* find_format(std::string_view mode, int bits = 0, int group = 0);
 
+// Where a layer's matrices are, if they are brought from disk as they are needed.
+struct Streaming {
+  std::shared_ptr<const ExpertSupply> supply;
+  int part = 0;
+  const int64_t* offsets = nullptr;  // of each matrix that has been delivered, in the memory
+};
+
 // Holds `count` matrices of `rows` by `columns`: one for a linear layer, or one for each expert.
 class Weights {
  public:
@@ -28,7 +36,9 @@ class Weights {
           std::vector<float> gains = {}, std::shared_ptr<uint8_t> memory = nullptr);
 
   const uint8_t* panel(int matrix, int index) const {
-    return data_.get() + (size_t(matrix) * panels + index) * geometry.panel_bytes;
+    const size_t start = streaming.offsets ? streaming.offsets[matrix]
+                                           : size_t(matrix) * panels * geometry.panel_bytes;
+    return data_.get() + start + index * geometry.panel_bytes;
   }
   size_t bytes() const { return size_t(count) * panels * geometry.panel_bytes; }
   float gain(int matrix) const { return gains_.empty() ? 1 : gains_[matrix]; }
@@ -47,6 +57,7 @@ class Weights {
   const int panels;  // in each matrix
   const Geometry geometry;
   Principal principal;
+  Streaming streaming;
 
  private:
   const std::vector<float> gains_;

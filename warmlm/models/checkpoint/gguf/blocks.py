@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-from gguf.quants import IQ4_NL, MXFP4
 
 GROUP_SIZE = 32
+
+# The value of each 4-bit code, in the types that look their codes up.
+_IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_MXFP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Decoded:
 
 @dataclass(frozen=True)
 class BlockType:
+    values: int  # in a block
+    nbytes: int  # of a block
     decode: Callable[[mx.array], Decoded]  # takes [block, byte]
     bits: int  # of the MLX format that it is mapped to
     exact: bool  # whether that format holds the same codes. If not, the values are rounded to it, with bits to spare
@@ -62,12 +66,12 @@ def mlx_bytes(type_name: str, values: int) -> int:
 
 
 def bytes_of_row(type_name: str, columns: int) -> int:
-    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
-    return columns // block_values * block_bytes
+    block_type = BLOCK_TYPES[type_name]
+    return columns // block_type.values * block_type.nbytes
 
 
 def _blocks(type_name: str, data: mx.array) -> mx.array:
-    return data.reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[type_name]][1])
+    return data.reshape(-1, BLOCK_TYPES[type_name].nbytes)
 
 
 def _pack(codes: mx.array, bits: int) -> mx.array:
@@ -145,31 +149,41 @@ def _q6_k(blocks: mx.array) -> Decoded:
 
 def _iq4_xs(blocks: mx.array) -> Decoded:
     scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
-    return _looked_up(IQ4_NL.kvalues, blocks[:, 8:], _half(blocks, 0) * (scales.astype(mx.float32) - 32))
+    return _looked_up(_IQ4_VALUES, blocks[:, 8:], _half(blocks, 0) * (scales.astype(mx.float32) - 32))
 
 
 def _mxfp4(blocks: mx.array) -> Decoded:
     scales = mx.power(2.0, blocks[:, :1].astype(mx.float32) - 128)  # the table holds twice each value
-    return _looked_up(MXFP4.kvalues, blocks[:, 1:], scales)
+    return _looked_up(_MXFP4_VALUES, blocks[:, 1:], scales)
 
 
 # MLX has neither groups of 16 nor a table of values, so the types that use those have no exact form in it.
 BLOCK_TYPES = {
-    "Q4_0": BlockType(lambda blocks: _centered(_fields(blocks[:, 2:], 4, 16), _half(blocks, 0), 8), 4, exact=True),
+    "Q4_0": BlockType(
+        32, 18, lambda blocks: _centered(_fields(blocks[:, 2:], 4, 16), _half(blocks, 0), 8), 4, exact=True
+    ),
     "Q4_1": BlockType(
-        lambda blocks: Decoded(_fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2)), 4, exact=True
+        32, 20, lambda blocks: Decoded(_fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2)), 4, exact=True
     ),
-    "Q5_0": BlockType(lambda blocks: _centered(_five_bit_codes(blocks[:, 2:]), _half(blocks, 0), 16), 5, exact=True),
+    "Q5_0": BlockType(
+        32, 22, lambda blocks: _centered(_five_bit_codes(blocks[:, 2:]), _half(blocks, 0), 16), 5, exact=True
+    ),
     "Q5_1": BlockType(
-        lambda blocks: Decoded(_five_bit_codes(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2)), 5, exact=True
+        32,
+        24,
+        lambda blocks: Decoded(_five_bit_codes(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2)),
+        5,
+        exact=True,
     ),
-    "Q8_0": BlockType(lambda blocks: _centered(blocks[:, 2:] ^ 128, _half(blocks, 0), 128), 8, exact=True),
-    "Q2_K": BlockType(_q2_k, 4, exact=False),
-    "Q3_K": BlockType(_q3_k, 5, exact=False),
-    "Q4_K": BlockType(_q4_k, 4, exact=True),
-    "Q5_K": BlockType(_q5_k, 5, exact=True),
-    "Q6_K": BlockType(_q6_k, 8, exact=False),
-    "IQ4_NL": BlockType(lambda blocks: _looked_up(IQ4_NL.kvalues, blocks[:, 2:], _half(blocks, 0)), 6, exact=False),
-    "IQ4_XS": BlockType(_iq4_xs, 6, exact=False),
-    "MXFP4": BlockType(_mxfp4, 4, exact=True),
+    "Q8_0": BlockType(32, 34, lambda blocks: _centered(blocks[:, 2:] ^ 128, _half(blocks, 0), 128), 8, exact=True),
+    "Q2_K": BlockType(256, 84, _q2_k, 4, exact=False),
+    "Q3_K": BlockType(256, 110, _q3_k, 5, exact=False),
+    "Q4_K": BlockType(256, 144, _q4_k, 4, exact=True),
+    "Q5_K": BlockType(256, 176, _q5_k, 5, exact=True),
+    "Q6_K": BlockType(256, 210, _q6_k, 8, exact=False),
+    "IQ4_NL": BlockType(
+        32, 18, lambda blocks: _looked_up(_IQ4_VALUES, blocks[:, 2:], _half(blocks, 0)), 6, exact=False
+    ),
+    "IQ4_XS": BlockType(256, 136, _iq4_xs, 6, exact=False),
+    "MXFP4": BlockType(32, 17, _mxfp4, 4, exact=True),
 }

@@ -20,10 +20,10 @@ from warmlm.models.checkpoint.gguf.architectures import Architecture
 from warmlm.models.checkpoint.gguf.encoders import DENSE_PREFIX
 from warmlm.models.checkpoint.gguf.metadata import Source
 from warmlm.models.checkpoint.gguf.restore import Restorer, tiles_value_heads
-from warmlm.models.checkpoint.gguf.tensors import FLOAT_TYPES, Arrays, Tensor, as_stored
+from warmlm.models.checkpoint.gguf.tensors import FLOAT_TYPES, Arrays, Tensor
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.table import classes_for
-from warmlm.models.weights import weights_of
+from warmlm.models.weights import bytes_of, weights_of
 from warmlm.upstream import set_rope_periods
 
 log = logging.getLogger(__name__)
@@ -66,8 +66,23 @@ class Builder:
         if rounded and not self._options.own_kernels:
             log.warning("MLX has no exact form of %s, so those weights are rounded to a format with more bits", rounded)
 
+    def read(self) -> nn.Module:
+        """Return the model, once `check_size` has accepted it. For our kernels its weights are lazy."""
+        self.check_types()
+        options = self._options
+        model = self._build(tensors.defer if options.own_kernels else tensors.outline)
+        options.check_size(bytes_of(model), self._config.get("quantization", {}).get("bits"))
+        return model if options.own_kernels else self.build(placeholders=False)
+
     def build(self, *, placeholders: bool) -> nn.Module:
-        """Return the model. With placeholders for weights, this checks every name and shape, and reads nothing."""
+        if self._options.own_kernels:
+            return self._build(tensors.defer)
+        return self._build(
+            tensors.outline if placeholders else partial(tensors.load, between_steps=self._options.between_steps)
+        )
+
+    def _build(self, read: _Read) -> nn.Module:
+        """Check every name and shape, and return the model with the arrays that `read` gives."""
         config = copy.deepcopy(self._config)
         build_model, args_class = classes_for(config, self._options.kind)
         model = build_model(args_class.from_dict(config))
@@ -76,8 +91,7 @@ class Builder:
             model.sanitize({})  # this family learns that its output layer is tied only from finding no tensor for it
         expected = {name: array.shape for name, array in weights_of(model).items()}
         modules = dict(model.named_modules())
-        read = tensors.outline if placeholders else partial(tensors.load, between_steps=self._options.between_steps)
-        stored = {info.name: Tensor.in_file(info) for info in self._infos}
+        stored = {info.name: Tensor.in_file(info, lazily=self._options.own_kernels) for info in self._infos}
         for name, tensor in Restorer(self._architecture, self._config).restore(stored).items():
             path = self._architecture.mlx_name(name) or ""
             if path not in expected:
@@ -116,7 +130,7 @@ class Builder:
             mode="mxfp4" if is_mxfp4 else "affine",
         )
         if self._options.own_kernels:
-            arrays = read(tensor, as_stored)
+            arrays = read(tensor, lambda rows: {"weight": rows})
             quantized.mode = "gguf_mxfp4" if is_mxfp4 else tensor.type.lower()
             quantized.gguf_columns = tensor.shape[-1]
             for unused in ("scales", "biases"):

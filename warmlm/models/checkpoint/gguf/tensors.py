@@ -1,6 +1,7 @@
 """Reads a GGUF file's tensors a slice of rows at a time, so that a load needs little memory beyond the weights."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from warmlm.kernels.backend import native
 from warmlm.models.checkpoint.base import BetweenSteps
 from warmlm.models.checkpoint.gguf import blocks
 from warmlm.models.checkpoint.gguf.header import TensorInfo
@@ -31,12 +33,18 @@ class Tensor:
     read: Callable[[int, int], mx.array]  # gives the rows from a start to an end: as floats, or as their blocks' bytes
 
     @classmethod
-    def in_file(cls, info: TensorInfo) -> "Tensor":
+    def in_file(cls, info: TensorInfo, *, lazily: bool = False) -> "Tensor":
+        """Return a tensor as the file has it. Reading it `lazily` takes our compiled module."""
         row_bytes = info.nbytes // math.prod(info.shape[:-1])
 
         def read(start: int, end: int) -> mx.array:
-            data = np.fromfile(info.path, np.uint8, (end - start) * row_bytes, offset=info.offset + start * row_bytes)
-            rows = mx.array(data.reshape(end - start, row_bytes))
+            offset = info.offset + start * row_bytes
+            rows: mx.array
+            if lazily:
+                rows = native().file_bytes(os.fsencode(info.path), offset, end - start, row_bytes)
+            else:
+                data = np.fromfile(info.path, np.uint8, (end - start) * row_bytes, offset=offset)
+                rows = mx.array(data.reshape(end - start, row_bytes))
             return rows.view(FLOAT_TYPES[info.type]) if info.type in FLOAT_TYPES else rows
 
         return cls(info.type, info.shape, read)
@@ -106,23 +114,26 @@ def outline(tensor: Tensor, convert: Callable[[mx.array], Arrays]) -> Arrays:
     return {name: mx.zeros((*tensor.shape[:-1], part.shape[-1]), part.dtype) for name, part in convert(row).items()}
 
 
-def as_stored(rows: mx.array) -> Arrays:
-    """Keep a quantised tensor's blocks as the file has them."""
-    return {"weight": rows}
+def defer(tensor: Tensor, convert: Callable[[mx.array], Arrays]) -> Arrays:
+    """Return what `load` would, as lazy arrays. The tensor must be one that is read lazily."""
+    return _shaped_like(tensor, convert(tensor.read(0, tensor.row_count)))
 
 
 def load(tensor: Tensor, convert: Callable[[mx.array], Arrays], between_steps: BetweenSteps) -> Arrays:
     """Read a tensor, and return the arrays that `convert` makes of its rows."""
-    slice_values = 4 * SLICE_VALUES if convert is as_stored else SLICE_VALUES  # blocks take about a byte a value
-    step = max(1, slice_values // tensor.shape[-1])
+    step = max(1, SLICE_VALUES // tensor.shape[-1])
     if step >= tensor.row_count:
         arrays = {name: mx.contiguous(part) for name, part in convert(tensor.read(0, tensor.row_count)).items()}
     else:
         arrays = _in_slices(tensor, convert, step, between_steps)
-    arrays = {name: array.reshape(*tensor.shape[:-1], array.shape[-1]) for name, array in arrays.items()}
+    arrays = _shaped_like(tensor, arrays)
     mx.eval(arrays)
     between_steps()
     return arrays
+
+
+def _shaped_like(tensor: Tensor, arrays: Arrays) -> Arrays:
+    return {name: array.reshape(*tensor.shape[:-1], array.shape[-1]) for name, array in arrays.items()}
 
 
 def _in_slices(tensor: Tensor, convert: Callable[[mx.array], Arrays], step: int, between_steps: BetweenSteps) -> Arrays:
