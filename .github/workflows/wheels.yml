@@ -20,6 +20,7 @@ jobs:
     timeout-minutes: 30
     env:
       CXX: g++-12
+      WARMLM_VARIANTS: all
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

@@ -1,6 +1,7 @@
 """Chooses where the model runs: a GPU, one tier of our kernels, or stock MLX."""
 
 import importlib
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -19,7 +20,10 @@ from warmlm.origin import Origin
 
 _MODULE = "warmlm.kernels._native"
 GPUS = ("metal", "cuda")  # values of `Backend.name`
-_REBUILD = "install a C++ compiler and Python's headers, then reinstall warmlm with pip's --no-cache-dir"
+_REINSTALL = "reinstall warmlm with uv's --reinstall --no-cache, or pip's --force-reinstall --no-cache-dir"
+_REBUILD = f"install a C++ compiler and Python's headers, then {_REINSTALL}"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,19 @@ def worker_threads(count: int) -> Iterator[None]:
         change(-1, 1)
 
 
+@cache  # to warn once
+def _warn_if_built_elsewhere(variant: str) -> None:
+    fastest = native().cpu_variants()[0]
+    if variant != fastest:
+        log.warning(
+            "the kernels were built for another CPU, so %s runs in place of the faster %s; %s. "
+            "With WARMLM_VARIANTS=all set, that builds them for every CPU",
+            variant,
+            fastest,
+            _REINSTALL,
+        )
+
+
 def choose_backend(device: str) -> Backend:
     gpu = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
     if device == "gpu" and not gpu:
@@ -134,8 +151,13 @@ def choose_backend(device: str) -> Backend:
     except KernelsUnavailable as error:
         tiers, advice = {}, str(error)
     if forced and forced not in tiers:
-        raise StartupError(f"WARMLM_KERNELS is {forced!r}, but this install runs only {', '.join([*tiers, 'stock'])}.")
+        refusal = f"WARMLM_KERNELS is {forced!r}, but this install runs only {', '.join([*tiers, 'stock'])}."
+        if tiers and forced in native().cpu_variants():
+            refusal += f" To build every variant, set WARMLM_VARIANTS=all and {_REINSTALL}."
+        raise StartupError(refusal)
     if not tiers:
         return Backend("stock", cpu, advice=advice)
     tier = tiers[forced or next(iter(tiers))]
+    if not forced:
+        _warn_if_built_elsewhere(tier.variant)
     return Backend(tier.name, cpu, tier)

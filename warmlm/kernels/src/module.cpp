@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "bindings.h"
+#include "cpu.h"
 #include "pool.h"
 
 using namespace warmlm;
@@ -20,6 +21,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.def("tiers", fastest_of_each_name, nb::rv_policy::reference);
   m.def("variants", supported_tiers, nb::rv_policy::reference);
+  m.def("cpu_variants", cpu_variants);
   m.def("set_threads", set_threads, nb::call_guard<nb::gil_scoped_release>());
 
   nb::class_<Tier> tier_class(m, "Tier");

@@ -1,64 +1,54 @@
+// Joins the tables of kernels into tiers.
 #include "tier.h"
 
-#ifdef __aarch64__
-#include <asm/hwcap.h>
-#include <sys/auxv.h>
-#else
-#include <cpuid.h>
-#endif
+#include <string_view>
+
+#include "cpu.h"
 
 namespace warmlm {
 
+// The tables are weak, so the address of one that this build left out is null.
 #ifdef __aarch64__
-
-extern const RowKernels neon_rows;
-extern const MatmulKernels neon_matmul, neon_dot_matmul, neon_i8mm_matmul;
-
-std::vector<const Tier*> supported_tiers() {
-  static const Tier neon = {neon_rows, &neon_matmul, "neon", "neon_plain"};
-  static const Tier neon_dot = {neon_rows, &neon_dot_matmul, "neon", "neon_dot"};
-  static const Tier neon_i8mm = {neon_rows, &neon_i8mm_matmul, "neon", "neon_i8mm"};
-  std::vector<const Tier*> tiers;
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
-    if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) tiers.push_back(&neon_i8mm);
-    tiers.push_back(&neon_dot);
-  }
-  tiers.push_back(&neon);
-  return tiers;
-}
-
+[[gnu::weak]] extern const RowKernels neon_rows;
+[[gnu::weak]] extern const MatmulKernels neon_matmul, neon_dot_matmul, neon_i8mm_matmul;
 #else
+[[gnu::weak]] extern const RowKernels avx2_rows, avx512_rows;
+[[gnu::weak]] extern const MatmulKernels avx2_matmul, avx2_vnni_matmul;
+[[gnu::weak]] extern const MatmulKernels avx512_plain_matmul, avx512_matmul;
+[[gnu::weak]] extern const Kernel avx512_bf16_dot;
+#endif
 
-extern const RowKernels avx2_rows, avx512_rows;
-extern const MatmulKernels avx2_matmul, avx2_vnni_matmul, avx512_plain_matmul, avx512_matmul;
-extern const Kernel avx512_bf16_dot;
-
-// Not every compiler's `__builtin_cpu_supports` knows this extension.
-static bool has_avx_vnni() {
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
-}
-
-std::vector<const Tier*> supported_tiers() {
-  static const Tier avx2 = {avx2_rows, &avx2_matmul, "avx2", "avx2_fma"};
-  static const Tier avx2_vnni = {avx2_rows, &avx2_vnni_matmul, "avx2", "avx2_vnni"};
-  static const Tier avx512_plain = {avx512_rows, &avx512_plain_matmul, "avx512", "avx512_plain"};
-  static const Tier avx512 = {avx512_rows, &avx512_matmul, "avx512", "avx512_vnni"};
-  static const Tier avx512_bf16 = {avx512_rows,   &avx512_matmul,   "avx512",
-                                   "avx512_bf16", &avx512_bf16_dot, true};
-  // Every CPU with AVX2 and FMA has F16C too.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
-  std::vector<const Tier*> tiers;
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
-    if (__builtin_cpu_supports("avx512bf16")) tiers.push_back(&avx512_bf16);
-    tiers.push_back(&avx512);
+static std::vector<Tier> built_tiers() {
+  std::vector<Tier> tiers;
+  const auto add = [&](const char* name, const char* variant, const RowKernels* rows,
+                       const MatmulKernels* matmul, const Kernel* bf16_dot = nullptr) {
+    if (matmul) tiers.push_back({*rows, matmul, name, variant, bf16_dot, bf16_dot != nullptr});
+  };
+#ifdef __aarch64__
+  add("neon", "neon_plain", &neon_rows, &neon_matmul);
+  add("neon", "neon_dot", &neon_rows, &neon_dot_matmul);
+  add("neon", "neon_i8mm", &neon_rows, &neon_i8mm_matmul);
+#else
+  add("avx2", "avx2_fma", &avx2_rows, &avx2_matmul);
+  add("avx2", "avx2_vnni", &avx2_rows, &avx2_vnni_matmul);
+  add("avx512", "avx512_plain", &avx512_rows, &avx512_plain_matmul);
+  add("avx512", "avx512_vnni", &avx512_rows, &avx512_matmul);
+  if (&avx512_bf16_dot) {
+    add("avx512", "avx512_bf16", &avx512_rows, &avx512_matmul, &avx512_bf16_dot);
   }
-  if (__builtin_cpu_supports("avx512bw")) tiers.push_back(&avx512_plain);
-  if (has_avx_vnni()) tiers.push_back(&avx2_vnni);
-  tiers.push_back(&avx2);
+#endif
   return tiers;
 }
 
-#endif
+std::vector<const Tier*> supported_tiers() {
+  static const std::vector<Tier> built = built_tiers();
+  std::vector<const Tier*> tiers;
+  for (std::string_view variant : cpu_variants()) {
+    for (const Tier& tier : built) {
+      if (tier.variant == variant) tiers.push_back(&tier);
+    }
+  }
+  return tiers;
+}
 
 }  // namespace warmlm

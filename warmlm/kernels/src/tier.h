@@ -24,7 +24,7 @@ struct Tier : RowKernels {
   bool has_bf16_attention = false;   // whether it can run `Scoring::in_bf16`
 };
 
-// Returns the tiers that this CPU can run, the fastest first.
+// Returns the tiers of this build that this CPU can run, the fastest first.
 std::vector<const Tier*> supported_tiers();
 
 }  // namespace warmlm
