@@ -9,13 +9,14 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
-from warmlm.upstream import import_mlx_lm
+from warmlm.upstream import import_mlx_lm, import_mlx_lm_utils
 
 TEMPLATES = "WARMLM_TEST_TEMPLATES"
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ["MLX_ENABLE_TF32"] = "0"  # or a GPU rounds the inputs of f32 products to 10 bits
 import_mlx_lm()
+import_mlx_lm_utils()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

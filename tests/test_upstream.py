@@ -3,6 +3,8 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -77,7 +79,7 @@ def test_a_window_does_not_depend_on_how_mlx_lm_finds_its_masks(tmp_path, monkey
 
 def test_no_other_module_uses_a_private_name_of_mlx_lms():
     listed = " ".join(upstream.COMMON_NAMES.values()).split()
-    private = "|".join(name for name in listed if name.startswith("_"))
+    private = "|".join(name for name in (*listed, "_tokenizer") if name.startswith("_"))
     assert [path.name for path in SOURCES if re.search(rf"(?<!self)\.({private})\b", path.read_text())] == []
 
 
@@ -92,3 +94,24 @@ def test_every_name_that_is_imported_from_mlx_lms_model_code_is_listed():
         for alias in node.names
     }
     assert imported - listed == set()
+
+
+def test_a_models_classes_are_those_that_mlx_lm_picks():
+    utils = upstream.import_mlx_lm_utils()
+    configs = [{"model_type": name} for name in ("llama", *utils.MODEL_REMAPPING)]
+    configs += [{"model_type": name, "architectures": [kind]} for name, kind in utils.MODEL_ARCHITECTURE_REMAPPING]
+    for config in configs:
+        assert upstream.model_classes(config) == utils._get_classes(config)
+
+
+def test_a_program_can_still_use_all_of_mlx_lm():
+    program = """
+import sys, warmlm.upstream
+warmlm.upstream.import_mlx_lm()
+assert "transformers" not in sys.modules
+from mlx_lm.generate import generate_step
+import mlx_lm
+from mlx_lm import generate, load
+assert callable(generate) and load is mlx_lm.utils.load and mlx_lm.__version__ and mlx_lm.models.cache.KVCache
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -67,6 +67,7 @@ class Settings:
     system: str | None = None
     trust_remote_code: bool = False
 
+    no_mmap: bool = False
     device: str = "auto"
     threads: int | None = None
     parallel: int = 8
@@ -117,6 +118,11 @@ class Settings:
         return self.cache_dir or machine.cache_folder()
 
     @property
+    def packed_folder(self) -> Path | None:
+        """Where packed weights are kept, or None if they stay in the process's own memory."""
+        return None if self.no_mmap else self.cache_root / "packed"
+
+    @property
     def model_name(self) -> str:
         return self.alias or public_name(self.model)
 
@@ -127,6 +133,11 @@ class Settings:
     @property
     def uses_mtp(self) -> bool:
         return self.draft == "mtp"
+
+    def place_downloads(self) -> None:
+        """In a process with no home folder, send downloads to the cache folder, and not to one that is named "~"."""
+        if machine.cache_folder().is_relative_to(machine.NOWHERE) and self.cache_dir:
+            os.environ.setdefault("HF_HOME", str(self.cache_dir.absolute() / "huggingface"))
 
     def refuse(self, subject: str, *names: str) -> None:
         """Raise `StartupError` if one of these fields is set."""

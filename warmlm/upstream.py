@@ -5,14 +5,21 @@ a release that renames one would give wrong logits and no error. Names with an u
 Importing this module is cheap: it imports neither library.
 """
 
+import ast
 import dis
 import gc
+import os
 import resource
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from functools import cache
 from importlib import import_module
-from importlib.metadata import version
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from pathlib import Path
 from pkgutil import resolve_name
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from warmlm.errors import StartupError
@@ -28,8 +35,6 @@ COMMON_NAMES = {
     "mlx.nn:RMSNorm": "eps",
     "mlx.nn:RoPE": "base dims scale traditional",
     "mlx.nn.layers.activations": "gelu gelu_approx gelu_fast_approx silu",
-    "mlx_lm.utils": "_get_classes",
-    "mlx_lm.tokenizer_utils:TokenizerWrapper": "_tokenizer",
     "mlx_lm.models.activations": "swiglu",
     "mlx_lm.models.base": "create_attention_mask create_causal_mask",
     "mlx_lm.models.bitlinear_layers": "bitnet_quantize",
@@ -88,26 +93,99 @@ FAMILY_NAMES = {
 }
 
 
+_import_lock = threading.RLock()
+
+
 class UnsupportedVersion(StartupError):
     """The installed MLX or mlx-lm lacks something that warmlm relies on."""
 
     def __init__(self, package: str, missing: str) -> None:
+        from importlib.metadata import version  # slow to import
+
         super().__init__(
             f"{package} {version(package)} has no {missing}, which warmlm relies on; "
             f"install an earlier {package}, or a later warmlm."
         )
 
 
+class _UninitialisedPackage(ModuleType):
+    """The package `mlx_lm`, whose initialiser has not run. It runs when a program asks for one of the package's names.
+
+    The initialiser imports transformers and huggingface_hub, which takes seconds. The model files need neither.
+    """
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") and name not in ("__all__", "__version__"):  # tools look for these in every module
+            raise AttributeError(name)
+        spec = _mlx_lm_spec()
+        assert spec.loader
+        with _import_lock:
+            self.__class__ = ModuleType  # type: ignore[assignment]
+            spec.loader.exec_module(self)
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in ("convert", "generate"):  # the initialiser hides these submodules behind functions
+            super().__setattr__(name, value)
+
+
 def import_mlx_lm() -> None:
-    """Import mlx-lm and check it. A plain import would set the process's open-file limit, and raise if it may not."""
-    real = resource.setrlimit
-    resource.setrlimit = lambda *_: None
-    try:
-        import_module("mlx_lm")
-    finally:
-        resource.setrlimit = real
+    """Import mlx-lm's model code, without transformers, and check it."""
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # as mlx-lm does; otherwise it warns that PyTorch is missing
+    if "mlx_lm" not in sys.modules:
+        package = module_from_spec(_mlx_lm_spec())
+        package.__class__ = _UninitialisedPackage
+        sys.modules.setdefault("mlx_lm", package)
     for path, names in COMMON_NAMES.items():
         _require(path, names)
+
+
+def import_mlx_lm_utils() -> ModuleType:
+    """Import `mlx_lm.utils`, which is slow. A plain import sets the open-file limit, and raises if it may not."""
+    with _import_lock:
+        real = resource.setrlimit
+        resource.setrlimit = lambda *_: None
+        try:
+            return import_module("mlx_lm.utils")
+        finally:
+            resource.setrlimit = real
+
+
+@cache
+def _mlx_lm_spec() -> ModuleSpec:
+    spec = find_spec("mlx_lm")
+    if not spec:
+        raise ModuleNotFoundError("No module named 'mlx_lm'")
+    return spec
+
+
+def model_module(model_type: str, architectures: Iterable[str]) -> str | None:
+    """Return the name of the module in `mlx_lm.models` that has a model, or None. It imports nothing."""
+    by_type, by_architecture = _remappings()
+    remapped = (by_architecture.get((model_type, architecture)) for architecture in architectures)
+    name = next(filter(None, remapped), by_type.get(model_type, model_type))
+    return name if name in _model_modules() else None
+
+
+@cache
+def _model_modules() -> set[str]:
+    folder = Path(str(_mlx_lm_spec().origin)).with_name("models")
+    return {name.removesuffix(".py") for name in os.listdir(folder)}
+
+
+@cache
+def _remappings() -> tuple[dict[str, str], dict[tuple[str, str], str]]:
+    """Read mlx-lm's tables of other names for its models from the start of `mlx_lm.utils`, without importing it."""
+    source = Path(str(_mlx_lm_spec().origin)).with_name("utils.py").read_bytes()
+    tables = {}
+    for statement in ast.parse(source.partition(b"\ndef ")[0]).body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) if name.endswith("_REMAPPING"):
+                tables[name] = ast.literal_eval(value)
+    try:
+        return tables["MODEL_REMAPPING"], tables["MODEL_ARCHITECTURE_REMAPPING"]
+    except KeyError as error:
+        raise UnsupportedVersion("mlx-lm", f"mlx_lm.utils.{error.args[0]}") from None
 
 
 def require_family(family: str) -> None:
@@ -141,12 +219,17 @@ def _assigns(kind: type, attribute: str) -> bool:
 
 def model_classes(config: JsonObject) -> tuple[type, Any]:
     """Return mlx-lm's `Model` and `ModelArgs` for a configuration."""
-    model_class, args_class = import_module("mlx_lm.utils")._get_classes(config)
-    return model_class, args_class
+    architectures = config.get("architectures") or ()
+    name = model_module(config["model_type"], [architectures] if isinstance(architectures, str) else architectures)
+    if not name:
+        raise ValueError(f"it has no model of the type {config['model_type']}")
+    module = import_module(f"mlx_lm.models.{name}")
+    return module.Model, module.ModelArgs
 
 
 def unwrap_tokenizer(wrapper: Any) -> Any:
     """Return the transformers tokenizer inside mlx-lm's `TokenizerWrapper`."""
+    _require("mlx_lm.tokenizer_utils:TokenizerWrapper", "_tokenizer")
     return wrapper._tokenizer
 
 

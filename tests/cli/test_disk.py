@@ -42,3 +42,12 @@ def test_cache_clear_never_takes_a_copy(command, root):
     assert packed.name in command("cache", "list").out
     assert "copies of models stay" in command("cache", "clear").out
     assert not packed.exists() and listed(root) == [NAME, f"{NAME}:8bit"]
+
+
+def test_list_adds_up_a_models_forms_and_rm_can_take_only_the_packed_weights(command, root):
+    packed = pack(root, open_checkpoint(NAME))
+    summary = command("list").err
+    assert "in all" in summary and f"`warmlm rm {NAME}` keeps only those" in summary and "--no-mmap" in summary
+    command("rm", "--packed", NAME)
+    assert not packed.exists() and listed(root) == [NAME, f"{NAME}:8bit"] and len(summarise(root)) == 2
+    assert "--no-mmap" not in command("list").err

@@ -1,12 +1,12 @@
 """Small templates of our own, and prompters that need no model."""
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.prompts.prompter import Prompter
 from warmlm.chat.templates.template import Template
 from warmlm.chat.vocabulary import Vocabulary
+from warmlm.models.checkpoint.tokenizer.convert import from_backend
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -21,7 +21,7 @@ def prompter_with(template=CHATML, special=(), context=100_000):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([AddedToken(each) for each in ("<|im_start|>", "<|im_end|>", *special)])
-    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend), [backend.token_to_id("<|im_end|>")])
+    vocabulary = Vocabulary(from_backend(backend, {}), [backend.token_to_id("<|im_end|>")])
     return Prompter(vocabulary, Template.from_jinja(template, {"bos_token": "<s>", "eos_token": "</s>"}), context)
 
 

@@ -2,11 +2,10 @@
 
 import re
 import threading
-from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
 
 from warmlm import machine
+from warmlm.chat.tokenizer import PretrainedTokenizer
 from warmlm.errors import ContextOverflow, RequestError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,26 +24,27 @@ def well_formed(text: str) -> str:
 
 
 class Vocabulary:
-    """Wraps one of transformers' tokenizers."""
+    """A model's tokenizer, with its end tokens and the limits on what is tokenised."""
 
-    def __init__(self, tokenizer: Any, eos: Iterable[int]) -> None:
+    def __init__(self, tokenizer: PretrainedTokenizer, eos: Iterable[int]) -> None:
         self.tokenizer = tokenizer
         self.memory_limit: int | None = None
         self.eos = frozenset(eos)
-        added = tokenizer.added_tokens_decoder
-        self.added: dict[str, int] = {token.content: index for index, token in added.items()}
-        self.special = frozenset(index for index, token in added.items() if token.special) | self.eos
-        self._bytes = _token_bytes(tokenizer, self.added)
+        self.added = tokenizer.added
+        self.special = frozenset(tokenizer.special) | self.eos
+        self._bytes = tokenizer.token_bytes.joined
+        self._starts = tokenizer.token_bytes.starts
+        self._count = len(tokenizer.token_bytes)
         self._newline = self.encode("\n")
         # SentencePiece adds a space before a text's first word, and its decoder removes it.
         self.adds_space = b"".join(map(self.bytes_of, self.encode("a"))) == b" a"
 
     def __len__(self) -> int:
-        return len(self._bytes)
+        return self._count
 
     def bytes_of(self, token: int) -> bytes:
         """Returns a token's bytes. There are none for the padding that some models have past their last token."""
-        return self._bytes[token] if 0 <= token < len(self._bytes) else b""
+        return self._bytes[self._starts[token] : self._starts[token + 1]] if 0 <= token < self._count else b""
 
     def text_bytes_of(self, token: int) -> bytes:
         """Returns a token's bytes, or none for a control token."""
@@ -60,20 +60,19 @@ class Vocabulary:
         return self.bytes_of(token).decode(errors="backslashreplace")
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return self.tokenizer.codec.decode(tokens)
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         text = well_formed(text)
-        encode = partial(self.tokenizer.encode, text, add_special_tokens=add_special, verbose=False)
         size = len(text.encode())
         if size < _LONG_TEXT_BYTES:
-            return list(encode())
+            return self.tokenizer.codec.encode(text, add_special)
         most = self.memory_limit // _MEMORY_LIMIT_PER_BYTE if self.memory_limit else size
         if size > most:
             message = f"the text has {size} bytes, and the server's --memory-limit can tokenise {most} at once"
             raise RequestError(message, code="context_length_exceeded")
         with _long_text:
-            tokens = list(encode())
+            tokens = self.tokenizer.codec.encode(text, add_special)
             machine.return_freed_memory()
         return tokens
 
@@ -98,27 +97,3 @@ class Vocabulary:
                 estimate = count * len(text) // size
                 raise ContextOverflow(estimate, maximum, param, why=f"estimated, {why}" if why else "estimated")
             size *= 2
-
-
-def _token_bytes(tokenizer: Any, added: Mapping[str, int]) -> list[bytes]:
-    """Asks the tokenizer's own decoder for the bytes of every token."""
-    ids: dict[str, int] = tokenizer.get_vocab()
-    table = [b""] * (max(ids.values()) + 1)
-    partial_characters = []
-    for piece, token in ids.items():
-        # A decoder treats a text's first token specially, so each token is decoded after another.
-        text = piece if piece in added else tokenizer.convert_tokens_to_string(["a", piece])[1:]
-        table[token] = text.encode()
-        if _REPLACEMENT in text and _REPLACEMENT not in piece:
-            partial_characters.append(piece)
-    if partial_characters:
-        from llguidance import LLTokenizer
-        from tokenizers import Tokenizer, decoders, models
-
-        # A decoder only gives text, so llguidance reads the tokens that are not whole characters.
-        small = Tokenizer(models.BPE({piece: index for index, piece in enumerate(partial_characters)}, []))
-        small.decoder = tokenizer.backend_tokenizer.decoder if tokenizer.is_fast else decoders.ByteLevel()
-        reader = LLTokenizer(small.to_str(), eos_token=0, slices=[])
-        for index, piece in enumerate(partial_characters):
-            table[ids[piece]] = reader.decode_bytes([index]) or b"\xff"  # llguidance drops this byte as a marker.
-    return table

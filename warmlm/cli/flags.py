@@ -65,7 +65,9 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
         raise StartupError("--workers names one worker twice; each takes one shard.")
     _choose_models(chosen, given, config.models, serves_all=path is not None)
     _choose_adapters(chosen)
-    return Settings(**chosen, from_file=frozenset(config.server.keys() - stated.keys()), configured=config.models)
+    settings = Settings(**chosen, from_file=frozenset(config.server.keys() - stated.keys()), configured=config.models)
+    settings.place_downloads()
+    return settings
 
 
 def choose_model(settings: Settings, name: str | None) -> Settings:

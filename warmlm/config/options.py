@@ -54,6 +54,7 @@ GROUPS = {
         ),
         Flag("--kv-bits", "8|4", one_of(8, 4), "quantise the KV cache, for a longer context in the same memory"),
         Flag("--max-seq-len", "N", within(int, 2), "context length (the model's)"),
+        Flag("--no-mmap", "", switch, "save disk: pack the weights in memory at each start, and keep no file of them"),
         Flag("--text-only", "", switch, "leave a model's vision encoder unloaded"),
         Flag("--trust-remote-code", "", switch, "run Python code that comes with the model"),
     ],
@@ -99,7 +100,7 @@ FLAGS = [flag for flags in GROUPS.values() for flag in flags]
 
 _PER_MODEL_FLAGS = (
     "model revision tokenizer chat_template quantize quantize_effort kv_bits max_seq_len truncate system text_only "
-    "trust_remote_code idle_unload parallel temperature top_p top_k min_p seed draft block_size"
+    "no_mmap trust_remote_code idle_unload parallel temperature top_p top_k min_p seed draft block_size"
 )
 # The keys of a model's table that have one value, by the field of `Settings`.
 MODEL_KEYS: dict[str, values.Parser] = {

@@ -8,11 +8,11 @@ import json
 import logging
 import os
 import re
-import tempfile
 from functools import cache
 from pathlib import Path
 
 from warmlm import machine
+from warmlm.atomic import replacing
 from warmlm.config.tables import Mistake, model_table, read_model
 from warmlm.errors import StartupError, one_line
 from warmlm.settings import ModelChoice
@@ -49,11 +49,8 @@ def save_variant(variant: ModelChoice) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path.exists() and len(os.listdir(path.parent)) >= MAX_VARIANTS:
             raise StartupError(f"there are {MAX_VARIANTS} variants, which is the limit; remove some.")
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        with replacing(path, durable=True) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
     except OSError as error:
         raise StartupError(f"can't save {name}: {error.strerror}.") from None
 

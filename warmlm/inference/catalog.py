@@ -9,6 +9,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from warmlm import machine
 from warmlm.errors import RequestError, StartupError, one_line
 from warmlm.inference.handle import ModelHandle, Status
 from warmlm.inference.info import ModelInfo, describe
@@ -62,6 +63,8 @@ class Catalog:
         self._pulled: set[str] = set()
 
     def start(self) -> None:
+        machine.conserve_address_space()
+        self._settings.place_downloads()
         run_in_thread(self._start)
 
     def stop(self) -> None:

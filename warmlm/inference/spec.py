@@ -79,14 +79,14 @@ class ModelSpec:
 
     def open(self, *, download: bool = False) -> Checkpoint:
         """Open the model's files as they are now. Only the server's start may `download`."""
-        from warmlm.models.store.resolver import open_checkpoint, open_model  # the Hub's client is slow to import
+        from warmlm.models.store.resolver import open_checkpoint, open_model  # it would delay the opening of the port
 
         settings = self.settings
         checkpoint = open_model(settings, download=download)
         if download and settings.draft_model:
             open_checkpoint(settings.draft_model, cache_root=settings.cache_root)
         if download and settings.tokenizer:
-            open_checkpoint(settings.tokenizer, weights=False)
+            open_checkpoint(settings.tokenizer, weights=False, cache_root=settings.cache_root)
         companions = [settings.adapter, settings.chat_template, settings.draft_model, settings.tokenizer]
         companions += [path for _, path in settings.adapters]
         checkpoint.stamp.watch(*(machine.user_path(str(path)) for path in companions if path))
@@ -178,6 +178,7 @@ def _for_encoders(settings: Settings) -> Settings:
     """Return the flags that apply to an embedding model or a reranker, which are none of those for generation."""
     return Settings(
         trust_remote_code=settings.trust_remote_code,
+        no_mmap=settings.no_mmap,
         device=settings.device,
         threads=settings.threads,
         memory_limit=settings.memory_limit,

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from support.replies import split
 from support.templates import CHATML, SPECIAL, TEMPLATES, conversation, prompter_with, rendered
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from warmlm.chat.messages import Message, Tool, ToolCall
 from warmlm.chat.prompts.prompter import Prompter
 from warmlm.chat.templates.template import Template
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import RequestError
+from warmlm.models.checkpoint.tokenizer.convert import from_backend
 
 # It shows reasoning only after the last question.
 FORGETFUL = (
@@ -145,7 +145,7 @@ def sentencepiece():
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
-    return Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend), ())
+    return Vocabulary(from_backend(backend, {}), ())
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes():

@@ -15,6 +15,7 @@ from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.load import is_calibrated, load_model
 from warmlm.models.quantize import forward
 from warmlm.models.store import copies, inventory
+from warmlm.models.store.derived import list_derived
 from warmlm.models.store.removal import remove
 from warmlm.models.store.resolver import open_model
 from warmlm.settings import Settings
@@ -50,7 +51,9 @@ def test_a_quantised_copy_serves_alone(hub, root, bits):
     assert load_tokenizer(open_model(settings), settings).template.source == CHATML
     assert files_digest([open_model(settings)]) == digest  # so its conversations are still warm
 
-    assert remove(copy.name, root) == copy.nbytes
+    tokenizers = inventory.disk_usage(root)[copy]
+    assert remove(copy.name, root) == copy.nbytes + sum(each.nbytes for each in tokenizers)
+    assert not list_derived(root)
     with pytest.raises(StartupError, match="no download or quantised copy"):
         remove(copy.name, root)
 

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import mlx_lm.utils
 import numpy as np
 import pytest
 from support.ggufs import converted, write_gguf
@@ -52,10 +51,7 @@ def test_a_tensor_type_with_no_kernel_matters_only_outside_the_draft_head(tmp_pa
     runnable.refuse_unrunnable(open_checkpoint(str(with_head)))
 
 
-def test_the_tables_agree_with_those_that_loading_uses():
-    _, tables = runnable.mlx_lm_families()
-    for name in ("MODEL_REMAPPING", "MODEL_ARCHITECTURE_REMAPPING"):
-        assert tables[name] == getattr(mlx_lm.utils, name)
+def test_our_own_types_are_those_that_loading_has():
     listed = {(name, kind) for kind, names in runnable.OWN_TYPES.items() for name in names}
     assert listed == {*table._OWN_FAMILIES, *((name, Kind.CHAT) for name in table.idefics3.MODEL_TYPES)}
 

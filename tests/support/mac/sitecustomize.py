@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 
-from warmlm import machine
+from warmlm import machine, upstream
 
 WORKING_SET = int(os.environ["WARMLM_TEST_WORKING_SET"])
 FOOTPRINT = 200 * 2**20
@@ -38,6 +38,7 @@ libc = SimpleNamespace(proc_pid_rusage=proc_pid_rusage)  # and no malloc_trim
 machine.ctypes = SimpleNamespace(CDLL=lambda name: libc, c_uint64=ctypes.c_uint64, byref=ctypes.byref)
 del os.sched_getaffinity
 
+upstream.import_mlx_lm()  # as a server does, before anything imports a part of mlx-lm
 from warmlm.kernels import hooks  # noqa: E402
 
 hooks.uncompiled = nullcontext  # mx.compile is on for a GPU.

@@ -5,10 +5,11 @@ The file has one JSON string to a line. readline's own format can't hold a paste
 
 import json
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from warmlm import machine
+from warmlm.atomic import replacing
 from warmlm.cli.terminal import warn
 
 MAX_ENTRIES = 500
@@ -17,9 +18,9 @@ MAX_ENTRY_BYTES = 8192  # as stored; a longer entry is not kept
 
 class History:
     def __init__(self, *, is_on: bool) -> None:
-        self.is_on = is_on
-        state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+        state = os.environ.get("XDG_STATE_HOME") or machine.home_folder() / ".local/state"
         self.path = Path(state) / "warmlm/history"
+        self.is_on = is_on and not self.path.is_relative_to(machine.NOWHERE)
 
     def read(self) -> list[str]:
         """Return the entries, the oldest first. A damaged line is skipped."""
@@ -44,13 +45,8 @@ class History:
 
     def _write(self, entries: list[str]) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=self.path.parent)  # Only its owner can read it.
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines(map(_line, entries))
-            os.replace(draft, self.path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with replacing(self.path) as file:
+            file.writelines(map(_line, entries))
 
 
 def _line(entry: str) -> bytes:

@@ -25,6 +25,8 @@ class DiffusionLoader(Loader[GenerateRequest]):
         if mask is None:
             raise StartupError(f"{self.settings.model} does not say which token is its mask.")
         if config.model_type in BERT_TYPES:
+            if tokenizer.cls_token_id is None or tokenizer.sep_token_id is None:
+                raise StartupError(f"{self.settings.model} does not say which tokens go around a text.")
             prompter.frame = ([tokenizer.cls_token_id], [tokenizer.sep_token_id])
 
         model = MaskedModel(context.load_model(self.checkpoint), self.backend)

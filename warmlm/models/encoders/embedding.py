@@ -71,7 +71,7 @@ class EmbeddingRecipe:
         else:
             self._opening = prompt
             self._closing = ""
-            probe = vocabulary.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+            probe = vocabulary.tokenizer.codec.special_mask("a")
             self._closing_count = probe[::-1].index(0)  # of the tokens, such as [SEP], that follow the text
 
     @property
@@ -128,6 +128,8 @@ def render_inputs(checkpoint: Checkpoint, vocabulary: Vocabulary, **texts: str) 
     messages += [{"role": role, "content": text} for role, text in texts.items()]
     options = read_json(checkpoint.path / "sentence_bert_config.json").get("processing_kwargs") or {}
     tokenizer = vocabulary.tokenizer
+    if not isinstance(tokenizer.chat_template, str):
+        raise StartupError(f"{checkpoint.name} puts its inputs into a chat template, but it has no single one.")
     try:
         render = JinjaRenderer({"default": tokenizer.chat_template}, tokenizer.special_tokens_map)
         prompt = render([*messages], **options.get("chat_template", {}))

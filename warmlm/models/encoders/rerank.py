@@ -76,7 +76,10 @@ class RerankRecipe:
         self._instruction = default_prompt(checkpoint)
         self._prompt = _prompt_of(checkpoint, vocabulary)
         self._frame = None if self._prompt else _pair_frame(vocabulary)
-        self._has_segments = checkpoint.config.model_type == "bert"
+        has_segments = checkpoint.config.model_type == "bert"
+        self._separator = vocabulary.tokenizer.sep_token_id if has_segments else None
+        if has_segments and self._separator is None:
+            raise StartupError(f"the tokenizer of {checkpoint.name} names no sep_token, which a BERT reranker needs.")
         self._answers = None if has_classifier(checkpoint.config) else _answer_tokens(checkpoint, vocabulary)
         self._activate = _activation_of(checkpoint)
         special = [re.escape(text) for text, token in vocabulary.added.items() if token in vocabulary.special]
@@ -111,9 +114,9 @@ class RerankRecipe:
 
     def type_ids(self, tokens: list[int]) -> list[int]:
         """Return each token's segment. Only BERT tells the document's tokens from the query's."""
-        if not self._has_segments:
+        if self._separator is None:
             return [0] * len(tokens)
-        query_length = tokens.index(self.vocabulary.tokenizer.sep_token_id) + 1
+        query_length = tokens.index(self._separator) + 1
         return [0] * query_length + [1] * (len(tokens) - query_length)
 
     def score_of(self, logits: Floats) -> float:
@@ -175,10 +178,10 @@ def _prompt_of(checkpoint: Checkpoint, vocabulary: Vocabulary) -> str | None:
 
 def _pair_frame(vocabulary: Vocabulary) -> tuple[list[int], list[int], list[int]]:
     """Return the special tokens that the tokenizer puts before, between and after two texts."""
-    probe = vocabulary.tokenizer("a", "b")
+    probe = vocabulary.tokenizer.codec.encode_pair("a", "b")
     frame: tuple[list[int], list[int], list[int]] = ([], [], [])
     place = 0
-    for text, tokens in groupby(zip(probe.sequence_ids(), probe["input_ids"], strict=True), lambda pair: pair[0]):
+    for text, tokens in groupby(zip(probe.sequence_ids, probe.ids, strict=True), lambda pair: pair[0]):
         if text is None:
             frame[place].extend(token for _, token in tokens)
         else:

@@ -12,8 +12,7 @@ from huggingface_hub.utils import WeakFileLock, tqdm  # type: ignore[attr-define
 
 from warmlm.errors import StartupError
 from warmlm.models import fit
-
-Progress = Callable[[int, int], None]  # takes the bytes that are here, and those of the whole download
+from warmlm.models.store.needs import Progress
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,6 @@ def fetch_blobs(
         lock.unlink(missing_ok=True)
     if progress:
         progress(total, total)
-
-
-def unfinished_blobs(blobs: Path) -> list[Path]:
-    return list(blobs.glob("*.part"))
 
 
 def _fetch_blob(blob: Blob, headers: dict[str, str], report: Callable[[Blob, int], None]) -> None:

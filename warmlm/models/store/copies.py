@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from warmlm.atomic import replacing
 from warmlm.errors import StartupError, one_line
 from warmlm.migrations.copy_manifest import infer_origin
 from warmlm.models.checkpoint.base import BetweenSteps, Checkpoint, ReadOptions, files_digest
@@ -194,9 +195,8 @@ def complete(folder: Path, original: Checkpoint, bits: int, calibrated: bool, be
     origin = Origin(public_name(original.name), files_digest([original]), files, bits, calibrated)
     manifest = {"origin": asdict(origin), "crc32": _checksum(folder, between_steps)}
     original.stamp.verify()
-    with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-        json.dump(manifest, file)
-    os.replace(file.name, folder / _MANIFEST)
+    with replacing(folder / _MANIFEST) as file:
+        file.write(json.dumps(manifest).encode())
 
 
 def remove_abandoned(cache_root: Path) -> None:

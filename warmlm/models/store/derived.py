@@ -1,4 +1,4 @@
-"""The packed weights and the conversations in the cache folder. A model works without either."""
+"""The packed weights, prepared files and conversations in the cache folder. A model works without any of them."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -7,21 +7,26 @@ from pathlib import Path
 
 from warmlm.cache import folder as kv_folder
 from warmlm.kernels import mapped_files
+from warmlm.models.store import prepared
 from warmlm.models.store.names import UNNAMED
 from warmlm.origin import Origin
 
 
 @dataclass(frozen=True)
 class Derived:
-    """A file of packed weights, or a folder of one model's KV."""
+    """A file of packed weights, a prepared file such as a tokenizer, or a folder of one model's KV."""
 
     name: str  # of the model
     origin: Origin | None  # None if its header does not say
     path: Path
-    is_packed: bool
+    is_packed: bool  # a prepared file counts as packed, since the next start makes it again too
     nbytes: int
     used: float
     tokens: int = 0
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.path.parent.name == prepared.FOLDER
 
 
 def list_derived(cache_root: Path) -> list[Derived]:
@@ -33,10 +38,12 @@ def list_derived(cache_root: Path) -> list[Derived]:
 
 
 def list_packed(cache_root: Path) -> list[Derived]:
+    readers = dict.fromkeys(mapped_files.list_files(cache_root / "packed"), mapped_files.read_origin)
+    readers |= dict.fromkeys(prepared.list_files(cache_root / prepared.FOLDER), prepared.read_origin)
     found = []
-    for path in mapped_files.list_files(cache_root / "packed"):
+    for path, read_origin in readers.items():
         with suppress(OSError):  # another process may be removing it
-            origin = mapped_files.read_origin(path)
+            origin = read_origin(path)
             status = path.stat()
             found.append(
                 Derived(origin.name if origin else UNNAMED, origin, path, True, status.st_size, status.st_mtime)

@@ -4,16 +4,16 @@ import glob
 import logging
 import tempfile
 import time
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
+from warmlm import machine
 from warmlm.errors import StartupError, one_line
 from warmlm.models import fit
 from warmlm.models.checkpoint.config import ModelConfig
@@ -21,35 +21,17 @@ from warmlm.models.checkpoint.gguf import names as gguf_names
 from warmlm.models.checkpoint.kinds import require_kind
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.store import hub
-from warmlm.models.store.blobs import Blob, Cancelled, Progress, SilentBar, fetch_blobs, is_served_over_http
+from warmlm.models.store.blobs import Blob, Cancelled, SilentBar, fetch_blobs, is_served_over_http
 from warmlm.models.store.matching import UnknownModel
 from warmlm.models.store.names import canonical_name, split_name
+from warmlm.models.store.needs import Needs, Progress
 from warmlm.models.store.runnable import refuse_unrunnable, refuse_unrunnable_gguf
-
-if TYPE_CHECKING:
-    from warmlm.kernels.backend import Backend
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = (1, 2, 4, 8, 15)  # the wait before each new try, while the server says that it is busy
 _DESCRIBING_FILES = ("config.json", "hf_quant_config.json", "modules.json")  # these say what a model is
 _Result = TypeVar("_Result", covariant=True)
-
-
-@dataclass(frozen=True)
-class Needs:
-    """How a model will be served, which decides what is fetched and what is refused."""
-
-    memory_limit: int | None = None
-    quantize: int | None = None
-    device: str = "auto"
-    overrides: Mapping[str, object] = field(default_factory=dict)
-    weights: bool = True  # if not, only the config and the tokenizer are fetched
-
-    def backend(self) -> "Backend":
-        from warmlm.kernels.backend import choose_backend  # MLX is slow to import
-
-        return choose_backend(self.device)
 
 
 class Download(Protocol[_Result]):
@@ -61,6 +43,8 @@ class Download(Protocol[_Result]):
 
 def download_model(name: str, revision: str | None, needs: Needs, progress: Progress | None = None) -> Path:
     """Download a model, and return its folder or its GGUF file. An interrupted download goes on where it stopped."""
+    if hub.cached_repo(name).folder.is_relative_to(machine.NOWHERE):
+        raise StartupError(f"there is no home folder to download {name} to; set HF_HOME, or give --cache-dir.")
     return with_retries(_Download(name, revision, needs, progress))
 
 

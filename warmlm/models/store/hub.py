@@ -1,20 +1,20 @@
 """Finds and deletes files in a Hugging Face cache, which other programs share. It never touches the network.
 
 A repository's folder has blobs, which are named by their hash; a snapshot of links to them for each commit; and refs,
-each of which holds the commit of a branch or a tag.
+each of which holds the commit of a branch or a tag. Only deleting imports huggingface_hub, which is slow to import.
 """
 
 import os
 import re
 import shutil
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import DeleteCacheStrategy, constants, errors, get_cached_repo_tree
-from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
-
+from warmlm import machine
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.gguf import names as gguf_names
@@ -23,6 +23,7 @@ from warmlm.models.checkpoint.safetensors import SMALL_FILES, is_whole
 REPO_PREFIX = "models--"
 WEIGHT_FILES = "model*.safetensors"
 _DENSE_FILES = "*_Dense/model.safetensors"  # the layers that some embedding models apply after pooling
+_TREE_FORMAT = 1
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -63,10 +64,14 @@ class Repo:
     def published_files(self, snapshot: Path) -> list[str] | None:
         """Return the files that the Hub has at a snapshot's commit, if the program that downloaded it noted them."""
         try:
-            tree = get_cached_repo_tree(self.name, revision=snapshot.name, cache_dir=self.folder.parent)
-        except (OSError, ValueError, errors.CachedRepoTreeNotFoundError):
+            tree = read_json(self.folder / "trees" / f"{snapshot.name}.json")
+        except StartupError:
             return None
-        return [file.path for file in tree]
+        files = tree.get("files")
+        return list(files) if tree.get("format_version") == _TREE_FORMAT and isinstance(files, dict) else None
+
+    def unfinished_blobs(self) -> list[Path]:
+        return list(self.folder.glob("blobs/*.part"))
 
     def find_folder(self, revision: str | None = None, *, weights: bool = True) -> Path | None:
         """Return the snapshot of a finished download of safetensors. Without `weights`, a tokenizer is enough."""
@@ -127,6 +132,8 @@ class Repo:
 
     def _delete(self, files: Collection[Path], blobs: Collection[Path]) -> None:
         """A blob may link to a file that repositories share. huggingface_hub deletes that with its last link."""
+        from huggingface_hub import DeleteCacheStrategy
+
         none: frozenset[Path] = frozenset()
         DeleteCacheStrategy(0, frozenset(blobs), none, none, none, frozenset(files), self.folder.parent).execute()
 
@@ -158,7 +165,7 @@ def repo_of(folder: Path) -> str | None:
 def model_files(names: Collection[str], *, weights: bool = True) -> list[str]:
     """Return those of a repository's files that a safetensors model needs."""
     patterns = [*SMALL_FILES, WEIGHT_FILES, _DENSE_FILES] if weights else list(SMALL_FILES)
-    return list(filter_repo_objects(names, allow_patterns=patterns))
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -166,4 +173,11 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _cache_folder() -> Path:
-    return Path(os.path.abspath(os.path.expanduser(constants.HF_HUB_CACHE)))
+    """Return the folder that huggingface_hub downloads to. It reads the variables once, when it is imported."""
+    folder = getattr(sys.modules.get("huggingface_hub.constants"), "HF_HUB_CACHE", None)
+    if folder is None:
+        home = os.getenv("HF_HOME", os.path.join(os.getenv("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+        stated = os.getenv("HF_HUB_CACHE", os.getenv("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
+        folder = os.path.expandvars(stated)
+    expanded = os.path.expanduser(folder)
+    return machine.NOWHERE if expanded.startswith("~/") else Path(os.path.abspath(expanded))

@@ -17,11 +17,10 @@ from warmlm.models.checkpoint.files import fingerprint
 from warmlm.models.checkpoint.gguf import names as gguf_names
 from warmlm.models.checkpoint.safetensors import folder_fingerprint
 from warmlm.models.store import copies, hub, ollama, scan
-from warmlm.models.store.blobs import Progress, unfinished_blobs
 from warmlm.models.store.derived import Derived, delete_all, list_derived
-from warmlm.models.store.download import Needs
 from warmlm.models.store.matching import UnknownModel, only_meaning, same_but_for_case, with_nearest
 from warmlm.models.store.names import OLLAMA_PREFIX, canonical_name, is_path, names_hub, names_ollama, split_name
+from warmlm.models.store.needs import Needs, Progress
 from warmlm.models.store.sources import fetch, is_in_registry
 from warmlm.origin import Origin
 
@@ -251,7 +250,7 @@ def all_models(cache_root: Path) -> list[StoredModel]:
         weights = [snapshot for snapshot in repo.snapshots() if any(snapshot.glob(hub.WEIGHT_FILES))]
         if any(scan.is_language_model(repo.name, snapshot) for snapshot in weights):  # those of --revision
             models.append(_download(repo.name, repo, repo.folder))
-        elif parts := unfinished_blobs(repo.folder / "blobs"):
+        elif parts := repo.unfinished_blobs():
             models.append(StoredModel(repo.name, str(repo.folder), "unfinished", tuple(parts)))
     return models
 
@@ -269,6 +268,10 @@ def _users_by_origin(item: Derived, models: list[StoredModel]) -> list[StoredMod
     """What was made with --quantize belongs to the copy, which goes on using it once the original is removed."""
     if not item.origin:
         return []
+    if item.is_prepared:  # a copy that stands in for its original has the original's digest
+        digest = item.origin.checkpoint
+        stand_ins = [model for model in models if model.origin and model.origin.checkpoint == digest]
+        return [model for model in models if digest in model.digests] + stand_ins
     weights = _weights_of(item.origin)
     copies_used = [model for model in models if model.origin and _weights_of(model.origin) == weights]
     return copies_used or [model for model in models if item.origin.checkpoint in model.digests]
@@ -282,7 +285,7 @@ def _download(name: str, repo: hub.Repo, path: Path) -> StoredModel:
     if path.is_dir():
         revisions = repo.snapshots()
         files = [file for file in hub.files_in(repo.folder / "snapshots") if file.suffix != ".gguf"]
-        files += unfinished_blobs(repo.folder / "blobs")
+        files += repo.unfinished_blobs()
     else:
         own_path = path.relative_to(repo.snapshot_of(path))
         revisions = [snapshot / own_path for snapshot in repo.snapshots() if (snapshot / own_path).exists()]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from warmlm import machine
 from warmlm.errors import StartupError
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.files import read_json
@@ -205,4 +206,4 @@ def _stores() -> list[Path]:
     chosen = os.environ.get("OLLAMA_MODELS")
     if chosen:
         return [Path(chosen)]
-    return [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]  # the second is its service's
+    return [machine.home_folder() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]  # or its service's

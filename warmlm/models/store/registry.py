@@ -17,9 +17,10 @@ from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.modelfile import read_modelfile
 from warmlm.models.store import ollama
-from warmlm.models.store.blobs import Blob, Progress, fetch_blobs
-from warmlm.models.store.download import Needs, check_gguf, with_retries
+from warmlm.models.store.blobs import Blob, fetch_blobs
+from warmlm.models.store.download import check_gguf, with_retries
 from warmlm.models.store.matching import UnknownModel
+from warmlm.models.store.needs import Needs, Progress
 from warmlm.version import VERSION
 
 ADDRESS_VARIABLE = "WARMLM_OLLAMA_REGISTRY"  # a URL, or "off"

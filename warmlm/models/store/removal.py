@@ -55,6 +55,17 @@ def remove(name: str, cache_root: Path, withdraw: Callable[[str, str], None] = l
         raise StartupError(f"can't remove {name}: {one_line(error)}.") from None
 
 
+def remove_packed(name: str, cache_root: Path) -> int:
+    """Remove only a model's packed weights and prepared files. Return the bytes freed."""
+    found = [items for model, items in disk_usage(cache_root).items() if model.name == canonical_name(name)]
+    if not found:
+        raise _not_stored(name)
+    try:
+        return delete_all([item for items in found for item in items if item.is_packed])
+    except OSError as error:
+        raise StartupError(f"can't remove the packed weights of {name}: {one_line(error)}.") from None
+
+
 def _remove(name: str, cache_root: Path, withdraw: Callable[[str, str], None]) -> int:
     models = all_models(cache_root)
     users: dict[Derived, list[StoredModel]] = {}

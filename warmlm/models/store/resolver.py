@@ -20,9 +20,9 @@ from warmlm.models.checkpoint.modelfile import Modelfile
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint, check_whole, is_whole
 from warmlm.models.checkpoint.stamp import Stamp
 from warmlm.models.store import copies, hub, inventory, ollama
-from warmlm.models.store.download import Needs, download_model
 from warmlm.models.store.matching import UnknownModel
 from warmlm.models.store.names import canonical_name, is_path, names_ollama, split_name
+from warmlm.models.store.needs import Needs
 from warmlm.models.store.sources import fetch
 from warmlm.settings import Settings
 
@@ -73,6 +73,8 @@ class _Lookup:
         problem = f"another program may have left the chat template out of {checkpoint.name}; {advice}."
         if self._is_path or not download:
             raise StartupError(problem)
+        from warmlm.models.store.download import download_model  # huggingface_hub is slow to import
+
         try:
             download_model(name, checkpoint.path.name, self._needs)  # a snapshot is named for its commit
         except StartupError as error:

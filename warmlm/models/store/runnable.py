@@ -1,10 +1,7 @@
 """Tells from config.json or a GGUF header whether warmlm can run a model. It reads no weights and no tokenizer."""
 
-import ast
-from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from warmlm.errors import StartupError, one_line
 from warmlm.models.checkpoint.base import Checkpoint
@@ -12,13 +9,14 @@ from warmlm.models.checkpoint.config import ModelConfig
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.families.bert_types import BERT_TYPES
 from warmlm.models.store.names import is_path
+from warmlm.upstream import model_module
 
 if TYPE_CHECKING:
     from warmlm.models.checkpoint.gguf.checkpoint import GGUFCheckpoint
     from warmlm.models.checkpoint.gguf.metadata import Source
 
 _DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-# The model types that families/table.py has classes for. That module imports all of mlx-lm.
+# The model types that families/table.py has classes for. That module imports MLX.
 OWN_TYPES = {
     Kind.CHAT: ("idefics3", "smolvlm"),
     Kind.EMBEDDER: (*BERT_TYPES, *_DECODER_TYPES, "gemma3_text"),
@@ -43,7 +41,7 @@ def refuse_unrunnable(checkpoint: Checkpoint) -> None:
     if kind is not Kind.CHAT:
         known = ", ".join(OWN_TYPES[kind])
         raise StartupError(f"can't run {name}: warmlm has no {model_type!r} {kind.value}; its families are {known}.")
-    if not _mlx_lm_has(model_type, config):
+    if not model_module(model_type, config.architectures):
         raise StartupError(f"can't run {name}: its model type is {model_type!r}, which mlx-lm and warmlm lack.")
 
 
@@ -68,29 +66,5 @@ def refuse_unrunnable_gguf(name: str, source: "Source") -> None:
 
 def has_family(config: ModelConfig) -> bool:
     """Return whether a model of this type can run, for some job. The Hub's summary of a config is enough for this."""
-    return any(config.model_type in types for types in OWN_TYPES.values()) or _mlx_lm_has(config.model_type, config)
-
-
-def _mlx_lm_has(model_type: str, config: ModelConfig) -> bool:
-    modules, tables = mlx_lm_families()
-    by_architecture = tables["MODEL_ARCHITECTURE_REMAPPING"]
-    if any((model_type, architecture) in by_architecture for architecture in config.architectures):
-        return True
-    return tables["MODEL_REMAPPING"].get(model_type, model_type) in modules
-
-
-@cache
-def mlx_lm_families() -> tuple[set[str], dict[str, Any]]:
-    """Return mlx-lm's model modules, and its tables of other names for them.
-
-    They are read from its source, since importing any part of it imports transformers, which takes seconds.
-    """
-    spec = find_spec("mlx_lm")
-    assert spec and spec.origin
-    package = Path(spec.origin).parent
-    tables = {}
-    for statement in ast.parse((package / "utils.py").read_bytes()).body:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) if name.endswith("_REMAPPING"):
-                tables[name] = ast.literal_eval(value)
-    return {path.stem for path in package.glob("models/*")}, tables
+    is_ours = any(config.model_type in types for types in OWN_TYPES.values())
+    return is_ours or model_module(config.model_type, config.architectures) is not None

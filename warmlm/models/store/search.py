@@ -21,7 +21,8 @@ from warmlm.models.checkpoint.config import ModelConfig
 from warmlm.models.checkpoint.gguf import names as gguf_names
 from warmlm.models.checkpoint.gguf.architectures import ARCHITECTURES
 from warmlm.models.store import hub
-from warmlm.models.store.download import Needs, check_config
+from warmlm.models.store.download import check_config
+from warmlm.models.store.needs import Needs
 from warmlm.models.store.runnable import has_family
 
 SECONDS = 20  # for a whole search

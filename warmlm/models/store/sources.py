@@ -4,17 +4,19 @@ from pathlib import Path
 
 from warmlm.errors import StartupError
 from warmlm.models.checkpoint.gguf import names as gguf_names
-from warmlm.models.store import hub, ollama, registry
-from warmlm.models.store.blobs import Progress
-from warmlm.models.store.download import Needs, download_model
+from warmlm.models.store import hub, ollama
 from warmlm.models.store.matching import UnknownModel
 from warmlm.models.store.names import OLLAMA_PREFIX, names_hub, names_ollama, split_name
+from warmlm.models.store.needs import Needs, Progress
 
 
 def fetch(
     name: str, revision: str | None, needs: Needs, cache_root: Path, progress: Progress | None = None
 ) -> Path | str:
     """Download a model from where its name says. Return its files in the Hub's cache, or else its name of Ollama's."""
+    from warmlm.models.store import registry  # these import huggingface_hub, which is slow
+    from warmlm.models.store.download import download_model
+
     repo_name, tag = split_name(name)
     if is_in_registry(name, cache_root):
         if revision:

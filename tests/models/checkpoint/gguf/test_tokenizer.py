@@ -1,6 +1,7 @@
 """The tokenizers that GGUF files describe, and the tokens that end a reply."""
 
 import base64
+import json
 import struct
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from warmlm.models.checkpoint.gguf.checkpoint import GGUFCheckpoint
 from warmlm.models.checkpoint.gguf.compat import standard_source
 from warmlm.models.checkpoint.gguf.tokenizer import algorithms, tokenizer_files
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
+from warmlm.models.checkpoint.tokenizer.pretrained import load_pretrained
 from warmlm.settings import Settings
 
 KEYS, TENSORS = converted("llama", "llama")
@@ -30,13 +32,22 @@ def vocabulary_of(tmp_path):
         metadata |= {"tokenizer.chat_template": template} if template else {}
         tensors = TENSORS | {"position_embd.weight": TENSORS["token_embd.weight"]}
         path = write_gguf(tmp_path / "model.gguf", architecture, KEYS, tensors, metadata)
-        return load_tokenizer(GGUFCheckpoint("model", path), Settings()).vocabulary
+        checkpoint = GGUFCheckpoint("model", path)
+        vocabulary = load_tokenizer(checkpoint, Settings()).vocabulary
+        # Any option sends the files through transformers, which has to make the same of them.
+        reference = load_pretrained(checkpoint, Settings(tokenizer_config={"use_fast": True}))
+        assert contents(vocabulary.tokenizer) == contents(reference)
+        return vocabulary
 
     return load
 
 
+def contents(tokenizer):
+    return vars(tokenizer) | {"codec": json.loads(tokenizer.codec.backend.to_str())}
+
+
 def pieces(vocabulary, text):
-    return vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.encode(text, add_special=True))
+    return list(map(vocabulary.tokenizer.codec.backend.id_to_token, vocabulary.encode(text, add_special=True)))
 
 
 def test_markers_that_a_file_types_as_ordinary_are_whole(vocabulary_of):
@@ -113,7 +124,7 @@ def test_a_unigram_vocabulary_takes_the_likeliest_pieces(vocabulary_of, table):
     keys |= {"remove_extra_whitespaces": True, "bos_token_id": 0, "eos_token_id": 2, "unknown_token_id": 3}
     vocabulary = vocabulary_of(list(scores), architecture="bert", model="t5", **keys)
     assert pieces(vocabulary, "  xbb   ?? ") == ["<s>", "▁a", "bb", "▁", "<unk>", "</s>"]
-    assert vocabulary.tokenizer("a", "a")["input_ids"] == [0, 7, 2, 2, 7, 2]
+    assert vocabulary.tokenizer.codec.encode_pair("a", "a").ids == [0, 7, 2, 2, 7, 2]
 
 
 PLACES = strategies.sampled_from([*range(8), *range(4 + 4 * 376, 4 + 4 * 378), 2052, 2053])

@@ -87,6 +87,10 @@ class GGUFCheckpoint:
         with self._explained():
             return tokenizer_files(self._metadata, for_encoder=is_encoder(self.config))
 
+    def tokenizer_digest(self) -> bytes:
+        """Return bytes that change when `tokenizer_files` does, without building those."""
+        return self._header_digests + bytes([bool(self.modelfile.template), is_encoder(self.config)])
+
     def read_model(self, options: ReadOptions) -> "nn.Module":
         from warmlm.models.checkpoint.gguf.model import Builder
         from warmlm.models.weights import bytes_of
@@ -105,6 +109,7 @@ class GGUFCheckpoint:
                 raise ValueError(f"the file {part.name} is missing")
         headers = [read_header(part) for part in self._parts]
         first = headers[0].metadata
+        self._header_digests = b"".join(header.digest for header in headers)
         if (first.get("split.count") or 1) != len(headers):
             raise ValueError(
                 f"it has {first.get('split.count')} parts, whose names must end as in -00001-of-00002.gguf"

@@ -7,12 +7,14 @@ without a large allocation. The `gguf` package's reader trusts them, and takes m
 import math
 import mmap
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Protocol
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from xxhash import xxh3_128_digest
 
 from warmlm.errors import StartupError, one_line
 from warmlm.json_types import JsonObject
@@ -23,6 +25,8 @@ MAX_VALUES = 2**22  # in all of a header's arrays; the largest vocabularies, wit
 MAX_HEADER_BYTES = 2**27
 _MAX_DIMENSIONS = 4
 _DEFAULT_ALIGNMENT = 32
+_LAZY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
+_WINDOW_BYTES = 2**16
 _LENGTH = struct.Struct("<Q")
 _SCALAR_CODES = {
     GGUFValueType.UINT8: "B",
@@ -65,6 +69,30 @@ class TensorInfo:
 class Header:
     metadata: JsonObject
     tensors: list[TensorInfo]
+    digest: bytes  # of all its bytes
+
+
+@dataclass(frozen=True)
+class Strings:
+    """The first `count` strings of an array, as the file has them. Only building a tokenizer decodes a vocabulary."""
+
+    data: bytes
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[str]:
+        end = 0
+        for _ in range(self.count):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(self.data, end)[0]
+            yield self.data[start:end].decode(errors="replace")
+
+    def __getitem__(self, first: slice) -> "Strings":
+        """Take a slice from the start, such as `[:100]`."""
+        assert first.start is None and first.step is None
+        return Strings(self.data, len(range(self.count)[first]))
 
 
 def read_header(path: Path) -> Header:
@@ -95,7 +123,7 @@ def parse_header(data: Bytes, path: Path) -> Header:
     metadata: JsonObject = {}
     for _ in range(entry_count):
         key = cursor.string()
-        metadata[key] = cursor.value(cursor.integer("I"))
+        metadata[key] = cursor.value(cursor.integer("I"), is_lazy=key in _LAZY_KEYS)
     entries = [cursor.tensor_entry() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
@@ -104,7 +132,7 @@ def parse_header(data: Bytes, path: Path) -> Header:
     start = cursor.position + -cursor.position % alignment
     tensors = [_located(name, shape, type_id, path, start + offset) for name, shape, type_id, offset in entries]
     _check_layout(tensors, len(data))
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, xxh3_128_digest(data[0 : cursor.position]))
 
 
 def _located(name: str, shape: tuple[int, ...], type_id: int, path: Path, offset: int) -> TensorInfo:
@@ -154,11 +182,13 @@ class _Cursor:
         (length,) = _LENGTH.unpack(self.take(_LENGTH.size))
         return self.take(length).decode(errors="replace")
 
-    def value(self, type_id: int) -> object:
+    def value(self, type_id: int, is_lazy: bool) -> object:
         if type_id != GGUFValueType.ARRAY:
             return self._values(type_id, 1)[0]
         element_type = self.integer("I")
-        return self._values(element_type, self.integer("Q"))
+        count = self.integer("Q")
+        is_strings = element_type == GGUFValueType.STRING
+        return self._lazy_strings(count) if is_lazy and is_strings else self._values(element_type, count)
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         """Return a tensor's name, shape, type and offset from the start of the data."""
@@ -169,10 +199,30 @@ class _Cursor:
         shape = [self.integer("Q") for _ in range(dimensions)]
         return name, tuple(reversed(shape)), self.integer("I"), self.integer("Q")
 
-    def _values(self, type_id: int, count: int) -> list[object]:
+    def _lazy_strings(self, count: int) -> Strings:
+        self._count_values(count)
+        start = self.position
+        left = count
+        unpack = _LENGTH.unpack_from
+        while left:
+            window = self.take(max(_LENGTH.size, min(_WINDOW_BYTES, _LENGTH.size * left)))
+            last = len(window) - _LENGTH.size
+            offset = 0
+            while left and offset <= last:
+                offset += 8 + unpack(window, offset)[0]
+                left -= 1
+            self.position += offset - len(window)
+        size = self.position - start
+        self.position = start
+        return Strings(self.take(size), count)
+
+    def _count_values(self, count: int) -> None:
         self._values_left -= count
         if self._values_left < 0:
             raise _damaged(f"its metadata has more than {MAX_VALUES} values")
+
+    def _values(self, type_id: int, count: int) -> list[object]:
+        self._count_values(count)
         if type_id == GGUFValueType.STRING:
             return [self.string() for _ in range(count)]
         if type_id not in _SCALAR_CODES:

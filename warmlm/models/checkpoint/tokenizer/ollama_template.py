@@ -7,7 +7,7 @@ from warmlm.chat.formats.reasoning import reasoning_formats
 from warmlm.chat.templates.template import FALLBACK, Template
 from warmlm.models.checkpoint.base import Checkpoint
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("warmlm")
 
 _BARE = "{{.Prompt}}"  # what Ollama gives a model that has no template, without its spaces
 _LARGE_GEMMA_PARAMETERS = 10**10  # E4B has 8 billion with its embeddings, and the next size nearly 12

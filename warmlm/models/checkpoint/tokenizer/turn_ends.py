@@ -1,16 +1,13 @@
 """Finds the token that ends a reply, which many checkpoints leave out of `eos_token_id`."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from warmlm.chat.messages import Conversation, Message
 from warmlm.chat.templates.template import Template
+from warmlm.chat.tokenizer import PretrainedTokenizer
 from warmlm.errors import RequestError
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
-
-if TYPE_CHECKING:
-    from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 # These end a reply in every model that has them as added tokens. The names are those that llama.cpp knows.
 KNOWN_ENDS = (
@@ -56,10 +53,10 @@ _FOLLOW_UP = Message("user", "<follow-up>")
 _REPLY = Message("assistant", "<reply>", reasoning="<thought>")
 
 
-def end_tokens(wrapper: "TokenizerWrapper", checkpoint: Checkpoint, template: Template) -> set[int]:
+def end_tokens(pretrained: PretrainedTokenizer, checkpoint: Checkpoint, template: Template) -> set[int]:
     """Return the tokens that end a reply: those that the files state, the well-known ones, and the template's."""
-    added = {token.content: index for index, token in wrapper.added_tokens_decoder.items()}
-    ends = set(wrapper.eos_token_ids) | checkpoint.config.eos_token_ids
+    added = pretrained.added
+    ends = set(pretrained.eos_token_ids) | checkpoint.config.eos_token_ids
     ends.update(added[text] for text in KNOWN_ENDS if text in added)
     if checkpoint.kind is Kind.CHAT:
         ends.update(added[text] for text in INFILL_ENDS if text in added)
@@ -71,7 +68,9 @@ def end_tokens(wrapper: "TokenizerWrapper", checkpoint: Checkpoint, template: Te
         ends.add(added[closer])
     if "<|end|>" in added and not _may_end("<|end|>", added):
         ends.discard(added["<|end|>"])  # some GGUF files state it as the end of a turn
-    return ends or {wrapper.sep_token_id} - {None}  # BERT has only that
+    if not ends and pretrained.sep_token_id is not None:  # BERT has only that
+        ends.add(pretrained.sep_token_id)
+    return ends
 
 
 def _may_end(text: str, added: Collection[str]) -> bool:

@@ -5,6 +5,7 @@ import json
 from tokenizers import Tokenizer, processors
 
 from warmlm.json_types import JsonObject
+from warmlm.models.checkpoint.gguf.header import Strings
 from warmlm.models.checkpoint.gguf.tokenizer import algorithms
 from warmlm.models.checkpoint.gguf.tokenizer.special import whole_tokens
 from warmlm.models.checkpoint.gguf.tokenizer.splitting import splitting_named
@@ -22,6 +23,7 @@ _ALGORITHMS = {
 def tokenizer_files(metadata: JsonObject, *, for_encoder: bool = False) -> dict[str, bytes]:
     """Return tokenizer.json and tokenizer_config.json. Raise `ValueError` for a kind of tokenizer that we lack."""
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    keys |= {key: list(value) for key, value in keys.items() if isinstance(value, Strings)}
     kind = keys.get("model")
     if kind not in _ALGORITHMS:
         raise ValueError(f"its tokenizer is of the kind {str(kind)[:50]!r}, which warmlm does not read")
