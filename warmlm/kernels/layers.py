@@ -13,7 +13,7 @@ from warmlm.kernels.formats import FLOAT_MODES, Source, UnsupportedFormat, sourc
 from warmlm.kernels.mapped import PackedFile, Packer
 from warmlm.kernels.packed import PARTS, REPLACEMENTS, PackedExperts, Storage, Weights
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("warmlm")
 
 
 def repack(

@@ -27,7 +27,7 @@ from warmlm.kernels.mapped_files import HEADER_BYTES, header_for, list_files, re
 from warmlm.kernels.packed import Weights
 from warmlm.origin import Origin
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("warmlm")
 
 SMALLEST_FILE = 64 * 2**20  # a smaller model is packed in a moment
 MOST_FILES = 8  # the one that was used longest ago makes room

@@ -15,6 +15,7 @@ from mlx.utils import tree_unflatten
 from warmlm.errors import one_line
 from warmlm.models.lora import Adapter, LoRAWeights
 from warmlm.models.weights import weights_of
+from warmlm.upstream import import_mlx_lm_utils
 
 _RANK_MULTIPLE = 32  # the CPU kernels take whole groups of inputs
 
@@ -102,6 +103,7 @@ def _stacked(updates: dict[int, LoRAWeights], count: int) -> tuple[LoRAWeights, 
 
 def _apply_with_mlx_lm_layers(model: nn.Module, adapter: Adapter) -> None:
     """Apply what else mlx-lm trains: DoRA, LoRA on experts or embeddings, or a full fine-tune."""
+    import_mlx_lm_utils()  # which the tuner would import, with its change to the open-file limit
     from mlx_lm.tuner.utils import linear_to_lora_layers  # slow to import
 
     config = adapter.config

@@ -24,7 +24,7 @@ from warmlm.models.store import copies
 from warmlm.models.weights import bytes_of, read_weights, weights_of
 from warmlm.settings import Settings
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("warmlm")
 
 Shard = Callable[[nn.Module], None]  # cuts a model down to one rank's shard
 

@@ -131,7 +131,8 @@ class DecodeLoader(Loader[GenerateRequest]):
     ) -> LocalRunner:
         """Read a model's weights, which a CPU packs and keeps on disk."""
         digest = f"{origin.files} {adapters} {origin.quantize} {origin.calibrated}"
-        key = WeightsKey(self.settings.cache_root / "packed", digest, origin, self.checkpoint.stamp.verify)
+        folder = self.settings.packed_folder
+        key = WeightsKey(folder, digest, origin, self.checkpoint.stamp.verify) if folder else None
         backend = replace(self.backend, weights_key=key)
         runner = choose_runner(model, backend, kv_bits=kv_bits, between_steps=context.between_steps)
         self._weight_bytes += runner.weight_bytes

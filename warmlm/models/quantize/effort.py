@@ -14,7 +14,7 @@ from warmlm.models.quantize import rounding
 from warmlm.models.weights import bytes_of
 from warmlm.settings import Settings
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("warmlm")
 
 _MOST_PARAMETERS = 2.2e9  # a larger model is calibrated only with --quantize-effort high
 _MOST_TOKENS = 4096

@@ -26,7 +26,7 @@ from warmlm.models.families.table import classes_for
 from warmlm.models.weights import bytes_of, weights_of
 from warmlm.upstream import set_rope_periods
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("warmlm")
 
 _ROPE_FACTORS = re.compile(r"rope_f\w+\.weight")  # they are part of the configuration
 # A file may store these though the model has no use for them: the head of an embedder, and unused shared KV.
