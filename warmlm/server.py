@@ -49,7 +49,7 @@ async def serve(settings: Settings, stop: asyncio.Event, reloads: "asyncio.Queue
             log.info("warmlm listening on %s", url)
             if not (settings.unix_socket or settings.api_key or is_loopback(settings.host)):
                 log.warning("WARNING: anyone who can reach this machine can use the server; set --api-key")
-            catalog.start()
+            catalog.start(owns_process=True)
             catalog.ready.add_done_callback(lambda _: _announce(catalog, settings, url))
             ended = asyncio.wrap_future(catalog.ended)
             await asyncio.wait([stopped, ended], return_when=asyncio.FIRST_COMPLETED)

@@ -1,5 +1,6 @@
 """The models that one server, bridge or `Model` offers, by name. Importing this module is cheap."""
 
+import gc
 import logging
 import threading
 import time
@@ -7,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from warmlm import machine
@@ -62,10 +64,11 @@ class Catalog:
         self._scanned_at = 0.0
         self._pulled: set[str] = set()
 
-    def start(self) -> None:
+    def start(self, *, owns_process: bool = False) -> None:
+        """With `owns_process`, the garbage collector skips all that exists before the first load, which saves time."""
         machine.conserve_address_space()
         self._settings.place_downloads()
-        run_in_thread(self._start)
+        run_in_thread(partial(self._start, owns_process))
 
     def stop(self) -> None:
         """Unload the models. Return once their caches are flushed, or at once while the start is under way."""
@@ -232,12 +235,14 @@ class Catalog:
             self._settings = settings
         self._scanned_at = time.monotonic()
 
-    def _start(self) -> None:
+    def _start(self, owns_process: bool) -> None:
         try:
             specs = named_specs(self._settings)
             checkpoints = self._open_all(specs)  # before the slow imports, so that a typo is reported at once
             import_mlx_lm()
             self._join_manager()
+            if owns_process:
+                gc.freeze()
             self._follow(self._settings, specs)
             wanted = checkpoints[:1] if self.several else checkpoints
             for handle, checkpoint in zip(self._handles, wanted, strict=False):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from warmlm import machine
 from warmlm.config.options import MODEL_KEYS
@@ -156,6 +156,7 @@ def found_specs(settings: Settings, pulled: Iterable[str]) -> list[ModelSpec]:
 def _with_full_names(settings: Settings) -> Settings:
     """Fix what each short name means, so that the model is served under its own name, whatever is pulled later."""
 
+    @cache  # the first model is named twice, and each look reads the whole store
     def full(name: str) -> str:
         if "/" in name or is_path(name):
             return name

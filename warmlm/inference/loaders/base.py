@@ -69,6 +69,16 @@ class Loader(ABC, Generic[RequestT]):
         context.memory.tokenizer = _TOKENIZER_BYTES * len(prompter.vocabulary)
         return prompter
 
+    def _watching_tokenizer(self, context: EngineContext[RequestT]) -> EngineContext[RequestT]:
+        """Return a context in which a long load ends as soon as the tokenizer or the template has failed."""
+
+        def between_steps() -> None:
+            if self._prompter.done():
+                self._prompter.result()
+            context.between_steps()
+
+        return replace(context, between_steps=between_steps)
+
     def _loaded(self, context: EngineContext[RequestT], info: ModelInfo, width: int | None = None) -> LoadedModel:
         """Return what every kind of model has. `width` is that of its logits."""
         prompter = self._prompter.result()

@@ -5,7 +5,6 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from warmlm.inference.runners.encoder import Sliced, Slicer
 from warmlm.kernels.backend import Backend
@@ -19,8 +18,7 @@ class VisionEncoder:
     def __init__(self, processor: Processor, backend: Backend) -> None:
         self.processor = processor
         self._model = processor.family.load_encoder()
-        sample = processor.family.prepare(Image.new("RGB", (64, 64)), low_detail=True).tiles[0]
-        self._slicer = Slicer(self._model, backend, partial(self._graph, sample), may_round=True)
+        self._slicer = Slicer(self._model, backend, partial(self._graph, processor.family.sample), may_round=True)
         self.weight_bytes = self._slicer.weight_bytes
 
     def encode(self, tiles: list[Tile]) -> Sliced[Features]:

@@ -21,11 +21,11 @@ from typing import BinaryIO
 from xxhash import xxh3_128
 
 from warmlm.atomic import UNFINISHED_SUFFIX, replacing
-from warmlm.errors import StartupError, one_line
+from warmlm.errors import one_line
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import Checkpoint, files_digest
 from warmlm.origin import Origin
-from warmlm.settings import Settings, public_name
+from warmlm.settings import public_name
 from warmlm.version import VERSION
 
 log = logging.getLogger("warmlm")
@@ -39,31 +39,30 @@ _MAX_HEADER_BYTES = 2**16
 _MAX_PART_BYTES = 2**28
 _ABANDONED_SECONDS = 3600  # after which an unfinished file belongs to a process that was killed
 _LIBRARIES = ("transformers", "tokenizers", "mlx_lm", "llguidance")
-_OWN_CODE = ("models/checkpoint/**/*.py", "models/vision/*.py", "chat/tokenizer.py")
+_OWN_CODE = ("models/checkpoint/**/*.py", "models/vision/**/*.py", "chat/tokenizer.py")
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
 class PreparedFile:
     """One thing that is made from a checkpoint. A model loads without it, so nothing here raises for a bad disk."""
 
-    def __init__(self, owner: Checkpoint, settings: Settings, topic: str, inputs: Iterable[bytes]) -> None:
+    def __init__(self, owner: Checkpoint, cache_root: Path, topic: str, inputs: Iterable[bytes]) -> None:
         """`inputs` are all that it is made from."""
         digest = files_digest([owner])
         self._origin = Origin(public_name(owner.name), digest, digest)
-        self._settings = settings
-        self._name = f"{_digest([digest.encode(), *inputs])}.{topic}"
+        self._path = cache_root / FOLDER / f"{_digest([digest.encode(), *inputs])}.{topic}"
 
     def read(self) -> list[bytes] | None:
         """Return the parts, or None if the file is missing, damaged or from other code."""
+        path = self._path
         try:
-            path = self._path()
             with path.open("rb") as file:
                 header = _read_header(file)
                 parts = [file.read(min(size, _MAX_PART_BYTES)) for size in header["sizes"]]
             if header["checksum"] != self._checksum(header["origin"], parts):
                 log.info("%s is out of date or damaged, so it is made again", path)
                 return None
-        except (*_UNREADABLE, StartupError):
+        except _UNREADABLE:
             return None
         with suppress(OSError):  # a read-only cache still serves
             os.utime(path)
@@ -72,21 +71,18 @@ class PreparedFile:
     def write(self, parts: Sequence[bytes]) -> None:
         origin = asdict(self._origin)
         header = {"origin": origin, "sizes": list(map(len, parts)), "checksum": self._checksum(origin, parts)}
+        path = self._path
         try:
-            path = self._path()
             path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.parent.mkdir(mode=0o700, exist_ok=True)
             with replacing(path) as file:
                 file.writelines([_MAGIC, json.dumps(header).encode(), b"\n", *parts])
             _make_room(path.parent)
-        except (OSError, StartupError) as error:
+        except OSError as error:
             log.info("the next start will be as slow as this one, since nothing can be kept: %s", one_line(error))
 
-    def _path(self) -> Path:
-        return self._settings.cache_root / FOLDER / self._name
-
     def _checksum(self, origin: JsonObject, parts: Sequence[bytes]) -> str:
-        return _digest([self._name.encode(), code_version().encode(), json.dumps(origin).encode(), *parts])
+        return _digest([self._path.name.encode(), code_version().encode(), json.dumps(origin).encode(), *parts])
 
 
 def list_files(folder: Path) -> list[Path]:

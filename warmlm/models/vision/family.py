@@ -1,15 +1,16 @@
 """Defines what warmlm must know of a family of vision models. Each module in `families/` has one subclass."""
 
-import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
 from mlx import nn
 from numpy.typing import NDArray
 from PIL import Image
-from transformers import CONFIG_MAPPING, BaseImageProcessor
 
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
@@ -17,6 +18,7 @@ from warmlm.models.vision.language import ImageInputs
 from warmlm.models.vision.weights import load_weights
 
 Pixels = NDArray[np.float32]
+Config = SimpleNamespace  # has the attributes of the config in transformers, and so have the configs within it
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,17 @@ class Family(ABC):
     bidirectional: Literal["all", "sliding"] | None = None  # the layers in which an image attends both ways
     # Where the encoder's tensors are in a checkpoint, less any leading "model.", and their place in our module.
     prefixes: tuple[tuple[str, str], ...]
+    processor_class: str  # the name of its image processor in transformers
+    sample: Tile  # a blank one, of the size that a small picture gives; `open_family` sets it
 
-    def __init__(self, checkpoint: FolderCheckpoint) -> None:
+    def __init__(self, checkpoint: FolderCheckpoint, config: Config) -> None:
         self.checkpoint = checkpoint
-        stated = checkpoint.config.stated
-        # transformers fills in the defaults, and reads older config keys.
-        self.config = CONFIG_MAPPING[stated["model_type"]].from_dict(copy.deepcopy(stated))
+        self.config = config
+        folder = checkpoint.path
+        nested = read_json(folder / "processor_config.json").get("image_processor")
+        self._processor_options = nested or read_json(folder / "preprocessor_config.json")
+        if not self._processor_options:
+            raise ValueError("it has no preprocessor_config.json or processor_config.json")
 
     @abstractmethod
     def prepare(self, picture: Image.Image, low_detail: bool) -> Prepared:
@@ -71,11 +78,7 @@ class Family(ABC):
         load_weights(encoder, self.checkpoint, self.prefixes)
         return encoder
 
-    def load_image_processor(self, kind: type[BaseImageProcessor]) -> Any:
-        """Return an image processor of transformers', with the checkpoint's settings. Its options are not typed."""
-        folder = self.checkpoint.path
-        nested = read_json(folder / "processor_config.json").get("image_processor")
-        options = nested or read_json(folder / "preprocessor_config.json")
-        if not options:
-            raise ValueError("it has no preprocessor_config.json or processor_config.json")
-        return kind.from_dict(options)
+    @cached_property
+    def _process(self) -> Any:
+        """The image processor, with the checkpoint's settings. It needs transformers, so it waits for a picture."""
+        return getattr(import_module("transformers"), self.processor_class).from_dict(self._processor_options)

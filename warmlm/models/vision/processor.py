@@ -9,8 +9,8 @@ from pathlib import Path
 from warmlm.chat.messages import Image
 from warmlm.errors import one_line
 from warmlm.models.vision.family import Prepared, Tile
+from warmlm.models.vision.opening import open_family
 from warmlm.models.vision.pictures import decode
-from warmlm.models.vision.support import open_family
 
 MAX_PIXELS = 64_000_000
 _BYTES_A_PIXEL = 64  # of memory limit that each pixel requires; decoding takes about 12
@@ -20,8 +20,8 @@ _REMEMBERED = 1024  # the most files whose tokens are cached
 
 
 class Processor:
-    def __init__(self, folder: Path, memory_limit: int) -> None:
-        self.family = open_family(folder)
+    def __init__(self, folder: Path, memory_limit: int, cache_root: Path | None = None) -> None:
+        self.family = open_family(folder, cache_root)
         self._salt = b"".join(path.read_bytes() for path in sorted(folder.glob("*processor_config.json")))
         self._max_pixels = min(MAX_PIXELS, memory_limit // _BYTES_A_PIXEL)
         self._lock = threading.Lock()  # one picture at a time bounds the memory

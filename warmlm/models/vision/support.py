@@ -1,16 +1,11 @@
 """Lists the vision families, and tells whether a checkpoint will be able to read images."""
 
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from warmlm.errors import one_line
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.settings import Settings
-
-if TYPE_CHECKING:
-    from warmlm.models.vision.family import Family
 
 # The module and the class of each model type's family.
 FAMILIES = {
@@ -26,13 +21,6 @@ FAMILIES = {
 }
 
 
-def open_family(folder: Path) -> "Family":
-    checkpoint = FolderCheckpoint(folder.name, folder)
-    module, name = FAMILIES[checkpoint.config.model_type]
-    family: Family = getattr(import_module(f"warmlm.models.vision.families.{module}"), name)(checkpoint)
-    return family
-
-
 def why_no_images(settings: Settings, path: Path) -> str | None:
     """Return None if the model at `path` will read images. Otherwise it is served for text, and this is the reason."""
     config = FolderCheckpoint(path.name, path).config if path.is_dir() else None
@@ -46,8 +34,10 @@ def why_no_images(settings: Settings, path: Path) -> str | None:
         return "a model that --workers share reads only text"
     if not find_spec("PIL"):
         return "images need the vision extra; run `pip install '.[vision]'` in warmlm's checkout"
+    from warmlm.models.vision.opening import open_family  # it needs Pillow
+
     try:
-        open_family(path).load_encoder()  # this reads no weights
+        open_family(path, settings.cache_root).load_encoder()  # this reads no weights
     except Exception as error:  # many conversions keep vision_config, and drop the encoder or its processor
         return f"this checkpoint's vision encoder can't be loaded: {one_line(error)}"
     return None

@@ -25,7 +25,7 @@ def load_pretrained(source: Checkpoint, settings: Settings, owner: Checkpoint | 
     """Return the tokenizer in `source`. It is kept with the model `owner`, if that is another one."""
     options = {"trust_remote_code": settings.trust_remote_code, **settings.tokenizer_config}
     inputs = [json.dumps(options, sort_keys=True, default=repr).encode(), *_contents(source)]
-    file = PreparedFile(owner or source, settings, "tokenizer", inputs)
+    file = PreparedFile(owner or source, settings.cache_root, "tokenizer", inputs)
     del inputs
     parts = file.read()
     if parts is None:

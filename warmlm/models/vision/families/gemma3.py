@@ -5,11 +5,10 @@ import math
 import mlx.core as mx
 from mlx import nn
 from PIL import Image
-from transformers import Gemma3ImageProcessorPil, PreTrainedConfig
 
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.families.siglip import Siglip, cut_patches
-from warmlm.models.vision.family import Family, Prepared, Tile
+from warmlm.models.vision.family import Config, Family, Prepared, Tile
 from warmlm.models.vision.layers import average_pool
 
 
@@ -17,10 +16,10 @@ class Gemma3(Family):
     margin = "\n\n"
     bidirectional = "all"
     prefixes = (("vision_tower.vision_model.", "tower."), ("vision_tower.", "tower."), ("multi_modal_projector.", ""))
+    processor_class = "Gemma3ImageProcessorPil"
 
-    def __init__(self, checkpoint: FolderCheckpoint) -> None:
-        super().__init__(checkpoint)
-        self._process = self.load_image_processor(Gemma3ImageProcessorPil)
+    def __init__(self, checkpoint: FolderCheckpoint, config: Config) -> None:
+        super().__init__(checkpoint, config)
         self.placeholder = self.config.image_token_index
         self.marker = self.config.boi_token_index
 
@@ -35,7 +34,7 @@ class Gemma3(Family):
 
 
 class _Encoder(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         vision = config.vision_config
         self._tokens_a_side = math.isqrt(config.mm_tokens_per_image)

@@ -6,10 +6,9 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 from PIL import Image
-from transformers import Gemma4ImageProcessorPil, PreTrainedConfig
 
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
-from warmlm.models.vision.family import Family, Prepared, Tile
+from warmlm.models.vision.family import Config, Family, Prepared, Tile
 from warmlm.models.vision.layers import activation, attend, average_pool, rope_periods, rotate
 
 _LOW_DETAIL_TOKENS = 70  # the smallest budget that it was trained with
@@ -17,10 +16,10 @@ _LOW_DETAIL_TOKENS = 70  # the smallest budget that it was trained with
 
 class Gemma4(Family):
     prefixes = (("vision_tower.", ""), ("embed_vision.", ""))
+    processor_class = "Gemma4ImageProcessorPil"
 
-    def __init__(self, checkpoint: FolderCheckpoint) -> None:
-        super().__init__(checkpoint)
-        self._process = self.load_image_processor(Gemma4ImageProcessorPil)
+    def __init__(self, checkpoint: FolderCheckpoint, config: Config) -> None:
+        super().__init__(checkpoint, config)
         self.marker = self.config.image_token_id
         # An image's tokens get the padding token's per-layer embeddings, so that is what stands in the prompt.
         self.placeholder = self.config.text_config.pad_token_id
@@ -41,7 +40,7 @@ class Gemma4(Family):
 
 
 class _Encoder(nn.Module):
-    def __init__(self, config: PreTrainedConfig, text_width: int) -> None:
+    def __init__(self, config: Config, text_width: int) -> None:
         super().__init__()
         self._config = config
         width = config.hidden_size
@@ -73,7 +72,7 @@ class _Encoder(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self._activate = activation(config.hidden_activation)
         width = config.hidden_size
@@ -97,7 +96,7 @@ class _Layer(nn.Module):
 
 
 class _Attention(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self._config = config
         query_width = config.num_attention_heads * config.head_dim
@@ -127,7 +126,7 @@ class _Attention(nn.Module):
 class _ClippedLinear(nn.Module):
     """A linear layer whose input and output some checkpoints bound."""
 
-    def __init__(self, config: PreTrainedConfig, inputs: int, outputs: int) -> None:
+    def __init__(self, config: Config, inputs: int, outputs: int) -> None:
         super().__init__()
         self.linear = nn.Linear(inputs, outputs, bias=False)
         if config.use_clipped_linears:

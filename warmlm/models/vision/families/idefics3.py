@@ -1,15 +1,16 @@
 """Describes Idefics3 and SmolVLM, which cut a picture into square tiles and add a small copy of the whole."""
 
+from functools import cached_property
+
 import mlx.core as mx
 from mlx import nn
 from PIL import Image
 from tokenizers import Tokenizer
-from transformers import Idefics3ImageProcessorPil, PreTrainedConfig, SmolVLMImageProcessorPil
 
 from warmlm.models.checkpoint.files import read_file
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
 from warmlm.models.vision.families.siglip import Siglip, cut_patches
-from warmlm.models.vision.family import Family, Prepared, Tile
+from warmlm.models.vision.family import Config, Family, Prepared, Tile
 
 _BORDER = "<fake_token_around_image>"
 _PLACEHOLDER = "<image>"
@@ -18,13 +19,17 @@ _PLACEHOLDER = "<image>"
 class Idefics3(Family):
     prefixes = (("vision_model.", "tower."), ("connector.modality_projection.proj.", "projection."))
 
-    def __init__(self, checkpoint: FolderCheckpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: FolderCheckpoint, config: Config) -> None:
+        super().__init__(checkpoint, config)
         is_smolvlm = self.config.model_type == "smolvlm"
-        self._process = self.load_image_processor(SmolVLMImageProcessorPil if is_smolvlm else Idefics3ImageProcessorPil)
-        self._tokenizer = Tokenizer.from_buffer(read_file(checkpoint.path / "tokenizer.json"))
-        self._tokenizer.no_truncation()
+        self.processor_class = "SmolVLMImageProcessorPil" if is_smolvlm else "Idefics3ImageProcessorPil"
         self.placeholder = self.config.image_token_id
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer.from_buffer(read_file(self.checkpoint.path / "tokenizer.json"))
+        tokenizer.no_truncation()
+        return tokenizer
 
     def prepare(self, picture: Image.Image, low_detail: bool) -> Prepared:
         options = {"do_image_splitting": False} if low_detail else {}
@@ -48,7 +53,7 @@ class Idefics3(Family):
 class _Encoder(nn.Module):
     """Joins each square of patches into one embedding, which is called a pixel shuffle."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self._side = config.scale_factor
         self.tower = Siglip(config.vision_config)

@@ -10,10 +10,9 @@ import numpy as np
 from mlx import nn
 from numpy.typing import NDArray
 from PIL import Image
-from transformers import PreTrainedConfig, Qwen2VLImageProcessorPil
 
 from warmlm.models.checkpoint.safetensors import FolderCheckpoint
-from warmlm.models.vision.family import Family, Prepared, Tile
+from warmlm.models.vision.family import Config, Family, Prepared, Tile
 from warmlm.models.vision.layers import attend, rope_periods, rotate
 
 # A 1920 x 1080 screenshot keeps its size. The checkpoints allow 16 million, which would take gigabytes to encode.
@@ -27,10 +26,10 @@ ONE_WINDOW: Windows = [(slice(None), 1)]
 
 class Qwen(Family):
     prefixes = (("visual.", ""), ("vision_tower.", ""))
+    processor_class = "Qwen2VLImageProcessorPil"
 
-    def __init__(self, checkpoint: FolderCheckpoint) -> None:
-        super().__init__(checkpoint)
-        self._process = self.load_image_processor(Qwen2VLImageProcessorPil)
+    def __init__(self, checkpoint: FolderCheckpoint, config: Config) -> None:
+        super().__init__(checkpoint, config)
         self.placeholder = self.config.image_token_id
 
     def prepare(self, picture: Image.Image, low_detail: bool) -> Prepared:
@@ -43,7 +42,7 @@ class Qwen(Family):
         return Prepared([Tile(output["pixel_values"], rows, columns)], [self.placeholder] * math.prod(grid), grid)
 
 
-def patch_embedding(config: PreTrainedConfig, *, bias: bool) -> dict[str, nn.Module]:
+def patch_embedding(config: Config, *, bias: bool) -> dict[str, nn.Module]:
     """Return the layer that embeds a patch. A still picture fills each of a patch's frames."""
     inputs = config.in_channels * config.temporal_patch_size * config.patch_size**2
     return {"proj": nn.Linear(inputs, config.hidden_size, bias=bias)}
@@ -56,7 +55,7 @@ def patch_coordinates(tile: Tile, side: int) -> NDArray[np.int32]:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self._config = config
         self.qkv = nn.Linear(config.hidden_size, 3 * config.hidden_size)

@@ -4,10 +4,9 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 from numpy.typing import NDArray
-from transformers import PreTrainedConfig
 
 from warmlm.models.vision.families import qwen
-from warmlm.models.vision.family import Tile
+from warmlm.models.vision.family import Config, Tile
 from warmlm.models.vision.language import ImageInputs
 from warmlm.models.vision.layers import activation
 
@@ -23,7 +22,7 @@ class Qwen25(qwen.Qwen):
 
 
 class _Encoder(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self._config = config
         merged_width = config.hidden_size * config.spatial_merge_size**2
@@ -66,7 +65,7 @@ def _sort_into_windows(coordinates: NDArray[np.int32], side: int) -> tuple[NDArr
 
 
 class _Block(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self._activate = activation(config.hidden_act)
         self.norm1 = nn.RMSNorm(config.hidden_size, qwen.NORM_EPSILON)

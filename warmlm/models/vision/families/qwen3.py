@@ -9,10 +9,9 @@ import math
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from transformers import PreTrainedConfig
 
 from warmlm.models.vision.families import qwen
-from warmlm.models.vision.family import Tile
+from warmlm.models.vision.family import Config, Tile
 from warmlm.models.vision.language import ImageInputs
 from warmlm.models.vision.layers import activation
 
@@ -38,7 +37,7 @@ class Qwen3(qwen.Qwen):
 
 
 class _Encoder(nn.Module):
-    def __init__(self, config: PreTrainedConfig, deepstack_blocks: list[int]) -> None:
+    def __init__(self, config: Config, deepstack_blocks: list[int]) -> None:
         super().__init__()
         self._config = config
         self._deepstack_blocks = deepstack_blocks
@@ -77,7 +76,7 @@ def _stretch(grid: mx.array, length: int) -> mx.array:
 
 
 class _Block(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self._activate = activation(config.hidden_act)
         self.norm1 = nn.LayerNorm(config.hidden_size, qwen.NORM_EPSILON)
@@ -97,7 +96,7 @@ class _Block(nn.Module):
 class _Merger(nn.Module):
     """Turns each square of patches into one embedding. It normalises either the patches or the merged squares."""
 
-    def __init__(self, config: PreTrainedConfig, *, norms_merged: bool) -> None:
+    def __init__(self, config: Config, *, norms_merged: bool) -> None:
         super().__init__()
         self._merged_width = config.hidden_size * config.spatial_merge_size**2
         self.norm = nn.LayerNorm(self._merged_width if norms_merged else config.hidden_size, qwen.NORM_EPSILON)

@@ -2,9 +2,8 @@
 
 import mlx.core as mx
 from mlx import nn
-from transformers import PreTrainedConfig
 
-from warmlm.models.vision.family import Pixels, Tile
+from warmlm.models.vision.family import Config, Pixels, Tile
 from warmlm.models.vision.layers import activation, attend
 
 
@@ -18,7 +17,7 @@ def cut_patches(pixels: Pixels, side: int) -> Tile:
 
 
 class Siglip(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         self.embeddings = {
             "patch_embedding": nn.Linear(config.num_channels * config.patch_size**2, config.hidden_size),
@@ -38,7 +37,7 @@ class Siglip(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
         width = config.hidden_size
         self._heads = config.num_attention_heads
