@@ -61,7 +61,11 @@ class JobQueue(Generic[RequestT]):
 
     def next_background(self) -> Job[RequestT] | None:
         with self._lock:
-            return self._background.popleft() if self._background else None
+            while self._background:
+                job = self._background.popleft()
+                if not job.cancelled:
+                    return job
+            return None
 
     def drop_abandoned(self) -> None:
         """End the waiting jobs that were cancelled, and forget those that have failed."""
