@@ -4,11 +4,12 @@ import atexit
 import os
 import queue
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, get_origin
 
 from warmlm import machine
 from warmlm.api.pipeline import reply as builder
@@ -16,13 +17,15 @@ from warmlm.config import values
 from warmlm.errors import RequestError, StartupError
 from warmlm.inference.events import Event, Sink
 from warmlm.json_types import JsonObject
-from warmlm.library.replies import AsyncStream, Prepare, Reply, Stream
+from warmlm.library import schemas
+from warmlm.library.options import ChatOptions, CompleteOptions, EmbedOptions
+from warmlm.library.replies import AsyncStream, Parsed, Prepare, Reply, Stream, Submitted
+from warmlm.library.wording import rewording, rewording_log
 from warmlm.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
     from warmlm.api.openai.exchange import OpenAIExchange
     from warmlm.api.parse.fields import Fields
-    from warmlm.inference.job import Job
     from warmlm.inference.loaded import LoadedModel
     from warmlm.inference.request import Request
 
@@ -30,13 +33,16 @@ _PathLike = str | os.PathLike[str]
 _Size = int | str  # bytes, or text such as "2G"
 _Messages = str | Sequence[Mapping[str, object]]
 _Prompt = str | Sequence[int]
+_Format = type[Parsed] | Mapping[str, object] | None
 _CALLER = 4  # the stack level of the user's code, for warnings
 
 
 class Model:
     """A loaded model, for any thread to use. The arguments are the flags of `warmlm serve`.
 
-    No conversation is written to disk unless `cache_dir` is given. Raises `StartupError`.
+    Weights in the kernels' layout and quantised copies are kept in `cache_dir`, or else in the user's cache folder.
+    Conversations are written only to a `cache_dir` that is given. With `cache_dir=False` nothing is.
+    Raises `StartupError`.
     """
 
     def __init__(
@@ -48,21 +54,27 @@ class Model:
         adapters: Mapping[str, _PathLike] | None = None,
         embedding_model: _PathLike | None = None,
         rerank_model: _PathLike | None = None,
+        tokenizer: _PathLike | None = None,
+        chat_template: _PathLike | None = None,
+        text_only: bool = False,
         quantize: Literal[3, 4, 5, 6, 8] | None = None,
         quantize_effort: Literal["none", "high"] | None = None,
         kv_bits: Literal[8, 4] | None = None,
         max_seq_len: int | None = None,
         truncate: bool = False,
         system: str | None = None,
+        device: Literal["auto", "cpu", "gpu"] = "auto",
         threads: int | None = None,
         memory_limit: _Size | None = None,
-        draft: str = "lookup",
+        draft: str = Settings.draft,
         cache_memory: _Size | None = None,
-        cache_dir: _PathLike | None = None,
+        cache_dir: _PathLike | Literal[False] | None = None,
         cache_disk: _Size = Settings.cache_disk,
         idle_unload: float | None = None,
         trust_remote_code: bool = False,
     ) -> None:
+        machine.conserve_address_space()
+        from warmlm.api.pipeline.next_turn import NextTurns
         from warmlm.inference.catalog import Catalog
 
         self._settings = Settings(
@@ -72,25 +84,32 @@ class Model:
             adapters=tuple((name, Path(path)) for name, path in (adapters or {}).items()),
             embedding_model=None if embedding_model is None else os.fspath(embedding_model),
             rerank_model=None if rerank_model is None else os.fspath(rerank_model),
+            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            chat_template=None if chat_template is None else Path(chat_template),
+            text_only=text_only,
             quantize=quantize,
             quantize_effort=quantize_effort,
             kv_bits=kv_bits,
             max_seq_len=max_seq_len,
             truncate=truncate,
             system=system,
+            device=device,
             threads=threads,
             memory_limit=machine.usable_bytes() if memory_limit is None else _bytes("memory_limit", memory_limit),
             draft=draft,
             cache_memory=None if cache_memory is None else _bytes("cache_memory", cache_memory),
-            cache_dir=None if cache_dir is None else Path(cache_dir),
-            cache_disk=0 if cache_dir is None else _bytes("cache_disk", cache_disk),
+            cache_dir=machine.NOWHERE if cache_dir is False else None if cache_dir is None else Path(cache_dir),
+            cache_disk=0 if cache_dir in (None, False) else _bytes("cache_disk", cache_disk),
             idle_unload=idle_unload,
             trust_remote_code=trust_remote_code,
         )
         self._process = os.getpid()
         self._catalog = Catalog(self._settings)
-        with ExitStack() as opened:
+        self._next_turns = NextTurns()
+        with rewording(), ExitStack() as opened:
+            opened.enter_context(rewording_log())
             opened.callback(self._catalog.stop)
+            opened.callback(self._next_turns.close)
             self._catalog.start()
             self._catalog.ready.result()
             self._opened = opened.pop_all()
@@ -98,37 +117,46 @@ class Model:
         atexit.register(self._opened.close)
         self._opened.callback(atexit.unregister, self._opened.close)
 
-    def chat(self, messages: _Messages, **options: object) -> Reply:
+    def chat(
+        self, messages: _Messages, *, response_format: _Format[Parsed] = None, **options: Unpack[ChatOptions]
+    ) -> Reply[Parsed]:
         """Reply to a conversation, or to one user message. Raises `RequestError`.
 
-        The options are those of /v1/chat/completions, and `system` for a system prompt.
+        The options are those of /v1/chat/completions, and `system` for a system prompt. If `response_format` is a type,
+        such as a dataclass or a pydantic class, the reply has its value as `parsed`. `tools` may be plain functions.
         """
-        return Stream(self._chat(messages, options)).reply()
+        return Stream[Parsed](self._chat(messages, response_format, options)).reply()
 
-    def complete(self, prompt: _Prompt, **options: object) -> Reply:
+    def complete(self, prompt: _Prompt, **options: Unpack[CompleteOptions]) -> Reply:
         """Continue a text, or a list of token ids. The options are those of /v1/completions."""
         return Stream(self._completion(prompt, options)).reply()
 
-    def stream_chat(self, messages: _Messages, **options: object) -> Stream:
-        return Stream(self._chat(messages, options))
+    def stream_chat(
+        self, messages: _Messages, *, response_format: _Format[Parsed] = None, **options: Unpack[ChatOptions]
+    ) -> Stream[Parsed]:
+        return Stream(self._chat(messages, response_format, options))
 
-    def stream_complete(self, prompt: _Prompt, **options: object) -> Stream:
+    def stream_complete(self, prompt: _Prompt, **options: Unpack[CompleteOptions]) -> Stream:
         return Stream(self._completion(prompt, options))
 
-    async def achat(self, messages: _Messages, **options: object) -> Reply:
+    async def achat(
+        self, messages: _Messages, *, response_format: _Format[Parsed] = None, **options: Unpack[ChatOptions]
+    ) -> Reply[Parsed]:
         """Do as `chat` does, under asyncio. Cancelling the task stops the work."""
-        return await AsyncStream(self._chat(messages, options)).reply()
+        return await AsyncStream[Parsed](self._chat(messages, response_format, options)).reply()
 
-    async def acomplete(self, prompt: _Prompt, **options: object) -> Reply:
+    async def acomplete(self, prompt: _Prompt, **options: Unpack[CompleteOptions]) -> Reply:
         return await AsyncStream(self._completion(prompt, options)).reply()
 
-    def astream_chat(self, messages: _Messages, **options: object) -> AsyncStream:
-        return AsyncStream(self._chat(messages, options))
+    def astream_chat(
+        self, messages: _Messages, *, response_format: _Format[Parsed] = None, **options: Unpack[ChatOptions]
+    ) -> AsyncStream[Parsed]:
+        return AsyncStream(self._chat(messages, response_format, options))
 
-    def astream_complete(self, prompt: _Prompt, **options: object) -> AsyncStream:
+    def astream_complete(self, prompt: _Prompt, **options: Unpack[CompleteOptions]) -> AsyncStream:
         return AsyncStream(self._completion(prompt, options))
 
-    def embed(self, texts: str | Sequence[str], **options: object) -> list[list[float]]:
+    def embed(self, texts: str | Sequence[str], **options: Unpack[EmbedOptions]) -> list[list[float]]:
         """Return a vector for each text; a string is one text. The options are those of /v1/embeddings."""
         from warmlm.api.openai.embeddings import EmbeddingExchange
         from warmlm.inference.request import EmbedRequest
@@ -174,7 +202,8 @@ class Model:
 
         self._refuse_if_closed()
         settings = replace(self._settings, host=host, port=port, api_key=api_key)
-        return self._opened.enter_context(in_background(listening(settings, self._catalog)))
+        with rewording():
+            return self._opened.enter_context(in_background(listening(settings, self._catalog)))
 
     def close(self) -> None:
         """End open requests, flush the cache, and give back the threads and the memory."""
@@ -190,36 +219,49 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chat(self, messages: _Messages, options: JsonObject) -> Prepare:
+    def _chat(self, messages: _Messages, response_format: object, options: Mapping[str, Any]) -> Prepare:
         from warmlm.api.openai.chat import ChatExchange
 
+        options = dict(options)
         listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(map(dict, messages))
         system = options.pop("system", None)
         if system is not None:
             listed.insert(0, {"role": "system", "content": system})
-        return self._preparer(ChatExchange, _fields("chat", options, {"messages": listed}, _CALLER))
+        is_type = isinstance(response_format, type) or get_origin(response_format) is not None
+        options["response_format"] = schemas.response_format(response_format) if is_type else response_format
+        if isinstance(options.get("tools"), list | tuple):
+            options["tools"] = [schemas.tool_for(tool) if callable(tool) else tool for tool in options["tools"]]
+        if callable(options.get("tool_choice")):
+            options["tool_choice"] = {"function": {"name": schemas.name_of(options["tool_choice"])}}
+        fields = _fields("chat", options, {"messages": listed}, _CALLER)
+        return self._preparer(ChatExchange, fields, partial(schemas.parse, response_format) if is_type else None)
 
-    def _completion(self, prompt: _Prompt, options: JsonObject) -> Prepare:
+    def _completion(self, prompt: _Prompt, options: Mapping[str, object]) -> Prepare:
         from warmlm.api.openai.completions import CompletionExchange
 
         prompts = [prompt if isinstance(prompt, str) else list(prompt)]
         return self._preparer(CompletionExchange, _fields("completions", options, {"prompt": prompts}, _CALLER))
 
-    def _preparer(self, exchange_class: "type[OpenAIExchange]", fields: "Fields") -> Prepare:
+    def _preparer(
+        self, exchange_class: "type[OpenAIExchange]", fields: "Fields", parse: Callable[[str], object] | None = None
+    ) -> Prepare:
         from warmlm.api.parse.conversation import single
         from warmlm.inference.request import GenerateRequest
 
-        def prepare(sink: Sink) -> "tuple[OpenAIExchange, Job[Any]]":
+        def prepare(sink: Sink) -> Submitted:
             with self._hold(fields, GenerateRequest) as model:
                 exchange = exchange_class(fields, model)
-                return exchange, model.submit(single(fields, exchange.request), sink)
+                job = model.submit(single(fields, exchange.request), sink)
+                return Submitted(exchange, job, lambda reply: self._next_turns.offer(exchange, reply, model), parse)
 
         return prepare
 
-    def _hold(self, fields: "Fields", asks: "type[Request]") -> "AbstractContextManager[LoadedModel]":
+    @contextmanager
+    def _hold(self, fields: "Fields", asks: "type[Request]") -> "Iterator[LoadedModel]":
         """Hold the model that does what is asked. The option `model` picks an adapter by its name."""
         self._refuse_if_closed()
-        return self._catalog.hold(fields.string("model"), asks)
+        with rewording(), self._catalog.hold(fields.string("model"), asks) as model:
+            yield model
 
     def _refuse_if_closed(self) -> None:
         if self._catalog.ended.done() or not self._catalog.ready.done():
