@@ -20,10 +20,10 @@ import warmlm
 QUESTION = "What is in this picture?"
 
 
-def picture(number: int) -> str:
+def picture(number: int, size: tuple[int, int] = (1024, 768)) -> str:
     """Return a PNG in base64. Each number gives other pixels in every tile, so that no cache helps."""
     file = io.BytesIO()
-    Image.effect_mandelbrot((1024, 768), (-2 - number / 10, -1.2, 1, 1.2), 100).convert("RGB").save(file, "PNG")
+    Image.effect_mandelbrot(size, (-2 - number / 10, -1.2, 1, 1.2), 100).convert("RGB").save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
 
 
