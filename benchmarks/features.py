@@ -1,4 +1,4 @@
-"""Times each feature through HTTP and the Python API, on a small and a large input, beside llama-server and ONNX Runtime.
+"""Times each feature through HTTP and the Python API, on a small and a large input, beside its peers.
 
 python benchmarks/features.py FOLDER --llama-server PATH
 

@@ -178,7 +178,8 @@ assert state() == before
         capture_output=True,
         text=True,
     )
-    assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (0, "", []), result.stderr
+    written = [path.name for path in tmp_path.glob("*/*")]
+    assert (result.returncode, result.stdout, written) == (0, "", ["prepared"]), result.stderr
 
 
 def test_closing_returns_the_threads_and_keeps_the_cache_if_asked(tiny, tmp_path):

@@ -40,8 +40,8 @@ _CALLER = 4  # the stack level of the user's code, for warnings
 class Model:
     """A loaded model, for any thread to use. The arguments are the flags of `warmlm serve`.
 
-    Weights in the kernels' layout and quantised copies are kept in `cache_dir`, or else in the user's cache folder.
-    Conversations are written only to a `cache_dir` that is given. With `cache_dir=False` nothing is.
+    Packed weights, quantised copies and tokenizers are kept in `cache_dir`, or else in the user's cache folder.
+    Conversations are written only to a `cache_dir` that is given. With `cache_dir=False`, nothing is written.
     Raises `StartupError`.
     """
 
@@ -66,6 +66,7 @@ class Model:
         device: Literal["auto", "cpu", "gpu"] = "auto",
         threads: int | None = None,
         memory_limit: _Size | None = None,
+        no_mmap: bool = False,
         draft: str = Settings.draft,
         cache_memory: _Size | None = None,
         cache_dir: _PathLike | Literal[False] | None = None,
@@ -73,7 +74,6 @@ class Model:
         idle_unload: float | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        machine.conserve_address_space()
         from warmlm.api.pipeline.next_turn import NextTurns
         from warmlm.inference.catalog import Catalog
 
@@ -96,6 +96,7 @@ class Model:
             device=device,
             threads=threads,
             memory_limit=machine.usable_bytes() if memory_limit is None else _bytes("memory_limit", memory_limit),
+            no_mmap=no_mmap,
             draft=draft,
             cache_memory=None if cache_memory is None else _bytes("cache_memory", cache_memory),
             cache_dir=machine.NOWHERE if cache_dir is False else None if cache_dir is None else Path(cache_dir),

@@ -12,9 +12,9 @@ from warmlm.errors import RequestError, StartupError
 _FLAGS = (
     "revision adapter embedding-model rerank-model tokenizer chat-template quantize-effort quantize kv-bits "
     "max-seq-len text-only truncate system device threads memory-limit draft cache-memory cache-dir cache-disk "
-    "idle-unload trust-remote-code host port api-key"
+    "no-mmap idle-unload trust-remote-code host port api-key"
 )
-_SWITCHES = ("text-only", "truncate", "trust-remote-code")
+_SWITCHES = ("text-only", "no-mmap", "truncate", "trust-remote-code")
 _FLAG = re.compile(rf"(?<![^\s(])--({'|'.join(_FLAGS.split())})(?![\w-])(?: (?:(\d+)|(high|none|cpu|mtp))\b)?")
 _COMMAND = re.compile(r"(`[^`]*`)")
 _PHRASES = {
