@@ -28,7 +28,7 @@ _ADDRESS_HELP = {
 # A running server can't change these flags, so a command that is given any of them starts its own server.
 _LOADING_FLAGS = (
     "--quantize --quantize-effort --kv-bits --max-seq-len --chat-template --revision --trust-remote-code --threads "
-    "--memory-limit"
+    "--memory-limit --no-mmap"
 )
 _ANSWER_SECONDS = 10
 _GENERATION_SECONDS = 3600  # a server may be loading, or working through its queue
