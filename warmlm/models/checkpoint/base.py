@@ -30,6 +30,8 @@ class ReadOptions:
     check_size: CheckSize
     between_steps: BetweenSteps
     on_gpu: bool = False  # whether a GPU will run it, which is quickest in 16 bits
+    # Takes the unread model, and returns the bytes of its experts that will stay on disk.
+    left_on_disk: Callable[["nn.Module"], int] = lambda model: 0
 
 
 class Fingerprinted(Protocol):
