@@ -12,6 +12,7 @@ from support.hub import local_hub
 from support.loaded import last_logits, loaded
 from support.stored import listed, retrain
 
+from warmlm.errors import StartupError
 from warmlm.models.load import is_calibrated
 from warmlm.models.store import inventory
 from warmlm.models.store.removal import remove
@@ -93,3 +94,14 @@ def test_a_copy_of_2b642d3_is_used_with_or_without_its_original(published, tmp_p
     remove(NAME, root)
     assert served(NAME, quantize=4) == served(f"{NAME}:4bit") == (expected, calibrated)
     assert listed(root) == [f"{NAME}:4bit"]
+
+
+def test_a_copy_of_2b642d3_is_still_checked_against_its_crc(published, tmp_path):
+    root = tmp_path / "cache"
+    folder, expected = write_weights(root, published, {})
+    write_manifest(folder, published, NAME)
+    assert last_logits(loaded(folder, cache_dir=root)) == expected
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    with pytest.raises(StartupError, match="damaged"):
+        loaded(folder, cache_dir=root)

@@ -1,5 +1,7 @@
-"""Reads the manifest of a quantised copy from 2b642d3, which has the original's name in place of its origin."""
+"""Reads the manifest of a quantised copy from 2b642d3, which has the original's name and a CRC-32."""
 
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,3 +33,13 @@ def infer_origin(folder: Path, manifest: JsonObject) -> Origin:
     if not name:  # it was made with --model-config, which only the folder's name covers
         return Origin(UNNAMED, checkpoint, folder.name, bits, calibrated)
     return Origin(canonical_name(str(name)), checkpoint, checkpoint, bits, calibrated)
+
+
+def fails_crc(manifest: JsonObject, chunks: Iterable[bytes]) -> bool:
+    """Return whether a copy's files differ from the CRC-32 in its manifest. One with no manifest is not read."""
+    if "crc32" not in manifest:
+        return False
+    checksum = 0
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk, checksum)
+    return bool(checksum != manifest["crc32"])

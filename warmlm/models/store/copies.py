@@ -10,16 +10,17 @@ import os
 import re
 import shutil
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from xxhash import xxh3_64
+
 from warmlm.atomic import replacing
 from warmlm.errors import StartupError, one_line
-from warmlm.migrations.copy_manifest import infer_origin
+from warmlm.migrations.copy_manifest import fails_crc, infer_origin
 from warmlm.models.checkpoint.base import BetweenSteps, Checkpoint, ReadOptions, files_digest
 from warmlm.models.checkpoint.files import read_json
 from warmlm.models.checkpoint.kinds import Kind
@@ -39,7 +40,7 @@ _SOURCE_FINGERPRINT = "source.fingerprint"
 _COPIES = "quantized"
 _FINISHED = re.compile(r"[0-9a-f]{32}-q[0-9]")
 _UNFINISHED = re.compile(_FINISHED.pattern + r"\.\w+")
-_CHUNK_BYTES = 8 * 2**20
+_CHUNK_BYTES = 2**20
 _READS_IMAGES = ("idefics3", "smolvlm")
 
 
@@ -65,9 +66,10 @@ class QuantizedCopy(FolderCheckpoint):
     def read_model(self, options: ReadOptions) -> "nn.Module":
         from warmlm.models.quantize.principal import load_directions
 
-        expected = read_json(self.path / _MANIFEST).get("crc32")
+        manifest = read_json(self.path / _MANIFEST)
+        chunks = _chunks(self.path, options.between_steps)
         try:
-            is_damaged = expected is not None and expected != _checksum(self.path, options.between_steps)
+            is_damaged = manifest["xxh3"] != _checksum(chunks) if "xxh3" in manifest else fails_crc(manifest, chunks)
         except OSError as error:
             raise StartupError(f"can't read the quantised copy of {self.name}: {one_line(error)}.") from None
         if is_damaged:
@@ -193,7 +195,7 @@ def complete(folder: Path, original: Checkpoint, bits: int, calibrated: bool, be
     (folder / _SOURCE_FINGERPRINT).write_bytes(original.fingerprint())
     files = files_digest([original], original.config.overrides)
     origin = Origin(public_name(original.name), files_digest([original]), files, bits, calibrated)
-    manifest = {"origin": asdict(origin), "crc32": _checksum(folder, between_steps)}
+    manifest = {"origin": asdict(origin), "xxh3": _checksum(_chunks(folder, between_steps))}
     original.stamp.verify()
     with replacing(folder / _MANIFEST) as file:
         file.write(json.dumps(manifest).encode())
@@ -246,16 +248,22 @@ def _small_files(folder: Path) -> list[Path]:
     return [path for path in found if path.is_file() and path not in own]
 
 
-def _checksum(folder: Path, between_steps: BetweenSteps) -> int:
-    checksum = 0
+def _chunks(folder: Path, between_steps: BetweenSteps) -> Iterator[bytes]:
+    """Yield all that a copy's checksum covers."""
     present = os.listdir(folder)
     for name in (WEIGHTS, DIRECTIONS):
         if name in present:
             with (folder / name).open("rb") as file:
                 while chunk := file.read(_CHUNK_BYTES):
-                    checksum = zlib.crc32(chunk, checksum)
+                    yield chunk
                     between_steps()
-    return checksum
+
+
+def _checksum(chunks: Iterator[bytes]) -> str:
+    digest = xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 @contextmanager
