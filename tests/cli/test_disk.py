@@ -1,6 +1,7 @@
 """What `list`, `rm` and `cache clear` do with the conversations of a model and of its quantised copy."""
 
 import shutil
+import sys
 
 import pytest
 from support.hub import local_hub
@@ -44,10 +45,12 @@ def test_cache_clear_never_takes_a_copy(command, root):
     assert not packed.exists() and listed(root) == [NAME, f"{NAME}:8bit"]
 
 
-def test_list_adds_up_a_models_forms_and_rm_can_take_only_the_packed_weights(command, root):
+def test_list_adds_up_a_models_forms_and_rm_can_take_only_the_packed_weights(command, root, monkeypatch):
     packed = pack(root, open_checkpoint(NAME))
-    summary = command("list").err
+    assert "in all" not in command("list").out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    summary = command("list").out
     assert "in all" in summary and f"`warmlm rm {NAME}` keeps only those" in summary and "--no-mmap" in summary
     command("rm", "--packed", NAME)
     assert not packed.exists() and listed(root) == [NAME, f"{NAME}:8bit"] and len(summarise(root)) == 2
-    assert "--no-mmap" not in command("list").err
+    assert "--no-mmap" not in command("list").out

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from warmlm.cli.flags import add_flags, read_settings
-from warmlm.cli.terminal import local_time, note, print_table, printable
+from warmlm.cli.terminal import local_time, print_table, printable
 from warmlm.models.fit import readable_size
 
 if TYPE_CHECKING:
@@ -33,9 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         modified = model.modified or max((item.used for item in derived), default=0)
         rows.append((model.name, total, model.source, local_time(modified) if modified else "-", *shares))
     print_table([("NAME", "SIZE", "SOURCE", "MODIFIED", "PACKED", "CONVERSATIONS"), *sorted(rows)])
-    sys.stdout.flush()
-    for line in _summary(usage) if usage else ():
-        note(line)  # on stderr, so that a script reads only the table
+    if usage and sys.stdout.isatty():  # a script reads only the table
+        print(*_summary(usage), sep="\n")
     return 0
 
 
