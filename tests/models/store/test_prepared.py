@@ -135,3 +135,9 @@ def test_it_is_counted_and_removed_with_its_model(model, settings):
     usage = {each.name: items for each, items in inventory.disk_usage(settings.cache_root).items()}
     assert [item.nbytes for item in usage["model"]] == [size]
     assert removal.remove("model", settings.cache_root) == size and not path.exists()
+
+
+def test_the_cache_folder_does_for_a_system_with_no_temporary_folder(model, settings, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(model / "missing"))
+    assert load(model, settings).codec.encode("ab", False) == [256]
+    assert [path.name for path in settings.cache_root.iterdir()] == [prepared.FOLDER]
