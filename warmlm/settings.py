@@ -120,7 +120,8 @@ class Settings:
     @property
     def packed_folder(self) -> Path | None:
         """Where packed weights are kept, or None if they stay in the process's own memory."""
-        return None if self.no_mmap else self.cache_root / "packed"
+        has_no_folder = self.cache_root.is_relative_to(machine.NOWHERE)
+        return None if self.no_mmap or has_no_folder else self.cache_root / "packed"
 
     @property
     def model_name(self) -> str:
