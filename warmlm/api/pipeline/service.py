@@ -133,7 +133,11 @@ class Service:
         inbox = Inbox(self._limits.all_bodies_bytes, streams=False)
         with self._submit(exchange.request, model, inbox):
             await inbox.wait()
-        await self.in_worker(lambda: reply.add_all(inbox.take()))
+        events = inbox.take()
+        if len(events) > _EVENTS_PER_WRITE or isinstance(exchange, TextExchange):
+            await self.in_worker(lambda: reply.add_all(events))
+        else:  # For a few vectors or scores, the change of thread would take longer than the work.
+            reply.add_all(events)
         self._next_turns.offer(exchange, reply, model)
         return reply
 

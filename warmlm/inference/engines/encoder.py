@@ -27,6 +27,7 @@ log = logging.getLogger("warmlm")
 # Tokens in a pass. Another model's stream may have to wait for one layer of a pass.
 _CPU_ROWS = 512
 _GPU_ROWS = 8192
+_UNSLICED_ROWS = 32  # A pass of so few takes about as long as one layer of a full pass, so it is done at once.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ class EncoderEngine(Engine, Generic[RequestT]):
 
     def _encode(self, batch: list[_Input[RequestT]]) -> Sliced[None]:
         inputs = [each.tokens for each in batch]
-        output = yield from self._slicer.run(lambda: self._forward(inputs))
+        is_short = sum(map(len, inputs)) <= _UNSLICED_ROWS
+        output = yield from self._slicer.run(lambda: self._forward(inputs), whole=is_short)
         for each, event in zip(batch, self._events(batch, np.asarray(output)), strict=True):
             if not each.job.ended:
                 each.job.sink(event)
@@ -113,7 +115,8 @@ class EncoderEngine(Engine, Generic[RequestT]):
 def _end_to_end(inputs: list[list[int]]) -> tuple[Ints, Ints, Attend]:
     """Return the tokens and positions of the inputs laid end to end, and an attention that stays within each input."""
     positions = np.concatenate([np.arange(len(tokens), dtype=np.int32) for tokens in inputs])
-    return np.concatenate(inputs, dtype=np.int32), positions, within_inputs(positions, attend_to_all)
+    attend = attend_to_all if len(inputs) == 1 else within_inputs(positions, attend_to_all)
+    return np.concatenate(inputs, dtype=np.int32), positions, attend
 
 
 class EmbeddingEngine(EncoderEngine[EmbedRequest]):

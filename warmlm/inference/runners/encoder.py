@@ -35,10 +35,10 @@ class Slicer:
         mx.eval(model.parameters())
         self.weight_bytes = packed_bytes + bytes_of(model)
 
-    def run(self, build: Callable[[], _T]) -> Sliced[_T]:
-        """Compute the arrays that `build` returns."""
+    def run(self, build: Callable[[], _T], *, whole: bool = False) -> Sliced[_T]:
+        """Compute the arrays that `build` returns. With `whole`, do so in one slice."""
         result, queries_by_layer = self._build(build)
-        while queries_by_layer:
+        while queries_by_layer and not whole:
             mx.eval(queries_by_layer.popleft())
             yield
         mx.eval(result)
