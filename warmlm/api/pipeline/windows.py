@@ -13,7 +13,6 @@ from math import prod
 from typing import NamedTuple
 
 from warmlm.chat.messages import SYSTEM_ROLES, Conversation, Message
-from warmlm.chat.prompts.history import stable
 
 MAX_WINDOWS = 2  # that are predicted for one turn
 _MAX_TURNS = 256  # that are remembered, of all conversations
@@ -138,6 +137,8 @@ def _entry(message: Message) -> _Entry:
     """The digest covers only what clients send back unchanged."""
     content = message.content
     if message.role in SYSTEM_ROLES:
+        from warmlm.chat.prompts.history import stable  # its libraries would delay the opening of the port
+
         content = "".join(each.content for each in stable(Conversation((message,))).messages)
     names = tuple(call.name for call in message.tool_calls)
     return _Entry(hash((message.role, content.strip(), names)), message.role, len(_text(message)))
