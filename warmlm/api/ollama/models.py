@@ -73,9 +73,15 @@ def shown(handle: ModelHandle, name: str | None) -> JsonObject:
     }
 
 
+@lru_cache(maxsize=256)  # opening the checkpoint reads its header
+def _modelfile_fields(handle: ModelHandle, info: ModelInfo, options: str) -> JsonObject:
+    """`options` is only part of the cache's key: a model's defaults may change while its files stay the same."""
+    return modelfile_fields(handle.spec, info)
+
+
 def _modelfile(handle: ModelHandle, info: ModelInfo) -> JsonObject:
     try:
-        return modelfile_fields(handle.spec, info)
+        return _modelfile_fields(handle, info, repr(handle.spec))
     except StartupError:  # A loaded model goes on answering after its files are removed.
         return {"modelfile": f"FROM {info.name}\n"}
 
