@@ -1,8 +1,12 @@
 """The one memory budget of the process. It is a ledger: the model manager acts on its answers."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from warmlm import machine
+
+if TYPE_CHECKING:
+    from warmlm.kernels.experts.streaming import Streaming
 
 _UNMEASURED_BYTES = 512 * 2**20  # for Python and the tokenizer, where the system does not say
 
@@ -20,6 +24,12 @@ class ModelMemory:
     tokenizer: int = 0  # an estimate of the part of the measured overhead that an unload gives back
     starved: bool = False  # whether its latest reservation failed
     planned_beside: int = 0  # the weights of the models that could not be unloaded when its context was sized
+    experts: "Streaming | None" = None  # if they stay on disk; they get what the prefix caches leave
+
+    @property
+    def in_memory(self) -> int:
+        experts = self.experts.cache.nbytes if self.experts else 0
+        return self.weights + self.reserved + self.cached + experts
 
 
 class MemoryBudget:
@@ -35,11 +45,11 @@ class MemoryBudget:
         if not any(model.weights for model in self.models):
             self._bare_overhead = resident
         # Weights on a GPU, or in a mapped file that is not read yet, are missing from the resident size.
-        counted = sum(model.weights + model.reserved + model.cached for model in self.models)
+        counted = sum(model.in_memory for model in self.models)
         self.overhead = max(self._bare_overhead, resident - counted)
 
     def free(self, model: ModelMemory) -> int:
-        """Return the bytes that nothing but prefix caches are using."""
+        """Return the bytes that nothing but prefix caches and cached experts are using."""
         held = sum(each.weights + each.scratch + each.reserved for each in self.models)
         return model.usable - self.overhead - held
 

@@ -39,6 +39,7 @@ STOP_SECONDS = 60  # to wait for the caches to be flushed; a step that is stuck 
 _CHORE_SECONDS = 1.0
 _POLL_SECONDS = 0.05  # while a load waits for another model's requests to end
 _LONGEST_INTERLUDE = 1.0  # that a load gives to the other models between two of its steps
+_LONGEST_STRETCH = 0.1  # seconds that a pass with experts on disk keeps the other models waiting
 _FLUSH_SECONDS = 10  # that a load waits for unloaded models to leave the memory and reach the disk
 _LOAD_ATTEMPTS = 3  # for files that change while they are read
 
@@ -61,6 +62,8 @@ class ModelManager:
         self._time_share = TimeShare()
         self._loading: ModelHandle | None = None
         self._load_resumed_at = 0.0
+        self._stepping: list[ModelHandle] = []  # the models whose steps are under way, one inside the other
+        self._step_resumed_at = 0.0
 
     def add(self, spec: ModelSpec, metrics: Metrics) -> ModelHandle:
         """Take a model on, without loading it."""
@@ -89,6 +92,19 @@ class ModelManager:
         steps = {handle: partial(self._step, handle) for handle in self._loaded() if handle.has_jobs}
         return self._time_share.step(steps)
 
+    def _let_others_run(self, handle: ModelHandle) -> None:
+        """Between two layers of a long pass, give the other models as much time as the pass has just taken."""
+        now = time.perf_counter()
+        if self._stepping != [handle] or now - self._step_resumed_at < _LONGEST_STRETCH:
+            return
+        deadline = now + min(now - self._step_resumed_at, _LONGEST_INTERLUDE)
+        share = TimeShare()
+        while time.perf_counter() < deadline:
+            others = [other for other in self._loaded() if other.has_jobs and other is not handle]
+            if not share.step({other: partial(self._step, other) for other in others}):
+                break
+        self._step_resumed_at = time.perf_counter()
+
     def _step_in_background(self) -> bool:
         return any(self._step(handle) for handle in self._loaded() if not handle.has_jobs)
 
@@ -97,8 +113,11 @@ class ModelManager:
             return False
         had_jobs = handle.has_jobs
         worked = True
+        self._stepping.append(handle)
+        self._step_resumed_at = time.perf_counter()
         with self._unloading_on_fault(handle), self.loop.stepping(), _on_device(handle):
             worked = handle.engine.step()
+        self._stepping.pop()
         if had_jobs:
             handle.last_used = time.monotonic()
         return worked
@@ -183,6 +202,7 @@ class ModelManager:
         handle.memory = memory
         self.budget.models.append(memory)
         handle.resources.callback(self.budget.models.remove, memory)
+        handle.resources.callback(lambda: memory.experts and memory.experts.cache.close())
         return EngineContext(
             settings,
             JobQueue(self.loop.wake, handle.metrics, handle.refuse_if_unwell),
@@ -190,6 +210,7 @@ class ModelManager:
             memory,
             wake=self.loop.wake,
             between_steps=self._between_steps,
+            let_others_run=partial(self._let_others_run, handle),
             wait_for=self._wait_for,
             claim_weights=partial(self._claim_weights, handle, memory, settings),
             unload_idle=partial(self._unload_least_used, handle),
@@ -263,12 +284,19 @@ class ModelManager:
         return in_use
 
     def _fit_caches(self) -> None:
-        """Give the prefix caches what weights and running sequences leave. The model used last is served first."""
+        """Give the prefix caches what weights and running sequences leave, and the rest to experts from disk.
+
+        The prefix cache of the model that was used last is served first.
+        """
         taken = 0
         for handle in sorted(self._loaded(), key=lambda handle: -handle.last_used):
             assert handle.engine and handle.memory
             handle.memory.cached = handle.engine.fit_cache(max(0, self.budget.free(handle.memory) - taken))
             taken += handle.memory.cached
+        streamed = [memory for memory in self.budget.models if memory.experts]
+        for memory in streamed:
+            assert memory.experts
+            memory.experts.cache.fit((self.budget.free(memory) - taken) // len(streamed))
 
     def _measure(self) -> None:
         self._fit_caches()  # which brings the caches' sizes up to date
@@ -293,7 +321,8 @@ class ModelManager:
 
     def _unload_least_used(self, needy: ModelHandle) -> bool:
         """Unload the least recently used of the idle models that may go. Return False if there is none."""
-        evictable = [handle for handle in self._loaded() if handle.spec.one_of_several and handle is not needy]
+        kept = [needy, *self._stepping]
+        evictable = [handle for handle in self._loaded() if handle.spec.one_of_several and handle not in kept]
         return any(self._unload(handle, "to make room") for handle in sorted(evictable, key=lambda it: it.last_used))
 
     def _unload(self, handle: ModelHandle, why: str, *, only_if_idle: bool = True) -> bool:

@@ -33,6 +33,9 @@ _HOMES = {
     "swiglu": activations,
     "gated_delta_ops": gated_delta,
     "ssm_attn": ssm,
+    "contiguous": mx,
+    "split": mx,
+    "stack": mx,
 }
 
 

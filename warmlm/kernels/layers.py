@@ -8,7 +8,10 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
+from warmlm.errors import StartupError
 from warmlm.kernels.backend import WeightsKey, native
+from warmlm.kernels.experts.packed import streamed_weights
+from warmlm.kernels.experts.streaming import Streaming
 from warmlm.kernels.formats import FLOAT_MODES, Source, UnsupportedFormat, source_of
 from warmlm.kernels.mapped import PackedFile, Packer
 from warmlm.kernels.packed import PARTS, REPLACEMENTS, PackedExperts, Storage, Weights
@@ -23,13 +26,15 @@ def repack(
     between_steps: Callable[[], None] = lambda: None,
     key: WeightsKey | None = None,
     may_round: bool = False,
+    streaming: Streaming | None = None,
 ) -> int:
     """Pack the model's layers for `tier`, and return the bytes that they take.
 
     `rehearse` builds, and does not evaluate, the graphs that the model will run. `between_steps` is called after
     each layer. With a `key`, the packed weights are kept in a file and mapped. If the weights were loaded lazily,
     each layer is read, packed and freed in turn, so there is never a second copy of the model. With `may_round`,
-    layers of floats are multiplied as int16 where that is quicker.
+    layers of floats are multiplied as int16 where that is quicker. With `streaming`, the experts stay on disk, and
+    their bytes are not counted.
     """
     layers = _layers_with_weights(model)
     left_to_mlx: dict[str, str] = {}  # the reason for each layer
@@ -51,7 +56,10 @@ def repack(
     _warn_of(left_to_mlx)
 
     packers = dict(sorted(packers.items(), key=lambda entry: isinstance(layers[entry[0]], PackedExperts)))
-    weights = _pack_all(list(packers.values()), key, between_steps)
+    if streaming:
+        packers, weights = _stream_experts(streaming, layers, packers, key, between_steps)
+    else:
+        weights = _pack_all(list(packers.values()), key, between_steps)
     for path, packed in zip(packers, weights, strict=True):
         layers[path].storage.packed = packed
         if hasattr(layers[path], "principal"):  # from models/quantize/principal.py
@@ -81,6 +89,28 @@ def _pack_all(packers: list[Packer], key: WeightsKey | None, between_steps: Call
         weights.append(packer.pack())
         between_steps()
     return weights
+
+
+def _stream_experts(
+    streaming: Streaming,
+    layers: dict[str, nn.Module],
+    packers: dict[str, Packer],
+    key: WeightsKey | None,
+    between_steps: Callable[[], None],
+) -> tuple[dict[str, Packer], list[Weights]]:
+    """Give the experts' layers weights that come from disk. Return the other layers' packers and weights."""
+    by_layer = {id(layers[path]): packer for path, packer in packers.items()}
+    experts = [layer for block in streaming.blocks for layer in block]
+    if not all(id(layer) in by_layer and not layer.storage.read_by_model for layer in experts):
+        raise StartupError("the model's experts don't fit in memory, and our kernels can't read them one by one.")
+    blocks = [[by_layer.pop(id(layer)) for layer in block] for block in streaming.blocks]
+    dense = {path: packer for path, packer in packers.items() if id(layers[path]) in by_layer}
+    streamed = [packer for block in blocks for packer in block]
+    file = PackedFile(list(dense.values()), streamed, key, between_steps) if key else None
+    mapped = file.open() if file else None
+    for layer, packed in zip(experts, streamed_weights(streaming, blocks, file if mapped else None), strict=True):
+        layer.storage.packed = packed
+    return dense, mapped or _pack_all(list(dense.values()), None, between_steps)
 
 
 def _layers_with_weights(model: nn.Module) -> dict[str, nn.Module]:

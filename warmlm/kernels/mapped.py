@@ -97,11 +97,10 @@ class PackedFile:
             return None
         return [self._packers[layer].find_in(mapping, self._offsets[layer]) for layer in range(self._mapped)]
 
-    def place_of(self, packer: Packer, matrix: int) -> tuple[int, int, bytes]:
-        """Return the offset, the size and the checksum of one of a layer's matrices."""
+    def places_of(self, packer: Packer) -> tuple[int, bytes]:
+        """Return the offset of a layer's first matrix, and its matrices' checksums end to end."""
         layer = self._packers.index(packer)
-        start, end = self._spans(layer)[matrix]
-        return start, end - start, self._checksum(layer)[matrix * _CHECKSUM_BYTES :][:_CHECKSUM_BYTES]
+        return self._offsets[layer], self._checksum(layer)
 
     def _read(self) -> Mapping | None:
         """Map the file, or return None if there is none that can be trusted."""

@@ -1,13 +1,68 @@
 """Works out whether a model's weights fit within --memory-limit, before any is read or downloaded."""
 
+import logging
+
 from warmlm import machine
 from warmlm.errors import StartupError
+from warmlm.kernels.experts.size import NO_EXPERTS, Experts
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.config import ModelConfig
 
+log = logging.getLogger("warmlm")
+
 _UNMEASURED_BYTES = 512 * 2**20  # for Python and the tokenizer, where the system does not say
 _ROOM_FOR_KV = 2**30  # in a limit that is suggested
+_LEAST_KV = 256 * 2**20  # with less room than this, experts make way for the KV cache
+_CHOSEN_KEYS = (
+    "num_experts_per_tok",
+    "top_k_experts",
+    "experts_per_token",
+    "num_experts_per_token",
+    "moe_k",
+    "moe_topk",
+)
+_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_MOST_EXPERTS = 0.95  # of a model's size, where its configuration suggests more
+_USUAL_DISK_SPEED = 2 * 2**30  # bytes a second, of an NVMe disk
 _SCALE_BITS = 0.5  # for each weight: a 16-bit scale and bias for each group of 64
+
+
+class TooLarge(StartupError):
+    """A model's weights don't fit within the memory limit."""
+
+    def without_experts(self, on_disk: int) -> "TooLarge":
+        """Return the error for a model of which this many more bytes could stay on disk."""
+        if not on_disk:
+            return self
+        return TooLarge(f"{self} That size leaves out {readable_size(on_disk)} of experts, which can stay on disk.")
+
+
+def fits_whole(weight_bytes: int, room: int) -> bool:
+    """Return whether a mixture of experts is better kept in memory, where it must leave some room for the KV cache."""
+    return weight_bytes + min(_LEAST_KV, room // 16) < room
+
+
+def stated_experts(config: ModelConfig, weight_bytes: int, quantize: int | None = None) -> Experts:
+    """Estimate the experts of a model from its configuration. `weight_bytes` is the whole model's size once loaded."""
+    count, layers = _stated(config, *_COUNT_KEYS), _stated(config, "num_hidden_layers")
+    layers -= _stated(config, "first_k_dense_replace", "num_dense_layers")
+    width = _stated(config, "moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
+    parameters = 3 * count * layers * width * _stated(config, "hidden_size")
+    if count < 2 or parameters <= 0:
+        return NO_EXPERTS
+    bits = config.quantized_bits or quantize
+    nbytes = min(quantized_bytes(parameters, bits) if bits else 2 * parameters, int(_MOST_EXPERTS * weight_bytes))
+    return Experts(nbytes, layers, experts_per_token(config) / count)
+
+
+def _stated(config: ModelConfig, *keys: str) -> int:
+    """Return the first of these values that the configuration has as a positive integer, or else 0."""
+    values = (config.text.get(key) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), 0)
+
+
+def experts_per_token(config: ModelConfig) -> int:
+    return _stated(config, *_CHOSEN_KEYS) or 1
 
 
 def memory_margin(limit: int) -> int:
@@ -43,16 +98,34 @@ def refuse_if_too_large(name: str, weight_bytes: int, limit: int, bits: int | No
         raise too_large(name, weight_bytes, limit, room + weight_bytes, bits)
 
 
-def refuse_download_if_too_large(name: str, weight_bytes: int, limit: int, bits: int | None) -> None:
-    """Raise `StartupError` if weights of this size would not fit even with every other model unloaded."""
+def refuse_download_if_too_large(
+    name: str, weight_bytes: int, limit: int, bits: int | None, experts: Experts = NO_EXPERTS
+) -> None:
+    """Raise `StartupError` if weights of this size would not fit even with every other model unloaded.
+
+    If they fit only with their experts on disk, say so.
+    """
     room = limit - memory_margin(limit)
-    if weight_bytes >= room:
-        raise too_large(name, weight_bytes, limit, room, bits)
+    if weight_bytes < room:
+        return
+    on_disk = experts.nbytes - experts.nbytes // experts.blocks
+    if weight_bytes - on_disk >= room:
+        raise too_large(name, weight_bytes - on_disk, limit, room, bits).without_experts(on_disk)
+    dense_bytes = weight_bytes - experts.nbytes
+    held_bytes = room - dense_bytes
+    log.warning(
+        "%s has %s of experts and a memory limit of %s has room for %s of them, so the others will be read from disk "
+        "as they are chosen; expect about %.1f tokens a second from a disk that reads %s a second",
+        name,
+        *map(readable_size, (experts.nbytes, limit, held_bytes)),
+        experts.tokens_per_second(dense_bytes, held_bytes, _USUAL_DISK_SPEED),
+        readable_size(_USUAL_DISK_SPEED),
+    )
 
 
-def too_large(name: str, weight_bytes: int, limit: int, room: int, bits: int | None) -> StartupError:
+def too_large(name: str, weight_bytes: int, limit: int, room: int, bits: int | None) -> TooLarge:
     smaller = "use --quantize 4" if bits is None else "pick a smaller model" if bits <= 4 else "use 4-bit weights"
-    return StartupError(
+    return TooLarge(
         f"{name} has {readable_size(weight_bytes)} of weights, and a memory limit of {readable_size(limit)} has room "
         f"for {readable_size(max(0, room))}; {smaller}, share it with --workers, or "
         f"{more_memory(limit, weight_bytes - room)}."

@@ -37,10 +37,12 @@ def load_model(
     shard: Shard | None = None,
     check_size: CheckSize | None = None,
     between_steps: BetweenSteps | None = None,
+    left_on_disk: Callable[[nn.Module], int] = lambda model: 0,
 ) -> nn.Module:
     """Return the model, whose weights may still be lazy. None is read until `check_size` has accepted them all.
 
     `shard` cuts the model down to this rank's shard. --quantize leaves a checkpoint that is quantised already as it is.
+    `left_on_disk` is given the unread model, and returns the bytes of its experts that will not be in memory.
     """
     kind = kind or checkpoint.kind
     require_kind(checkpoint, kind)
@@ -52,6 +54,7 @@ def load_model(
         check_size=check_size or do_nothing,
         between_steps=between_steps or do_nothing,
         on_gpu=backend.on_gpu,
+        left_on_disk=left_on_disk,
     )
     reader = _Reader(checkpoint, options, settings)
     copies.remove_abandoned(settings.cache_root)
@@ -59,7 +62,8 @@ def load_model(
     if settings.quantize and stored_bits is None:
         model, calibrated = _load_quantized(reader, settings.quantize, shard)
     else:
-        model = _checked(reader, reader.read(checkpoint), stored_bits, shard)
+        model = reader.read(checkpoint)
+        _check(reader, model, stored_bits, shard)
         origin = checkpoint.origin if isinstance(checkpoint, copies.QuantizedCopy) else None
         calibrated = bool(origin and origin.calibrated)
     model.is_calibrated = calibrated
@@ -81,7 +85,8 @@ def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> tuple[
         # Every rank has to get the same weights, and another machine may lack this one's calibrated copy.
         kept = None if calibrated and shard else reader.read_copy(bits, calibrated)
         if kept:
-            return _checked(reader, kept, bits, shard), calibrated
+            _check(reader, kept, bits, shard)
+            return kept, calibrated
 
     model = reader.read(checkpoint)
     calibrated = effort.wants_calibration(checkpoint, model, settings, reader.options.kind, bool(shard))
@@ -90,22 +95,25 @@ def _load_quantized(reader: "_Reader", bits: int, shard: Shard | None) -> tuple[
         calibrated = effort.calibrate(checkpoint, model, bits, settings, reader.options)
         if not calibrated:
             model = reader.read(checkpoint)
+    is_whole = True
     if not calibrated:
         quantizer.quantize(model, bits)
-        _checked(reader, model, bits, shard)
-    # Writing a copy takes the whole model in memory, which a rank need not have room for.
-    if not shard and reader.write_copy(model, bits, calibrated):
+        is_whole = _check(reader, model, bits, shard)
+    # Writing a copy takes the whole model in memory.
+    if is_whole and not shard and reader.write_copy(model, bits, calibrated):
         model = reader.read_copy(bits, calibrated) or model  # lazy again, so that repacking never holds it twice
     return model, calibrated
 
 
-def _checked(reader: "_Reader", model: nn.Module, bits: int | None, shard: Shard | None) -> nn.Module:
-    """Cut a lazy model down to this rank's shard, if it has one, and have its size accepted."""
+def _check(reader: "_Reader", model: nn.Module, bits: int | None, shard: Shard | None) -> bool:
+    """Cut a lazy model down to this rank's shard, and have its size accepted. Return False if experts stay on disk."""
     if shard:
         shard(model)
-    if reader.original.reads_lazily:
-        reader.options.check_size(bytes_of(model), bits)
-    return model
+    if not reader.original.reads_lazily:
+        return True
+    on_disk = reader.options.left_on_disk(model)
+    reader.options.check_size(bytes_of(model) - on_disk, bits)
+    return not on_disk
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from dataclasses import asdict
 from pathlib import Path
 
 from warmlm.httpcore.json_body import json_response
@@ -37,7 +38,9 @@ async def health(catalog: Catalog, settings: Settings, request: Request) -> Resp
 def _describe(handle: ModelHandle, name: str) -> JsonObject:
     info = handle.info
     labels = {"mode": info.mode, "kernels": info.kernels, "runner": info.runner} if info and info.mode else {}
-    return {"model": name, "model_loaded": handle.model is not None, **labels}
+    memory = handle.memory
+    experts = {"experts_on_disk": asdict(memory.experts.report())} if handle.model and memory and memory.experts else {}
+    return {"model": name, "model_loaded": handle.model is not None, **labels, **experts}
 
 
 def _status(handle: ModelHandle) -> JsonObject:

@@ -13,10 +13,12 @@ from warmlm.inference.device import release_freed_memory
 from warmlm.inference.events import Problem
 from warmlm.inference.job import RequestT
 from warmlm.inference.job_queue import JobQueue
+from warmlm.kernels.experts.streaming import expert_bytes
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
-from warmlm.models.fit import more_memory
+from warmlm.models.fit import TooLarge, fits_whole, more_memory
 from warmlm.models.load import load_model
+from warmlm.models.weights import bytes_of
 from warmlm.settings import Settings
 
 _T = TypeVar("_T")
@@ -38,6 +40,8 @@ class EngineContext(Generic[RequestT]):
     wake: Callable[[], None]
     # A load calls this often, so that other models' replies go on meanwhile.
     between_steps: Callable[[], None]
+    # A pass that reads experts from disk calls this between its layers, for the same reason.
+    let_others_run: Callable[[], None]
     # A load waits for another thread with this, for the same reason.
     wait_for: WaitFor
     # This is given the weights' bytes and bits before they are read. It makes room, or raises.
@@ -56,6 +60,30 @@ class EngineContext(Generic[RequestT]):
         return load_model(
             checkpoint, self.settings, kind=kind, check_size=self.claim_weights, between_steps=self.between_steps
         )
+
+    def load_streamable_model(self, checkpoint: Checkpoint) -> tuple[nn.Module, bool]:
+        """Do the same for a model whose experts may stay on disk, and also return whether they have to."""
+        on_disk = 0
+
+        def left_on_disk(model: nn.Module) -> int:
+            nonlocal on_disk
+            total, least = expert_bytes(model)
+            if total:
+                self.fit_caches()
+                self.budget.measure()
+                on_disk = 0 if fits_whole(bytes_of(model), self.budget.greatest_pool(self.memory)) else total - least
+            return on_disk
+
+        def claim(nbytes: int, bits: int | None) -> None:
+            try:
+                self.claim_weights(nbytes, bits)
+            except TooLarge as error:
+                raise error.without_experts(on_disk) from None
+
+        model = load_model(
+            checkpoint, self.settings, check_size=claim, between_steps=self.between_steps, left_on_disk=left_on_disk
+        )
+        return model, on_disk > 0
 
     def settle_weights(self, nbytes: int) -> None:
         """Put the size of the weights, now that they are in memory, in the place of what was claimed."""

@@ -25,8 +25,10 @@ from warmlm.inference.runners.base import LocalRunner
 from warmlm.inference.runners.choose import choose_runner
 from warmlm.inference.spec import ModelSpec
 from warmlm.kernels.backend import WeightsKey
+from warmlm.kernels.experts.streaming import Streaming, expert_bytes
 from warmlm.models.adapters import add_adapters, apply_adapter
 from warmlm.models.checkpoint.base import Checkpoint, Fingerprinted, files_digest
+from warmlm.models.fit import experts_per_token, readable_size
 from warmlm.models.load import is_calibrated
 from warmlm.models.lora import read_adapter
 from warmlm.models.shard import check_rank_count
@@ -42,7 +44,6 @@ log = logging.getLogger("warmlm")
 
 _Context = EngineContext[GenerateRequest]
 
-_QUICK_WEIGHTS_BYTES = 2**30  # these load while the tokenizer does
 _IMAGE_BYTES = 384 * 2**20  # for decoding and encoding one image, and for the cached embeddings
 # The default model is small, and needs its model card's cooler values.
 _USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
@@ -55,33 +56,37 @@ class DecodeLoader(Loader[GenerateRequest]):
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint) -> None:
         self._drafting = DrafterLoader(checkpoint, spec.settings_for(checkpoint))
         self._weight_bytes = 0
+        self._kept_for_experts = 0  # of the memory that the prefix cache takes its share of
         super().__init__(spec, checkpoint)
         self._processor = None if self.info.why_no_images else self._load_processor()
 
     def load(self, context: _Context) -> tuple[LoadedModel, Engine]:
-        if self.checkpoint.weight_bytes > _QUICK_WEIGHTS_BYTES:
-            self._wait_for_prompter(context)  # so that a bad tokenizer or template is reported before a long wait
         with ExitStack() as on_failure:
-            parts = self._load_parts(context)
+            parts = self._load_parts(self._watching_tokenizer(context))
             on_failure.callback(parts.close)
             prompter = self._wait_for_prompter(context)
-            context.memory.scratch = _IMAGE_BYTES if self._processor else 0
+            experts = context.memory.experts
+            context.memory.scratch = (_IMAGE_BYTES if self._processor else 0) + (experts.fixed_bytes if experts else 0)
             context.settle_weights(self._weight_bytes)
             self._fit_context(prompter, parts.footprint, context)
             on_failure.pop_all()
+        if experts:
+            _log_streaming(self.info.name, experts)
         return self._describe(parts, prompter, context), DecodeEngine(parts, context, prompter)
 
     def _load_parts(self, context: _Context) -> DecodeParts:
         """Load the weights into runners, and open their prefix caches."""
         settings = self.settings
-        model = context.load_model(self.checkpoint)
+        model, streams = context.load_streamable_model(self.checkpoint)
         sources: list[Fingerprinted] = [self.checkpoint]  # all the files that shape the KV
         adapters = self._add_adapters(model, sources)
         images = self._add_vision(model)
         target = self._drafting.with_taps(model, sources, context)
         files = files_digest(sources, {**settings.model_config, **self._drafting.overrides})
         origin = Origin(self.info.name, files_digest([self.checkpoint]), files, settings.quantize, is_calibrated(model))
-        runner = self._runner_for(target, origin, context, adapters, settings.kv_bits)
+        streaming = self._streaming_for(model, context) if streams else None
+        runner = self._runner_for(target, origin, context, adapters, settings.kv_bits, streaming)
+        context.memory.experts = streaming
         draft = self._drafting.load_draft_model(model, origin, context)
         draft_runner = self._runner_for(*draft, context) if draft else None
 
@@ -121,6 +126,11 @@ class DecodeLoader(Loader[GenerateRequest]):
         self._weight_bytes += encoder.weight_bytes
         return ImageEncoding(encoder)
 
+    def _streaming_for(self, model: nn.Module, context: _Context) -> Streaming:
+        room = context.budget.greatest_pool(context.memory) + expert_bytes(model)[1]  # one block is claimed already
+        self._kept_for_experts = room // 2
+        return Streaming(model, experts_per_token(self.checkpoint.config), room, context.let_others_run)
+
     def _runner_for(
         self,
         model: nn.Module,
@@ -128,13 +138,16 @@ class DecodeLoader(Loader[GenerateRequest]):
         context: _Context,
         adapters: tuple[str, ...] = (),
         kv_bits: int | None = None,
+        streaming: Streaming | None = None,
     ) -> LocalRunner:
         """Read a model's weights, which a CPU packs and keeps on disk."""
         digest = f"{origin.files} {adapters} {origin.quantize} {origin.calibrated}"
         folder = self.settings.packed_folder
         key = WeightsKey(folder, digest, origin, self.checkpoint.stamp.verify) if folder else None
         backend = replace(self.backend, weights_key=key)
-        runner = choose_runner(model, backend, kv_bits=kv_bits, between_steps=context.between_steps)
+        runner = choose_runner(
+            model, backend, kv_bits=kv_bits, between_steps=context.between_steps, streaming=streaming
+        )
         self._weight_bytes += runner.weight_bytes
         self._drafting.check_runner(runner)
         if not runner.layout.known:
@@ -153,7 +166,7 @@ class DecodeLoader(Loader[GenerateRequest]):
             origin=origin,
             backend=self.backend.name,
             arithmetic=runner.arithmetic,
-            weight_bytes=self._weight_bytes,
+            weight_bytes=self._weight_bytes + self._kept_for_experts,
             share=share,
             for_drafts=for_drafts,
         )
@@ -175,7 +188,20 @@ class DecodeLoader(Loader[GenerateRequest]):
     def _load_processor(self) -> "Processor":
         from warmlm.models.vision.processor import Processor
 
-        return Processor(self.checkpoint.path, self.settings.memory_limit)
+        return Processor(self.checkpoint.path, self.settings.memory_limit, self.settings.cache_root)
+
+
+def _log_streaming(name: str, streaming: Streaming) -> None:
+    report = streaming.report()
+    log.warning(
+        "%s has %s of experts and memory for %s of them, so the others are read from disk as they are chosen; at the "
+        "%s a second that this disk gave, expect about %.1f tokens a second, or more if some experts are favourites",
+        name,
+        *map(readable_size, (report.total_bytes, report.memory_bytes, report.disk_bytes_per_second)),
+        report.tokens_per_second,
+    )
+    if streaming.is_packed_on_reading:
+        log.warning("with no packed copy, each expert is packed whenever it is read; a copy on disk is quicker")
 
 
 class TensorParallelLoader(DecodeLoader):

@@ -9,6 +9,7 @@ from warmlm.inference.runners.base import LocalRunner
 from warmlm.inference.runners.graph import GraphRunner
 from warmlm.inference.runners.plan import PlanRunner
 from warmlm.kernels.backend import Backend
+from warmlm.kernels.experts.streaming import Streaming
 from warmlm.kernels.plan.nodes import PlanRefused
 
 log = logging.getLogger("warmlm")
@@ -22,9 +23,18 @@ def choose_runner(
     sharded: bool = False,
     kv_bits: int | None = None,
     between_steps: Callable[[], None] = lambda: None,
+    streaming: Streaming | None = None,
 ) -> LocalRunner:
     """Return the quickest runner for `model`, whose weights are read here. `GraphRunner` explains the options."""
-    graph = GraphRunner(model, backend, shares=shares, sharded=sharded, kv_bits=kv_bits, between_steps=between_steps)
+    graph = GraphRunner(
+        model,
+        backend,
+        shares=shares,
+        sharded=sharded,
+        kv_bits=kv_bits,
+        between_steps=between_steps,
+        streaming=streaming,
+    )
     if backend.tier is None:
         log.info("forward path: graph, on %s", backend.name)
         return _warn_if_unbatched(graph)

@@ -20,6 +20,8 @@ from warmlm.inference.runners.passes import Pass, ragged_pass, single_pass, stac
 from warmlm.inference.runners.ragged import with_stand_ins
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import Backend, native
+from warmlm.kernels.experts.graph import stream_in_graph
+from warmlm.kernels.experts.streaming import Streaming
 from warmlm.kernels.layers import repack
 from warmlm.kernels.ops import overrides_for
 from warmlm.models.families.patching import modules_with
@@ -51,8 +53,9 @@ class GraphRunner(LocalRunner):
         sharded: bool = False,
         kv_bits: int | None = None,
         between_steps: Callable[[], None] = lambda: None,
+        streaming: Streaming | None = None,
     ) -> None:
-        """Read the weights of `model`, calling `between_steps` after each tensor.
+        """Read the weights of `model`, calling `between_steps` after each tensor. `streaming` has its experts.
 
         Without `shares`, sequences are never batched. The ranks of a `sharded` model must all build the same passes,
         so its batching does not depend on free memory.
@@ -61,7 +64,8 @@ class GraphRunner(LocalRunner):
         self.backend = backend
         self.lazy = backend.tier is None
         self.xp = mx if self.lazy else np
-        self.max_rows = 2048 if backend.on_gpu else 256
+        self.max_rows = 2048 if backend.on_gpu else streaming.chunk_tokens if streaming else 256
+        self._streaming = streaming
         self.arithmetic = _arithmetic_of(model, backend)
         self._sharded = sharded
         self._overrides = with_stand_ins(_lazy_overrides(kv_bits) if self.lazy else overrides_for(backend.tier))
@@ -76,6 +80,8 @@ class GraphRunner(LocalRunner):
             _require_quantized(self.layout)
         self.why_no_batching = ""
         self.batching = self._find_batching() if shares and self.layout.known else Batching()
+        if streaming:
+            streaming.is_running = True
 
     @property
     def shares_passes(self) -> bool:
@@ -90,15 +96,18 @@ class GraphRunner(LocalRunner):
 
     def run(self, spans: list[Span]) -> list[Array]:
         logits = self._build(spans)
-        if self.lazy:
-            return list(logits)
-        mx.eval(logits, _state_arrays(spans))
+        if not self.lazy:
+            mx.eval(logits, _state_arrays(spans))
         self.check_weights()
-        return [np.asarray(each) for each in logits]
+        return list(logits) if self.lazy else [np.asarray(each) for each in logits]
 
     def check_weights(self) -> None:
-        """Raise `WeightsLost` if the latest pass on our kernels may have read zeros in place of weights."""
-        if native().lost_mappings() != self._lost_mappings:
+        """Raise `WeightsLost` if the latest pass may have read zeros in place of weights."""
+        if self._streaming:
+            self._streaming.cache.finish_pass()
+            if self._streaming.cache.error:
+                raise WeightsLost(self._streaming.cache.error)
+        if not self.lazy and native().lost_mappings() != self._lost_mappings:
             raise WeightsLost("a file of packed weights was cut short, or can't be read")
 
     def launch(self, spans: list[Span], outputs: Sequence[Array]) -> list[Array]:
@@ -162,7 +171,11 @@ class GraphRunner(LocalRunner):
         packed_bytes = 0
         if self.backend.tier:
             key = self.backend.weights_key
-            packed_bytes = repack(self.model, self.backend.tier, self._rehearse, between_steps, key)
+            packed_bytes = repack(
+                self.model, self.backend.tier, self._rehearse, between_steps, key, streaming=self._streaming
+            )
+        elif self._streaming:
+            stream_in_graph(self._streaming)
         read_weights(self.model, between_steps)
         return packed_bytes + bytes_of(self.model)
 

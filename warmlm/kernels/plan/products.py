@@ -9,6 +9,7 @@ from warmlm.kernels.backend import native
 from warmlm.kernels.layers import pack_floats
 from warmlm.kernels.plan.elementwise import Call, as_integers, compute, reduce
 from warmlm.kernels.plan.nodes import Node, PlanRefused
+from warmlm.kernels.plan.overlap import request_experts
 from warmlm.kernels.plan.program import Addresses, Op
 from warmlm.kernels.plan.recorder import Recorder
 
@@ -22,6 +23,7 @@ def record_kernel(recorder: Recorder, node: Node) -> Addresses:
     operands = [_operand(recorder, source) for source in node.inputs]
     if takes_any_rows:
         return recorder.program.step(op, operands, node.shape)
+    request_experts(recorder.program, op, operands)
     siblings = _siblings(recorder, node)
     if len(siblings) > 1:
         _record_together(recorder, siblings, operands[: op.product_inputs])

@@ -33,11 +33,7 @@ def build_model(config: JsonObject, tensors: Tensors, scheme: Scheme | None, kin
         config["quantization_config"] = None
     elif "quantization_config" in (config.get("text_config") or {}):
         config.setdefault("quantization_config", config["text_config"]["quantization_config"])
-    model_file = config.get("model_file")
-    build, args_class = _classes_in(folder / model_file) if model_file else classes_for(config, kind)
-    model = build(args_class.from_dict(config))
-    if hasattr(model, "sanitize"):
-        tensors = model.sanitize(tensors)
+    model, tensors = sanitized(config, tensors, kind, folder)
     if is_converted:
         tensors = settle(tensors, weights_of(model))
 
@@ -52,6 +48,14 @@ def build_model(config: JsonObject, tensors: Tensors, scheme: Scheme | None, kin
     model.eval()
     model.load_weights(list(tensors.items()))
     return model
+
+
+def sanitized(config: JsonObject, tensors: Tensors, kind: Kind, folder: Path) -> tuple[nn.Module, Tensors]:
+    """Return a model that has no weights yet, and the tensors under the names that it has for them."""
+    model_file = config.get("model_file")
+    build, args_class = _classes_in(folder / model_file) if model_file else classes_for(config, kind)
+    model = build(args_class.from_dict(config))
+    return model, model.sanitize(tensors) if hasattr(model, "sanitize") else tensors
 
 
 def _classes_in(path: Path) -> tuple[Callable[..., nn.Module], ArgsClass]:

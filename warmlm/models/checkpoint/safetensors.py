@@ -7,8 +7,9 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmlm.errors import StartupError, one_line
 from warmlm.models.checkpoint.base import ReadOptions
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     import mlx.core as mx
     from mlx import nn
 
+    from warmlm.kernels.experts.stored import Extent
+
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py")  # all that a model needs but weights
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -40,8 +43,9 @@ class _Entry(NamedTuple):
     """One tensor in a file's header."""
 
     dtype: str
-    size: int  # its number of values
-    end: int  # the offset after its last byte, from the end of the header
+    shape: tuple[int, ...]
+    start: int  # the offset of its first byte in the file
+    end: int
 
 
 class FolderCheckpoint:
@@ -65,7 +69,7 @@ class FolderCheckpoint:
 
     @property
     def parameter_count(self) -> int:
-        return sum(entry.size for entry in self._headers().values())
+        return sum(math.prod(entry.shape) for entry in self._headers().values())
 
     def fingerprint(self) -> bytes:
         with self.stamp.verified():
@@ -103,6 +107,7 @@ class FolderCheckpoint:
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
         from warmlm.models.checkpoint.build import build_model
+        from warmlm.models.checkpoint.locate import mark_experts
 
         if self.config.values.get("model_file") and not options.trust_remote_code:
             raise StartupError(f"{self.name} brings its own Python code; pass --trust-remote-code if you trust it.")
@@ -110,7 +115,7 @@ class FolderCheckpoint:
         config = with_output_layer(copy.deepcopy(self.config.values), tensors)
         scheme = self.config.scheme
         try:
-            return build_model(config, tensors, scheme, options.kind, self.path)
+            model = build_model(config, tensors, scheme, options.kind, self.path)
         except StartupError:
             raise
         except Exception as error:
@@ -119,6 +124,25 @@ class FolderCheckpoint:
             if scheme:
                 raise unreadable(self.name, scheme, f"mlx-lm can't load the model: {reason}") from None
             raise StartupError(f"mlx-lm can't load {self.name}: {reason}.") from None
+        if not scheme or scheme.layout == "mlx-lm":  # any other is converted as it is read
+            mark_experts(model, self._extents, partial(self._sanitized, options.kind))
+        return model
+
+    def _extents(self) -> dict[str, "Extent"]:
+        from warmlm.kernels.experts.stored import Extent
+
+        tensors = self.tensors()
+        return {
+            name: Extent.whole(path, entry.start, entry.shape, tensors[name].dtype)
+            for path in weight_files(self.path)
+            for name, entry in _read_header(path).items()
+        }
+
+    def _sanitized(self, kind: Kind, stand_ins: Mapping[str, Any]) -> Mapping[str, Any]:
+        from warmlm.models.checkpoint.build import sanitized
+
+        tensors = {**self.tensors(), **stand_ins}
+        return sanitized(with_output_layer(copy.deepcopy(self.config.values), tensors), tensors, kind, self.path)[1]
 
     def _headers(self) -> dict[str, _Entry]:
         return {name: entry for path in weight_files(self.path) for name, entry in _read_header(path).items()}
@@ -162,13 +186,17 @@ def _read_header(path: Path) -> dict[str, _Entry]:
     damaged = f"can't load {path}, which is damaged or cut short"
     try:
         entries = {
-            name: _Entry(str(entry["dtype"]), math.prod(map(int, entry["shape"])), int(entry["data_offsets"][1]))
+            name: _Entry(
+                str(entry["dtype"]),
+                tuple(map(int, entry["shape"])),
+                *(8 + header_bytes + int(offset) for offset in entry["data_offsets"]),
+            )
             for name, entry in json.loads(header).items()
             if name != "__metadata__"
         }
     except (ValueError, TypeError, AttributeError, LookupError, OverflowError, RecursionError):
         raise StartupError(f"{damaged}: its header is not valid; copy or download it again.") from None
-    needed = 8 + header_bytes + max((entry.end for entry in entries.values()), default=0)
+    needed = max((entry.end for entry in entries.values()), default=0)
     if file_bytes < needed:
         raise StartupError(f"{damaged}: it has {file_bytes} of {needed} bytes; copy or download it again.")
     return entries

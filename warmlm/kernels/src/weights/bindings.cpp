@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "../plan/bindings.h"
 #include "../pool.h"
 #include "jobs.h"
 #include "memory.h"
@@ -87,10 +88,10 @@ struct Supply {
 };
 
 // Returns the step that starts to read the experts of a streamed layer, or nothing for any other.
-std::optional<RowOp> request_for(const RowOp& layer) {
-  const auto* routed = layer.target<ExpertsOp>();
+std::optional<Op> request_for(const Op& layer) {
+  const auto* routed = layer.run.target<ExpertsOp>();
   if (!routed || !routed->weights->streaming.supply) return std::nullopt;
-  return RequestOp{routed->weights};
+  return Op{RequestOp{routed->weights}};
 }
 
 // One layer's weights, which are read only if they must be packed. kernels/formats.py has checked
@@ -264,6 +265,7 @@ void bind_weights(nb::module_& m) {
   });
   nb::class_<Supply>(m, "Supply").def(nb::init<nb::handle>());
   m.def("request_for", request_for);
+  m.def("is_request", [](const Op& op) { return op.run.target<RequestOp>() != nullptr; });
   m.def("thread_count", thread_count);
   m.def("lost_mappings", lost_mappings);
 

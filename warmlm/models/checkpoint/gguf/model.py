@@ -12,8 +12,11 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_unflatten
 from mlx_lm.models.rope_utils import Llama3RoPE
+from mlx_lm.models.switch_layers import SwitchLinear
 
 from warmlm.json_types import JsonObject
+from warmlm.kernels.experts.stored import StoredExperts
+from warmlm.kernels.experts.streaming import mark_stored
 from warmlm.models.checkpoint.base import ReadOptions
 from warmlm.models.checkpoint.gguf import blocks, tensors
 from warmlm.models.checkpoint.gguf.architectures import Architecture
@@ -70,19 +73,23 @@ class Builder:
         """Return the model, once `check_size` has accepted it. For our kernels its weights are lazy."""
         self.check_types()
         options = self._options
-        model = self._build(tensors.defer if options.own_kernels else tensors.outline)
-        options.check_size(bytes_of(model), self._config.get("quantization", {}).get("bits"))
-        return model if options.own_kernels else self.build(placeholders=False)
+        unread = tensors.defer if options.own_kernels else tensors.outline
+        model = self._build(unread, unread)
+        on_disk = options.left_on_disk(model)
+        options.check_size(bytes_of(model) - on_disk, self._config.get("quantization", {}).get("bits"))
+        if options.own_kernels:
+            return model
+        load = partial(tensors.load, between_steps=options.between_steps)
+        return self._build(load, unread if on_disk else load)
 
     def build(self, *, placeholders: bool) -> nn.Module:
+        read = tensors.outline if placeholders else partial(tensors.load, between_steps=self._options.between_steps)
         if self._options.own_kernels:
-            return self._build(tensors.defer)
-        return self._build(
-            tensors.outline if placeholders else partial(tensors.load, between_steps=self._options.between_steps)
-        )
+            read = tensors.defer
+        return self._build(read, read)
 
-    def _build(self, read: _Read) -> nn.Module:
-        """Check every name and shape, and return the model with the arrays that `read` gives."""
+    def _build(self, read_dense: _Read, read_experts: _Read) -> nn.Module:
+        """Check every name and shape, and return the model with the arrays that these functions give."""
         config = copy.deepcopy(self._config)
         build_model, args_class = classes_for(config, self._options.kind)
         model = build_model(args_class.from_dict(config))
@@ -102,12 +109,16 @@ class Builder:
             _check_shape(name, tensor, shape)
             parent, _, own_name = path.rpartition(".")
             layer = modules[parent]
+            holds_experts = own_name == "weight" and isinstance(layer, SwitchLinear)
+            read = read_experts if holds_experts else read_dense
             keeps_blocks = own_name == "weight" and hasattr(layer, "to_quantized") and tensor.shape == shape
             if keeps_blocks and tensor.type not in FLOAT_TYPES:
                 modules[parent] = self._quantized(layer, tensor, read)
                 model.update_modules(tree_unflatten([(parent, modules[parent])]))
             else:
                 layer[own_name] = self._floats(own_name, tensor, read).reshape(shape)
+            if holds_experts and keeps_blocks:
+                mark_stored(modules[parent], partial(self._stored, tensor))
         if expected:
             raise ValueError(f"it lacks the tensor for {next(iter(expected))}")
         self._scale_rope(model)
@@ -115,6 +126,21 @@ class Builder:
             _tile_output_projections(model, self._config)
         model.eval()
         return model
+
+    def _stored(self, tensor: Tensor) -> StoredExperts | None:
+        if not tensor.extent:
+            return None
+        return StoredExperts(
+            {"weight": tensor.extent.unstacked()}, lambda parts: self._converted(tensor, parts["weight"])
+        )
+
+    def _converted(self, tensor: Tensor, rows: mx.array) -> Arrays:
+        """Return the arrays that a layer has for these rows of its weight."""
+        if self._options.own_kernels:
+            return {"weight": rows}
+        if tensor.type in FLOAT_TYPES:
+            return {"weight": rows.astype(self._dtype)}
+        return blocks.to_mlx_format(tensor.type, rows, self._dtype)
 
     def _floats(self, name: str, tensor: Tensor, read: _Read) -> mx.array:
         # The kernels compute in float32 whatever is stored. A decay's logarithm needs its precision anywhere.
@@ -130,14 +156,11 @@ class Builder:
             mode="mxfp4" if is_mxfp4 else "affine",
         )
         if self._options.own_kernels:
-            arrays = read(tensor, lambda rows: {"weight": rows})
             quantized.mode = "gguf_mxfp4" if is_mxfp4 else tensor.type.lower()
             quantized.gguf_columns = tensor.shape[-1]
             for unused in ("scales", "biases"):
                 quantized.pop(unused, None)
-        else:
-            arrays = read(tensor, partial(blocks.to_mlx_format, tensor.type, dtype=self._dtype))
-        dict.update(quantized, arrays)
+        dict.update(quantized, read(tensor, partial(self._converted, tensor)))
         return quantized
 
     def _activation_type(self) -> mx.Dtype:

@@ -66,7 +66,7 @@ class Restorer:
         head_size = key_size + self._config["v_head_dim"]
         if tensor.shape[:-1] != (heads * head_size,):
             raise ValueError(f"{name} has the wrong number of rows")
-        by_head = replace(tensor, shape=(heads, head_size, tensor.shape[-1]))
+        by_head = replace(tensor, shape=(heads, head_size, tensor.shape[-1]), extent=None)
         return {
             name.replace("attn_kv_b", "attn_k_b"): by_head.rows(np.arange(key_size)).transposed(),
             name.replace("attn_kv_b", "attn_v_b"): by_head.rows(np.arange(key_size, head_size)),

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmlm.kernels.backend import native
+from warmlm.kernels.experts.stored import Extent
 from warmlm.models.checkpoint.base import BetweenSteps
 from warmlm.models.checkpoint.gguf import blocks
 from warmlm.models.checkpoint.gguf.header import TensorInfo
@@ -31,6 +32,7 @@ class Tensor:
     type: str
     shape: tuple[int, ...]
     read: Callable[[int, int], mx.array]  # gives the rows from a start to an end: as floats, or as their blocks' bytes
+    extent: Extent | None = None  # where the file has it, if it has it just as it is
 
     @classmethod
     def in_file(cls, info: TensorInfo, *, lazily: bool = False) -> "Tensor":
@@ -47,7 +49,9 @@ class Tensor:
                 rows = mx.array(data.reshape(end - start, row_bytes))
             return rows.view(FLOAT_TYPES[info.type]) if info.type in FLOAT_TYPES else rows
 
-        return cls(info.type, info.shape, read)
+        dtype = FLOAT_TYPES.get(info.type, mx.uint8)
+        extent = Extent.whole(info.path, info.offset, (*info.shape[:-1], row_bytes // dtype.size), dtype)
+        return cls(info.type, info.shape, read, extent)
 
     @property
     def row_count(self) -> int:
@@ -78,7 +82,9 @@ class Tensor:
             first = int(wanted.min())
             return self.read(first, int(wanted.max()) + 1)[mx.array(wanted - first)]
 
-        return Tensor(self.type, (*self.shape[:-2], len(order), self.shape[-1]), read)
+        is_one_run = (np.diff(order) == 1).all()
+        extent = self.extent[..., int(order[0]) : int(order[-1]) + 1, :] if self.extent and is_one_run else None
+        return Tensor(self.type, (*self.shape[:-2], len(order), self.shape[-1]), read, extent)
 
     def transposed(self) -> "Tensor":
         """Return the tensor with each matrix transposed. Blocks run along rows, so it is decoded."""
