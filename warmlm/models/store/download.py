@@ -81,10 +81,11 @@ def check_gguf(name: str, parts: list[Blob], headers: dict[str, str], needs: Nee
         backend = needs.backend()
         # Our kernels read the blocks as they are. MLX's formats take up to twice the room.
         nbytes = sum(part.size for part in parts) if backend.tier else remote.converted_bytes(source)
+        experts = remote.experts_of(source, nbytes)
         largest = max(source.tensors.values(), key=lambda tensor: tensor.nbytes, default=None)
         bits = gguf_names.bits_of(largest.type) if largest else None
         bits = gguf_names.bits_of(gguf_names.tag_of(parts[0].name)) or bits  # the registry's blobs have no tags
-        fit.refuse_download_if_too_large(name, nbytes, backend.memory_within(needs.memory_limit), bits)
+        fit.refuse_download_if_too_large(name, nbytes, backend.memory_within(needs.memory_limit), bits, experts)
 
 
 def check_config(repo: str, commit: str | None, files: Collection[str], needs: Needs) -> ModelConfig:
@@ -189,6 +190,7 @@ class _Download:
         if needs.memory_limit:
             bits = needs.quantize if config.quantized_bits is None else config.quantized_bits
             nbytes = fit.bytes_once_loaded(config, nbytes, parameters, needs.quantize)
+            experts = fit.stated_experts(config, nbytes, needs.quantize)
             fit.refuse_download_if_too_large(
-                self._name, nbytes, needs.backend().memory_within(needs.memory_limit), bits
+                self._name, nbytes, needs.backend().memory_within(needs.memory_limit), bits, experts
             )

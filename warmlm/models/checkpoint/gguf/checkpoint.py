@@ -93,15 +93,9 @@ class GGUFCheckpoint:
 
     def read_model(self, options: ReadOptions) -> "nn.Module":
         from warmlm.models.checkpoint.gguf.model import Builder
-        from warmlm.models.weights import bytes_of
 
         with self._explained():
-            builder = Builder(self._architecture, self.source, self.config.values, options)
-            builder.check_types()
-            outline = builder.build(placeholders=True)
-        options.check_size(bytes_of(outline), self.config.quantized_bits)
-        with self._explained():
-            return builder.build(placeholders=False)
+            return Builder(self._architecture, self.source, self.config.values, options).read()
 
     def _read_headers(self) -> tuple[JsonObject, dict[str, TensorInfo]]:
         for part in self._parts:

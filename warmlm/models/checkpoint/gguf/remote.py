@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 from huggingface_hub.utils import get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
+from warmlm.kernels.experts.size import NO_EXPERTS, Experts
 from warmlm.models.checkpoint.gguf.blocks import BLOCK_TYPES, mlx_bytes
 from warmlm.models.checkpoint.gguf.compat import standard_source
 from warmlm.models.checkpoint.gguf.header import Header, parse_header
@@ -24,6 +25,17 @@ def converted_bytes(source: Source) -> int:
         mlx_bytes(each.type, math.prod(each.shape)) if each.type in BLOCK_TYPES else each.nbytes
         for each in source.tensors.values()
     )
+
+
+def experts_of(source: Source, weight_bytes: int) -> Experts:
+    """Return the experts' part of a model that takes `weight_bytes` once loaded."""
+    stacks = [each for name, each in source.tensors.items() if name.endswith("_exps.weight") and each.nbytes]
+    chosen = source.keys.get("expert_used_count")
+    if not stacks or not isinstance(chosen, int):
+        return NO_EXPERTS
+    share = sum(each.nbytes for each in stacks) / sum(each.nbytes for each in source.tensors.values())
+    blocks = {each.name.rsplit(".", 2)[0] for each in stacks}
+    return Experts(int(share * weight_bytes), len(blocks), max(1, chosen) / stacks[0].shape[0])
 
 
 def fetch_header(url: str, size: int, http_headers: dict[str, str]) -> Header:
