@@ -12,6 +12,7 @@ import support
 from support.encoders import write_qwen3
 from support.ggufs import byte_tokenizer, converted, write_gguf
 from support.hub import local_hub
+from support.pictures import write_vision_model
 from support.servers import as_process, in_process, user, warmlm
 
 from warmlm import Model
@@ -53,6 +54,7 @@ def test_models_in_a_program(tiny, tmp_path, monkeypatch):
     (tmp_path / "embedder").mkdir()
     write_qwen3(tmp_path / "embedder", "embedder")
     models = [tiny("qwen3_5"), tiny("gpt_oss"), as_gguf(tmp_path / "a.gguf", tiny), tmp_path / "embedder", "owner/tiny"]
+    models.append(write_vision_model(tmp_path / "vision", "gemma3"))
     calls = {str(model): answers(model) for model in models}
     first = []
     with local_hub(monkeypatch, tmp_path / "hub") as hub:
