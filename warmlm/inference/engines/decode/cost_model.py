@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 _CHUNK_SECONDS = 1.0  # the longest that a cancel or a new request waits behind a prefill
-_BACKGROUND_CHUNK_SECONDS = 0.25
+_BACKGROUND_STEPS = 2  # the longest that a new request waits behind an idle prefill, in decoding steps
 _CHUNK_STEPS = 6  # the pause that a prefill may cause a stream, in that stream's usual steps
 _LEAST_CPU_CHUNK = 2
 _LEAST_GPU_CHUNK = 256  # fewer rows don't fill a GPU
@@ -48,13 +48,17 @@ class CostModel:
         if decoding:
             seconds = min(_CHUNK_SECONDS, _CHUNK_STEPS * self.step_seconds(decoding))
         elif background:
-            seconds = _BACKGROUND_CHUNK_SECONDS
+            return min(self._max_rows, self._background_rows())
         elif self._on_gpu:
             return self._max_rows
         else:
             seconds = _CHUNK_SECONDS
         least = _LEAST_GPU_CHUNK if self._on_gpu else _LEAST_CPU_CHUNK
         return min(self._max_rows, max(least, self._prefill.rows_within(seconds)))
+
+    def _background_rows(self) -> int:
+        least = _LEAST_GPU_CHUNK if self._on_gpu else _LARGE_PASS_ROWS
+        return max(least, self._prefill.rows_within(_BACKGROUND_STEPS * self.step_seconds(1)))
 
     def draft_lengths(self, chances: Sequence[Sequence[float]], drafting: Callable[[int], float]) -> list[int]:
         """Return the draft lengths that give the most tokens a second.
