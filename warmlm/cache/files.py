@@ -7,21 +7,22 @@ while it holds the GIL, which would stall the inference thread.
 import hashlib
 import json
 import os
-import tempfile
+import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-
+from warmlm.atomic import replacing
 from warmlm.cache.identity import Identity
-from warmlm.cache.rows import Rows, allocate
+
+if TYPE_CHECKING:
+    from warmlm.cache.rows import Rows
 
 FORMAT_VERSION = "2"
 SUFFIX = ".safetensors"
-UNFINISHED_SUFFIX = ".partial"
 _HEADER_LIMIT = 64 * 1024
 _TOKEN_LIMIT = 4096
 
@@ -87,21 +88,16 @@ def file_bytes(header: Header) -> int:
     return len(_serialise(header, "0" * 64)) + len(header.tokens) * (4 + header.width)
 
 
-def write(path: Path, header: Header, rows: Rows) -> None:
+def write(path: Path, header: Header, rows: "Rows") -> None:
     """Write a file atomically. There is no fsync: the checksum catches a file that a power cut has damaged."""
-    descriptor, unfinished = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=path.parent)  # readable by this user only
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(_serialise(header, _checksum(header, rows)) + _pack(header.tokens))
-            file.write(rows.reshape(-1).data)
-        os.replace(unfinished, path)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(unfinished)
-        raise
+    with replacing(path) as file:
+        file.write(_serialise(header, _checksum(header, rows)) + _pack(header.tokens))
+        file.write(rows.reshape(-1).data)
 
 
-def read(path: Path, expected: Header) -> Rows:
+def read(path: Path, expected: Header) -> "Rows":
+    from warmlm.cache.rows import allocate  # numpy would double the time of `warmlm list`
+
     with open_file(path) as (frame, file):
         header = _header_of(frame)
         if header.file_name != expected.file_name or (header.width, header.since) != (expected.width, expected.since):
@@ -131,10 +127,10 @@ def open_file(path: Path) -> Iterator[tuple[Frame, BufferedReader]]:
             count, width = layout["kv"]["shape"]
             if not 0 < count <= _TOKEN_LIMIT or os.fstat(file.fileno()).st_size != 8 + size + count * (4 + width):
                 raise BadFile("its size is wrong")
-            tokens = np.frombuffer(file.read(4 * count), "<i4").tolist()
+            tokens = list(struct.unpack(f"<{count}i", file.read(4 * count)))
             metadata = {key: str(value) for key, value in dict(layout["__metadata__"]).items()}
             yield Frame(metadata, tokens, int(width)), file
-        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError, struct.error, RecursionError) as error:
             raise BadFile("its header is malformed") from error
 
 
@@ -170,7 +166,7 @@ def _serialise(header: Header, checksum: str) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _checksum(header: Header, rows: Rows) -> str:
+def _checksum(header: Header, rows: "Rows") -> str:
     return _digest(header.prefix.encode(), _pack(header.tokens), rows.reshape(-1).data, str(header.since).encode())
 
 
@@ -182,4 +178,4 @@ def _digest(*parts: bytes | memoryview) -> str:
 
 
 def _pack(tokens: list[int]) -> bytes:
-    return np.array(tokens, "<i4").tobytes()
+    return struct.pack(f"<{len(tokens)}i", *tokens)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from warmlm.atomic import UNFINISHED_SUFFIX
 from warmlm.cache import files
 from warmlm.cache.identity import Identity
 from warmlm.cache.tree import SNAPSHOT
@@ -17,7 +18,7 @@ _DRAFTS = "drafts"  # has the draft models' subfolders
 _MODEL_FOLDER = re.compile(r"kv[0-9]+-[0-9a-f]{16}")
 _KV_FILE = rf"(?P<start>[0-9]{{7,}})-[0-9a-f]{{32}}\{files.SUFFIX}"
 _MARKER = r"upgraded(-[0-9a-f]{16})?"  # an empty file that a migration leaves
-_FILE = re.compile(rf"{_KV_FILE}|tmp\w+\{files.UNFINISHED_SUFFIX}|{_MARKER}")
+_FILE = re.compile(rf"{_KV_FILE}|tmp\w+\{UNFINISHED_SUFFIX}|{_MARKER}")
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from warmlm.inference.request import GenerateRequest, Sampling
 from warmlm.kernels.backend import GPUS
 from warmlm.models.store.resolver import open_model
 from warmlm.settings import Settings
+from warmlm.upstream import import_mlx_lm_utils
 from warmlm.version import VERSION
 
 _SECONDS_EACH = 10  # a slow machine gets fewer tokens, so that the whole takes under a minute
@@ -104,8 +105,7 @@ class _MlxLm:
     """mlx-lm's own generation, on a model that its own loader has read."""
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        from mlx_lm.utils import load_model
-
+        load_model = import_mlx_lm_utils().load_model
         try:
             self._model = load_model(folder, trust_remote_code=trust_remote_code)[0]
         except (OSError, ValueError, TypeError) as error:
