@@ -69,9 +69,9 @@ def test_chunks_do_shrink_as_attention_grows_dearer(noise):
 
 
 def test_a_gpu_gets_whole_chunks_alone_and_never_small_ones():
-    costs = CostModel(0.02, 2048, on_gpu=True)
+    costs = CostModel(0.02, 2048, large_chunks=True)
     assert set(prefill(costs, 20_480, lambda rows, depth: 3 + 0.01 * rows)[0]) == {2048}
-    assert set(prefill(CostModel(0.02, 2048, on_gpu=True), 2560, lambda rows, depth: 0.01 * rows, 1)[0]) == {256}
+    assert set(prefill(CostModel(0.02, 2048, large_chunks=True), 2560, lambda rows, depth: 0.01 * rows, 1)[0]) == {256}
 
 
 @pytest.mark.parametrize("streams", [1, 4])

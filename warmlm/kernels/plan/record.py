@@ -11,6 +11,7 @@ from warmlm.kernels.plan import attention, elementwise, indexing, products, recu
 from warmlm.kernels.plan.arena import place_buffers
 from warmlm.kernels.plan.layout import LAYOUTS
 from warmlm.kernels.plan.nodes import Node, PlanRefused, in_order, read_graph
+from warmlm.kernels.plan.overlap import overlap_reads
 from warmlm.kernels.plan.program import Addresses, runs_of
 from warmlm.kernels.plan.recorder import Recorder, Recurrence
 
@@ -120,6 +121,7 @@ def _assemble(recorder: Recorder, logits: Addresses, cache_steps: int) -> object
     # The last step writes straight into the caller's array, which has only the rows that need logits.
     if len(program.steps) == cache_steps or runs_of(logits) != [program.whole(program.steps[-1].output)]:
         program.copy(logits)
+    overlap_reads(program, cache_steps)
     places = place_buffers(program, cache_steps)
     buffers = []
     for index, buffer in enumerate(program.buffers):

@@ -8,7 +8,7 @@ _CHUNK_SECONDS = 1.0  # the longest that a cancel or a new request waits behind 
 _BACKGROUND_STEPS = 2  # the longest that a new request waits behind an idle prefill, in decoding steps
 _CHUNK_STEPS = 6  # the pause that a prefill may cause a stream, in that stream's usual steps
 _LEAST_CPU_CHUNK = 2
-_LEAST_GPU_CHUNK = 256  # fewer rows don't fill a GPU
+_LEAST_LARGE_CHUNK = 256  # fewer rows don't fill a GPU, or repay reading every expert from disk
 _LARGE_PASS_ROWS = 16
 _MAX_DRAFTED = 64  # tokens in one pass
 _WORTHWHILE = 1.04  # a draft's expected gain must beat the estimate's noise
@@ -17,9 +17,9 @@ _WORTHWHILE = 1.04  # a draft's expected gain must beat the estimate's noise
 class CostModel:
     """`step_seconds` is a first guess at a pass over one token, and `max_rows` the most that a chunk may have."""
 
-    def __init__(self, step_seconds: float, max_rows: int, *, on_gpu: bool = False) -> None:
+    def __init__(self, step_seconds: float, max_rows: int, *, large_chunks: bool = False) -> None:
         self._max_rows = max_rows
-        self._on_gpu = on_gpu
+        self._large_chunks = large_chunks
         self._prefill = _PrefillLine(step_seconds)
         self._decode = _DecodeCurve(step_seconds)
         self._verifying = _Surcharge()
@@ -49,15 +49,15 @@ class CostModel:
             seconds = min(_CHUNK_SECONDS, _CHUNK_STEPS * self.step_seconds(decoding))
         elif background:
             return min(self._max_rows, self._background_rows())
-        elif self._on_gpu:
+        elif self._large_chunks:
             return self._max_rows
         else:
             seconds = _CHUNK_SECONDS
-        least = _LEAST_GPU_CHUNK if self._on_gpu else _LEAST_CPU_CHUNK
+        least = _LEAST_LARGE_CHUNK if self._large_chunks else _LEAST_CPU_CHUNK
         return min(self._max_rows, max(least, self._prefill.rows_within(seconds)))
 
     def _background_rows(self) -> int:
-        least = _LEAST_GPU_CHUNK if self._on_gpu else _LARGE_PASS_ROWS
+        least = _LEAST_LARGE_CHUNK if self._large_chunks else _LARGE_PASS_ROWS
         return max(least, self._prefill.rows_within(_BACKGROUND_STEPS * self.step_seconds(1)))
 
     def draft_lengths(self, chances: Sequence[Sequence[float]], drafting: Callable[[int], float]) -> list[int]:

@@ -1,10 +1,12 @@
 """The decode engine. Each step schedules a batch, runs it, and commits its tokens and KV."""
 
+import logging
 import time
 
 import mlx.core as mx
 
 from warmlm.chat.prompts.prompter import Prompter
+from warmlm.errors import RequestError
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.decode.admission import SequenceFactory
 from warmlm.inference.engines.decode.cost_model import CostModel
@@ -20,6 +22,8 @@ from warmlm.inference.sampling.scores import scored_rows
 from warmlm.inference.time_share import TimeShare
 from warmlm.settings import Settings
 
+log = logging.getLogger("warmlm")
+
 
 class DecodeEngine(Engine):
     def __init__(self, parts: DecodeParts, context: EngineContext[GenerateRequest], prompter: Prompter) -> None:
@@ -30,7 +34,8 @@ class DecodeEngine(Engine):
         self._images = parts.images
         self._context = context
         self._context_length = prompter.maximum + 1
-        self._costs = CostModel(parts.step_seconds, parts.runner.max_rows, on_gpu=parts.on_gpu)
+        large_chunks = parts.on_gpu or context.memory.experts is not None
+        self._costs = CostModel(parts.step_seconds, parts.runner.max_rows, large_chunks=large_chunks)
         self._executor = Executor(parts.runner, parts.drafter)
 
         sequences: list[Sequence] = []
@@ -75,6 +80,8 @@ class DecodeEngine(Engine):
         except Exception as error:
             if isinstance(error, WeightsLost):
                 self._context.ask_reload()  # before any client hears of it, so that a retry waits for the new load
+                log.error("%s", error)
+                error = RequestError(str(error), status=500)
             self._in_flight = None
             sequences = self.scheduler.sequences
             self.scheduler.fail([each for each in sequences if each.running] or sequences, error)
