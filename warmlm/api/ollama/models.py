@@ -1,7 +1,7 @@
 """Describes models for /api/tags, /api/ps and /api/show. None of these loads any weights."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 
 from warmlm.api.ollama.exchange import timestamp
@@ -45,12 +45,14 @@ def running(handle: ModelHandle) -> list[JsonObject]:
     model, memory = handle.model, handle.memory
     if not (model and memory):
         return []
-    figures = {
+    figures: JsonObject = {
         "size": memory.weights,
         "size_vram": memory.weights if model.info.kernels in ("metal", "cuda") else 0,
         "expires_at": timestamp(time.time() + min(handle.expires_in, _FOREVER_SECONDS)),
         "context_length": model.info.context,
     }
+    if memory.experts:
+        figures["experts_on_disk"] = asdict(memory.experts.report())
     return [{**listed(replace(model.info, name=name)), **figures} for name in handle.spec.names]
 
 
