@@ -5,10 +5,6 @@ class StartupError(Exception):
     """The server can't start. The command line prints the message alone."""
 
 
-class ModelTooLarge(StartupError):
-    """The weights don't fit in memory. A front end that has another remedy adds it."""
-
-
 class RequestError(Exception):
     """One request can't be served. Each dialect wraps this in its own error object."""
 
