@@ -112,7 +112,7 @@ def test_bridge(served_before):
 def test_the_quick_commands_import_no_large_library(served_before, tmp_path, command):
     flags = {"list": served_before[0][1:], "ps": ("--unix-socket", tmp_path / "none")}.get(command, ())
     log = warmlm(command, *flags, **LISTS_IMPORTS).stderr
-    assert imported(log).isdisjoint({*SLOW, "mlx", "gguf", "tokenizers", "jinja2", "asyncio"})
+    assert imported(log).isdisjoint({*SLOW, "numpy", "mlx", "gguf", "tokenizers", "jinja2", "asyncio"})
 
 
 def test_commands_need_no_home_folder(served_before, tmp_path):
