@@ -29,7 +29,14 @@ def run(arguments: argparse.Namespace) -> int:
     log.setLevel(settings.log_level.upper())
     arguments.defaults = {"memory_limit": settings.memory_limit}  # the default depends on what is free at the start
     _allow_more_open_files()
-    asyncio.run(_serve_until_signal(settings, arguments))
+    try:
+        asyncio.run(_serve_until_signal(settings, arguments))
+    except StartupError as error:
+        from warmlm.models.fit import TooLarge
+
+        if isinstance(error, TooLarge):  # no other command has this remedy
+            raise StartupError(f"{error} With --workers, several machines can share a model.") from None
+        raise
     return 0
 
 

@@ -33,7 +33,9 @@ def why_no_images(settings: Settings, path: Path) -> str | None:
     if settings.workers:
         return "a model that --workers share reads only text"
     if not find_spec("PIL"):
-        return "images need the vision extra; run `pip install '.[vision]'` in warmlm's checkout"
+        return (
+            "images need the vision extra; in a clone, run `uv tool install '.[vision]'` or `pip install '.[vision]'`"
+        )
     from warmlm.models.vision.opening import open_family  # it needs Pillow
 
     try:
