@@ -24,6 +24,16 @@ find_package(MLX CONFIG REQUIRED)
 # NB_DOMAIN lets this module take and return MLX's own Python arrays.
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx ${module_sources})
 target_link_libraries(_native PRIVATE core mlx)
+
+# Most of a small file's time is its headers, so an install compiles each library as one file.
+# A build for development doesn't, so that an edit recompiles little.
+if(SKBUILD)
+  set_target_properties(core _native nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  # These two only pass arguments on. The arithmetic is all in `core`.
+  target_compile_options(_native PRIVATE -O1)
+  target_compile_options(nanobind-static PRIVATE -O1)
+endif()
+
 install(TARGETS _native LIBRARY DESTINATION warmlm/kernels)
 
 # The module binds to one exact mlx. Python checks this file before it loads the module.
