@@ -18,9 +18,11 @@ from warmlm.errors import one_line
 
 _READERS = 4  # threads; an SSD needs several reads under way to reach its speed
 _READ_SECONDS = 120  # the longest wait for one read
-_DECAY = 0.97  # the weight of a token's choices, against those of the token after it
+_DECAY = 0.93  # the weight of a token's choices, against those of the token after it
 _HEAVIEST_PASS = 16  # a prefill chunk counts as this many tokens at most
 _READ_AHEAD_SHARE = 0.75  # a pass that takes this much of one block is expected to take all of the next
+_LEAST_PRECISION = 0.7  # of guesses; with less, the reads in vain cost more than the early ones save
+_GUESSES_REMEMBERED = 100
 
 _Key = tuple[int, int]  # a block, and an expert in it
 
@@ -50,7 +52,7 @@ class Counts:
     """What the cache has done since the load."""
 
     chosen: int = 0  # experts, once for each pass that used them
-    missed: int = 0  # of those, the ones that were not in memory when they were chosen
+    missed: int = 0  # of those, the ones that had to be read
     read_bytes: int = 0
     read_seconds: float = 0  # during which a read was under way
 
@@ -83,6 +85,9 @@ class ExpertCache:
         self._kept = np.full(self._usage.shape, np.inf)  # 0 for an expert that may be evicted
         self._current: tuple[int, Sequence[int]] = (-1, ())  # the block in use, and its `uses`
         self._pinned: set[_Key] = set()
+        self._read_ahead: set[_Key] = set()  # of the next block
+        self._guessed: list[_Key] = []  # of the next block, and not in memory then
+        self._precision = 1.0  # the share of such guesses that has lately been right
         self._readers = ThreadPoolExecutor(_READERS, "warmlm-experts")
         self._finished: SimpleQueue[tuple[_Key, int, int | Exception, float]] = SimpleQueue()
         self._reading = 0
@@ -97,21 +102,20 @@ class ExpertCache:
         self.capacity = min(self._most_slots, self.least_slots + max(0, spare_bytes) // self.slots.slot_bytes)
         self._shrink()
 
-    def request(self, block: int, uses: Sequence[int]) -> None:
-        """Start to read what a pass needs of a block. `uses` has the number of rows that chose each expert."""
+    def request(self, block: int, uses: Sequence[int], guesses: Sequence[int] = ()) -> None:
+        """Start to read what a pass needs of a block. `uses` has the number of rows that chose each expert.
+
+        `guesses` are experts that the next block is likely to choose, the likeliest first.
+        """
         if (block, uses) == self._current or self.error:
             return
         self._current = (block, uses)
-        self._note_usage(block, uses)
         self._collect(wait=False)
         chosen = [(block, expert) for expert, rows in enumerate(uses) if rows]
-        self.counts.chosen += len(chosen)
-        self.counts.missed += sum(key not in self._entries for key in chosen)
-        ahead: list[_Key] = []
-        is_prefill = max(uses) > _HEAVIEST_PASS and len(chosen) >= _READ_AHEAD_SHARE * len(uses)
-        if is_prefill and block + 2 < len(self._blocks):  # the last block runs only for the rows that need logits
-            ahead = [(block + 1, expert) for expert in range(self._blocks[block + 1].experts)]
-        ahead = ahead[: self.capacity - len(chosen)]
+        self._note_usage(block, uses)
+        self._note_misses(chosen)
+        ahead = self._worth_reading_ahead(block + 1, uses, guesses)[: self.capacity - len(chosen)]
+        self._read_ahead = {key for key in ahead if key not in self._entries}
         self._pin({*chosen, *ahead})
         self._shrink()
         self._start_reading(chosen)
@@ -136,6 +140,7 @@ class ExpertCache:
     def finish_pass(self) -> None:
         """Let the last block's experts be evicted."""
         self._current = (-1, ())
+        self._guessed = []
         self._pin(set())
 
     def close(self) -> None:
@@ -153,6 +158,23 @@ class ExpertCache:
         self._tokens_seen[block] = self._tokens_seen[block] * _DECAY**tokens + tokens
         usage = self._usage[block, : len(uses)]
         usage += (np.divide(uses, sum(uses)) - usage) * (tokens / self._tokens_seen[block])
+
+    def _note_misses(self, chosen: list[_Key]) -> None:
+        self.counts.chosen += len(chosen)
+        self.counts.missed += sum(key not in self._entries or key in self._read_ahead for key in chosen)
+        for key in self._guessed:
+            self._precision += ((key in chosen) - self._precision) / _GUESSES_REMEMBERED
+
+    def _worth_reading_ahead(self, block: int, uses: Sequence[int], guesses: Sequence[int]) -> list[_Key]:
+        """Return the experts of the next block to read while this one computes. `uses` are this one's."""
+        guessed = [(block, expert) for expert in dict.fromkeys(guesses)]
+        self._guessed = [key for key in guessed if key not in self._entries]
+        if guessed:
+            return guessed if self._precision >= _LEAST_PRECISION else []
+        is_prefill = max(uses) > _HEAVIEST_PASS and np.count_nonzero(uses) >= _READ_AHEAD_SHARE * len(uses)
+        if is_prefill and block + 1 < len(self._blocks):  # the last block runs only for the rows that need logits
+            return [(block, expert) for expert in range(self._blocks[block].experts)]
+        return []
 
     def _pin(self, keys: set[_Key]) -> None:
         changed, self._pinned = self._pinned ^ keys, keys

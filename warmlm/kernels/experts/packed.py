@@ -41,8 +41,8 @@ class _Supplier:
         self._let_others_run = streaming.let_others_run
         self._block = block
 
-    def request(self, uses: list[int]) -> None:
-        self._cache.request(self._block, uses)
+    def request(self, uses: list[int], guesses: list[int]) -> None:
+        self._cache.request(self._block, uses, guesses)
         self._let_others_run()
 
     def deliver(self, uses: list[int], parts: list[int]) -> Iterator[list[int] | None]:

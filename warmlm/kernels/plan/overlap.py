@@ -1,19 +1,43 @@
 """Orders a plan's steps so that arithmetic goes on while experts are read from disk."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from warmlm.kernels.backend import native
-from warmlm.kernels.plan.program import Addresses, Op, Program
+from warmlm.kernels.plan.nodes import Node
+from warmlm.kernels.plan.program import Addresses, Program
+from warmlm.kernels.plan.recorder import Recorder, numbers_of
+
+_MOST_ROUTING_NODES = 64  # between a router's scores and its choice
 
 
-def request_experts(program: Program, layer: Op, operands: list[Addresses]) -> None:
+def request_experts(recorder: Recorder, layer: Node, operands: list[Addresses]) -> None:
     """Before the first of a block's layers whose experts are on disk, append a step that starts to read them."""
-    request = native().request_for(layer)
-    if request:
-        chosen = program.columns(operands[1])
-        latest = next((step for step in reversed(program.steps) if native().is_request(step.op)), None)
-        if not latest or latest.inputs != [chosen]:
-            program.step_over(request, [chosen], (1,))
+    request = native().request_for(layer.parameters[0])
+    if not request:
+        return
+    program = recorder.program
+    inputs = [program.columns(operands[1])]
+    previous = next((step for step in reversed(program.steps) if native().is_request(step.op)), None)
+    if previous and previous.inputs[0] == inputs[0]:
+        return
+    router = _router_of(layer.inputs[1])
+    if router:
+        source, *biases = router.inputs
+        inputs.append(program.columns(recorder.addresses(source)))
+        if previous and previous.inputs[-1].width == source.size and len(previous.inputs) == len(inputs):
+            bias = numbers_of(biases[0]).tolist() if biases else []
+            native().guess_with(previous.op, router.parameters[0], bias)
+    program.step_over(request, inputs, (1,))
+
+
+def _router_of(chosen: Node) -> Node | None:
+    """Return the nearest linear layer that a choice of experts comes from."""
+    nodes = [chosen]
+    for node in islice(nodes, _MOST_ROUTING_NODES):
+        if node.name == "RowKernel" and node.parameters[0].product_inputs == 1:
+            return None if any(bias.varies for bias in node.inputs[1:]) else node
+        nodes += [source for source in node.inputs if source.varies and source not in nodes]
+    return None
 
 
 def overlap_reads(program: Program, cache_steps: int) -> None:

@@ -23,7 +23,7 @@ def record_kernel(recorder: Recorder, node: Node) -> Addresses:
     operands = [_operand(recorder, source) for source in node.inputs]
     if takes_any_rows:
         return recorder.program.step(op, operands, node.shape)
-    request_experts(recorder.program, op, operands)
+    request_experts(recorder, node, operands)
     siblings = _siblings(recorder, node)
     if len(siblings) > 1:
         _record_together(recorder, siblings, operands[: op.product_inputs])

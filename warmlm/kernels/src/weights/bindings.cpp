@@ -60,9 +60,9 @@ class PythonSupply : public ExpertSupply {
  public:
   explicit PythonSupply(nb::handle block) : block_(block) {}
 
-  void request(const std::vector<int>& uses) const override {
+  void request(const std::vector<int>& uses, const std::vector<int>& guesses) const override {
     nb::gil_scoped_acquire locked;
-    block_.attr("request")(uses);
+    block_.attr("request")(uses, guesses);
   }
 
   bool deliver(const std::vector<int>& uses, const std::vector<int>& parts,
@@ -92,6 +92,15 @@ std::optional<Op> request_for(const Op& layer) {
   const auto* routed = layer.run.target<ExpertsOp>();
   if (!routed || !routed->weights->streaming.supply) return std::nullopt;
   return Op{RequestOp{routed->weights}};
+}
+
+// Lets a request guess the next block's experts, given a step that may be that block's router.
+void guess_with(Op& request, const Op& router, std::vector<float> bias) {
+  auto* guessing = request.run.target<RequestOp>();
+  const auto* linear = router.run.target<LinearOp>();
+  if (!guessing || !linear || linear->weights->rows != guessing->weights->count) return;
+  guessing->next_router = linear->weights;
+  guessing->next_bias = std::move(bias);
 }
 
 // One layer's weights, which are read only if they must be packed. kernels/formats.py has checked
@@ -265,6 +274,7 @@ void bind_weights(nb::module_& m) {
   });
   nb::class_<Supply>(m, "Supply").def(nb::init<nb::handle>());
   m.def("request_for", request_for);
+  m.def("guess_with", guess_with);
   m.def("is_request", [](const Op& op) { return op.run.target<RequestOp>() != nullptr; });
   m.def("thread_count", thread_count);
   m.def("lost_mappings", lost_mappings);

@@ -232,9 +232,11 @@ void routed_matmul(std::span<const Product> products, Rows experts, Rows input, 
   multiply(products, input, rows, experts.width, chosen_in(experts, *products[0].weights));
 }
 
-void request_experts(const Weights& weights, Rows experts, int rows) {
+void request_experts(const Weights& weights, Rows experts, int rows,
+                     const std::vector<int>& guesses) {
   const auto expert_of = chosen_in(experts, weights);
-  weights.streaming.supply->request(count_uses(weights.count, rows, experts.width, expert_of));
+  weights.streaming.supply->request(count_uses(weights.count, rows, experts.width, expert_of),
+                                    guesses);
 }
 
 void per_head_matmul(const Product& product, Rows input, int rows) {

@@ -31,7 +31,8 @@ void expect_matmul(std::span<const Product> products, int rows);
 void routed_matmul(std::span<const Product> products, Rows experts, Rows input, int rows);
 
 // Starts to read the experts that the rows name, for a layer whose experts are on disk.
-void request_experts(const Weights& weights, Rows experts, int rows);
+void request_experts(const Weights& weights, Rows experts, int rows,
+                     const std::vector<int>& guesses);
 
 // Multiplies each head by its own matrix, as latent attention does. A row of `input` has one vector
 // for all heads, or one for each. A row of the output gets one vector for each head.

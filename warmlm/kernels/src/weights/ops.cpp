@@ -1,6 +1,7 @@
 #include "ops.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "../pool.h"
 
@@ -25,7 +26,25 @@ void ExpertsOp::operator()(const std::vector<Rows>& inputs, Rows output, const B
 }
 
 void RequestOp::operator()(const std::vector<Rows>& inputs, Rows, const Batch& batch) const {
-  request_experts(*weights, inputs[0], batch.rows);
+  constexpr int kMostGuessedRows = 8;
+  std::vector<int> guesses;
+  if (next_router && batch.rows <= kMostGuessedRows) {
+    const int count = next_router->rows;
+    std::vector<float> scores(size_t(batch.rows) * count);
+    const Rows by_row = {scores.data(), size_t(count), count};
+    const Product product = {next_router.get(), by_row,
+                             next_bias.empty() ? nullptr : next_bias.data()};
+    matmul({&product, 1}, inputs[1], batch.rows);
+    // The last quarter of a choice is too often wrong to be worth reading.
+    for (int rank = 0; rank < divide_up(3 * inputs[0].width, 4); ++rank) {
+      for (int row = 0; row < batch.rows; ++row) {
+        float* best = std::max_element(by_row[row], by_row[row] + count);
+        guesses.push_back(best - by_row[row]);
+        *best = -INFINITY;
+      }
+    }
+  }
+  request_experts(*weights, inputs[0], batch.rows, guesses);
 }
 
 void PerHeadOp::operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const {

@@ -27,9 +27,12 @@ struct ExpertsOp {
   void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
 };
 
-// Inputs: the chosen experts. It starts to read them from disk, and has no result.
+// Inputs: the chosen experts, and perhaps the router's input. It starts to read them from disk, and
+// has no result. A layer changes its input little, so the next router's choice for it is a guess.
 struct RequestOp {
   std::shared_ptr<const Weights> weights;
+  std::shared_ptr<const Weights> next_router = nullptr;
+  std::vector<float> next_bias = {};
   void operator()(const std::vector<Rows>& inputs, Rows output, const Batch& batch) const;
 };
 

@@ -13,9 +13,10 @@ class ExpertSupply {
 
   virtual ~ExpertSupply() = default;
 
-  // Starts to read what a pass needs. `uses` has the number of rows that chose each expert. Other
-  // models may run in this call, so the caller must hold none of the thread's scratch memory.
-  virtual void request(const std::vector<int>& uses) const = 0;
+  // Starts to read what a pass needs. `uses` has the number of rows that chose each expert, and
+  // `guesses` are experts that the next block is likely to choose. Other models may run in this
+  // call, so the caller must hold none of the thread's scratch memory.
+  virtual void request(const std::vector<int>& uses, const std::vector<int>& guesses) const = 0;
 
   // Calls `use` with the experts whose `parts` are in memory, and again as more arrive, until each
   // has had its turn. After a failed read it returns false, and Python reports the cause.
