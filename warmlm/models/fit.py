@@ -127,7 +127,7 @@ def too_large(name: str, weight_bytes: int, limit: int, room: int, bits: int | N
     smaller = "use --quantize 4" if bits is None else "pick a smaller model" if bits <= 4 else "use 4-bit weights"
     return TooLarge(
         f"{name} has {readable_size(weight_bytes)} of weights, and a memory limit of {readable_size(limit)} has room "
-        f"for {readable_size(max(0, room))}; {smaller}, share it with --workers, or "
+        f"for {readable_size(max(0, room))}; {smaller}, or "
         f"{more_memory(limit, weight_bytes - room)}."
     )
 
