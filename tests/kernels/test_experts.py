@@ -17,8 +17,9 @@ from support.runners import tokens_of
 from support.servers import in_process, user
 from support.tiny import build, config_of, write_model, write_tokenizer
 
+from warmlm import machine
 from warmlm.cli import main
-from warmlm.errors import RequestError, StartupError
+from warmlm.errors import StartupError
 from warmlm.inference import manager
 from warmlm.inference.engines import base
 from warmlm.inference.events import Failure
@@ -209,6 +210,23 @@ def test_the_shared_expert_runs_while_the_others_are_read(tmp_path, start, short
     assert shared_down < next(index for index, step in enumerate(later) if chosen in step.inputs)
 
 
+@needs_kernels
+def test_a_plan_guesses_the_next_blocks_experts_with_its_router(tmp_path, start, short_of_memory, monkeypatch):
+    tensors = dict(tree_flatten(build("gpt_oss", **MANY).parameters()))
+    tensors["model.embed_tokens.weight"] *= 1000  # so that the layers hardly change it, and the guesses are right
+    short_of_memory()
+    model = start(save(tmp_path, tensors, config_of("gpt_oss", **MANY)))
+    calls = []
+    request = ExpertCache.request
+    monkeypatch.setattr(ExpertCache, "request", lambda cache, *given: calls.append(given) or request(cache, *given))
+    model.engine.runner.run([Span(model.engine.runner.new_state(), [5], 1)])
+    requests = [call for call in calls if len(call) == 3]
+    assert [sorted(guesses) for *_, guesses in requests] == [
+        *(list(np.flatnonzero(uses)) for _, uses, _ in requests[1:]),
+        [],
+    ]
+
+
 def cut_short(path, monkeypatch):
     os.truncate(path, path.stat().st_size - 200_000)
 
@@ -264,10 +282,10 @@ def tiny_llama(folder):
     return write_model(folder / "other", "llama")
 
 
-@needs_kernels
-def test_another_models_reply_goes_on_during_a_long_pass(tmp_path, start, short_of_memory, monkeypatch):
+@pytest.mark.parametrize("kernels", BACKENDS)
+def test_another_models_reply_goes_on_during_a_long_pass(kernels, tmp_path, start, short_of_memory, monkeypatch):
     short_of_memory()
-    model = start(write_model(tmp_path, "qwen3_moe", **MANY))
+    model = start(write_model(tmp_path, "qwen3_moe", **MANY), kernels)
     other = start(tiny_llama(tmp_path), manager=model.manager)
     expected = model.run(PROMPT, 1, cache_salt="alone"), other.run("a", 3, cache_salt="alone")
     monkeypatch.setattr(manager, "_LONGEST_STRETCH", 0)
@@ -276,8 +294,8 @@ def test_another_models_reply_goes_on_during_a_long_pass(tmp_path, start, short_
     assert short.tokens
     other.finish(short)
     model.finish(long)
-    assert_same(long, expected[0], exact=True)
-    assert_same(short, expected[1], exact=True)
+    assert_same(long, expected[0], exact=kernels != "stock")
+    assert_same(short, expected[1], exact=bool(TIERS))
 
 
 def test_the_experts_give_way_to_the_kv_cache(tmp_path, start, monkeypatch):
@@ -287,7 +305,6 @@ def test_the_experts_give_way_to_the_kv_cache(tmp_path, start, monkeypatch):
     expected = model.run(PROMPT, cache_salt="first")
     assert cache.nbytes > 2 * cache.least_slots * cache.slots.slot_bytes
     memory.usable -= model.manager.budget.free(memory) - 10 * cache.slots.slot_bytes
-    memory.planned_beside = 0
     reply = model.submit(PROMPT)
     model.engine.step()
     held = cache.nbytes - cache.least_slots * cache.slots.slot_bytes
@@ -310,5 +327,19 @@ def test_the_log_health_and_ps_say_that_experts_are_on_disk(tmp_path, short_of_m
 
 def test_experts_that_no_file_holds_as_they_run_are_refused_with_advice(tmp_path, start, short_of_memory):
     short_of_memory()
-    with pytest.raises((StartupError, RequestError), match="GGUF file or an MLX conversion"):
+    with pytest.raises(StartupError, match="GGUF file or an MLX conversion"):
         start(write_model(tmp_path, "qwen3_moe", **MANY), "stock", quantize=4)
+
+
+def test_a_real_limit_decides_whether_the_experts_stay_on_disk(tmp_path, start, monkeypatch):
+    monkeypatch.setattr(machine, "own_bytes", lambda: 1)
+    folder = write_model(tmp_path, "qwen3_moe", **MANY)  # 1.6 MB of experts, and 0.4 MB of other weights
+
+    def with_room(nbytes):
+        monkeypatch.setattr(manager, "usable_memory", lambda _: nbytes)
+        return start(folder, max_seq_len=64)
+
+    assert not with_room(20_000_000).handle.memory.experts
+    assert len(with_room(1_900_000).run("a").tokens) == 8
+    with pytest.raises(StartupError, match="leaves out 1 MB of experts"):
+        with_room(500_000)

@@ -26,7 +26,9 @@ from warmlm.inference.metrics import Metrics
 from warmlm.inference.spec import ModelSpec
 from warmlm.inference.threads import run_in_thread
 from warmlm.inference.time_share import TimeShare
+from warmlm.kernels import hooks
 from warmlm.kernels.backend import worker_threads
+from warmlm.models.adapters import selecting
 from warmlm.models.checkpoint.stamp import FilesChanged
 from warmlm.models.fit import too_large, usable_memory
 from warmlm.settings import Settings
@@ -101,8 +103,9 @@ class ModelManager:
         share = TimeShare()
         while time.perf_counter() < deadline:
             others = [other for other in self._loaded() if other.has_jobs and other is not handle]
-            if not share.step({other: partial(self._step, other) for other in others}):
-                break
+            with hooks.suspended(), selecting(None):
+                if not share.step({other: partial(self._step, other) for other in others}):
+                    break
         self._step_resumed_at = time.perf_counter()
 
     def _step_in_background(self) -> bool:

@@ -70,6 +70,17 @@ def overriding(overrides: Overrides) -> Iterator[None]:
 
 
 @contextmanager
+def suspended() -> Iterator[None]:
+    """Set this thread's hooks aside, so that another model can run in the middle of a pass."""
+    outer = (_thread.overrides, _thread.compiles)
+    _thread.overrides, _thread.compiles = {}, True
+    try:
+        yield
+    finally:
+        _thread.overrides, _thread.compiles = outer
+
+
+@contextmanager
 def uncompiled() -> Iterator[None]:
     """Make this thread's calls of `mx.compile`d functions run the plain Python function.
 

@@ -30,11 +30,11 @@ _selection = _Selection()
 @contextmanager
 def selecting(adapters: mx.array | None) -> Iterator[None]:
     """Set each token's adapter for the forward passes in the block. Adapters count from 1, and 0 or None is none."""
-    _selection.adapters = adapters
+    outer, _selection.adapters = _selection.adapters, adapters
     try:
         yield
     finally:
-        _selection.adapters = None
+        _selection.adapters = outer
 
 
 class LoRALinear(nn.Module):

@@ -1,6 +1,7 @@
 """Works out whether a model's weights fit within --memory-limit, before any is read or downloaded."""
 
 import logging
+from collections.abc import Callable
 
 from warmlm import machine
 from warmlm.errors import StartupError
@@ -37,9 +38,10 @@ class TooLarge(StartupError):
         return TooLarge(f"{self} That size leaves out {readable_size(on_disk)} of experts, which can stay on disk.")
 
 
-def fits_whole(weight_bytes: int, room: int) -> bool:
-    """Return whether a mixture of experts is better kept in memory, where it must leave some room for the KV cache."""
-    return weight_bytes + min(_LEAST_KV, room // 16) < room
+def fits_whole(weight_bytes: int, room: int, can_stream: Callable[[], bool]) -> bool:
+    """Return whether to keep a model's experts in memory. If they only just fit, they make way for the KV cache."""
+    is_tight = weight_bytes + min(_LEAST_KV, room // 16) >= room
+    return weight_bytes < room and not (is_tight and can_stream())
 
 
 def stated_experts(config: ModelConfig, weight_bytes: int, quantize: int | None = None) -> Experts:

@@ -13,7 +13,7 @@ from warmlm.inference.device import release_freed_memory
 from warmlm.inference.events import Problem
 from warmlm.inference.job import RequestT
 from warmlm.inference.job_queue import JobQueue
-from warmlm.kernels.experts.streaming import expert_bytes
+from warmlm.kernels.experts.streaming import are_stored, expert_bytes
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.fit import TooLarge, fits_whole, more_memory
@@ -71,7 +71,8 @@ class EngineContext(Generic[RequestT]):
             if total:
                 self.fit_caches()
                 self.budget.measure()
-                on_disk = 0 if fits_whole(bytes_of(model), self.budget.greatest_pool(self.memory)) else total - least
+                room = self.budget.greatest_pool(self.memory)
+                on_disk = 0 if fits_whole(bytes_of(model), room, lambda: are_stored(model)) else total - least
             return on_disk
 
         def claim(nbytes: int, bits: int | None) -> None:

@@ -79,6 +79,7 @@ class _Router:
         chosen = np.array(indices).ravel()  # the block's one sync
         self.uses = np.bincount(chosen, minlength=experts).tolist()
         self.streaming.cache.request(self.block, self.uses)
+        self.streaming.let_others_run()
         self.places = {int(expert): np.flatnonzero(chosen == expert) for expert in np.unique(chosen)}
 
 

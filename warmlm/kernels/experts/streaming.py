@@ -130,6 +130,11 @@ def mark_stored(layer: nn.Module, locate: Callable[[], StoredExperts | None]) ->
     vars(layer)["stored"] = (weakref.ref(layer["weight"]), locate)
 
 
+def are_stored(model: nn.Module) -> bool:
+    """Return whether the checkpoint holds every expert in a form that can be read alone."""
+    return all(_stored_of(layer)() for layer in expert_layers(model).values())
+
+
 def _stored_of(layer: nn.Module) -> Callable[[], StoredExperts | None]:
     weight, locate = vars(layer).get("stored", (lambda: None, None))
     return locate if weight() is layer["weight"] else lambda: None
