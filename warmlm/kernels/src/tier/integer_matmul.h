@@ -8,8 +8,8 @@
 #include "panels.h"
 #include "tiles.h"
 
-#ifdef __ARM_FEATURE_MATMUL_INT8
-#include "i8mm.h"
+#ifdef __aarch64__
+#include "neon_group.h"
 #endif
 
 namespace {
@@ -27,8 +27,8 @@ void widen_panel(const PanelJob& job) {
           operands[quad] = panel.operand(group * kQuads + quad, v);
         }
         const Scaling scaling = panel.centred(group, v);
-#ifdef __ARM_FEATURE_MATMUL_INT8
-        arrange_for_i8mm(operands);
+#ifdef __aarch64__
+        arrange_widened<Stored::kOffset>(operands);
 #endif
         WARMLM_UNROLL for (int quad = 0; quad < kQuads; ++quad) out->operands[quad][v] =
             operands[quad];
@@ -38,6 +38,8 @@ void widen_panel(const PanelJob& job) {
     }
   }
 }
+
+#ifndef __aarch64__
 
 // Computes the dot products of one group, for each input row and each row of the panel.
 template <int Rows, class Panel>
@@ -63,6 +65,27 @@ template <int Rows, class Panel>
   }
 }
 
+template <int Rows, class Panel>
+[[gnu::always_inline]] inline void add_group(const Panel& panel, int group, const uint8_t* blocks,
+                                             F32 (&sums)[Rows][kPanelVectors]) {
+  constexpr int kBlock = Panel::kGroup + sizeof(BlockTail);
+  Scaling scalings[kPanelVectors];  // read first, as they are first in memory
+  WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) scalings[v] = panel.centred(group, v);
+  I32 dots[Rows][kPanelVectors];
+  dot_group(panel, group, blocks, dots);
+  WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    const Scaling& scaling = scalings[v];
+    WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
+      const auto* tail = (const BlockTail*)(blocks + r * kBlock + Panel::kGroup);
+      if constexpr (Panel::kHasBias) sums[r][v] = fma(scaling.bias, splat(tail->sum), sums[r][v]);
+      const F32 dot = to_floats(Panel::Dot::finish(dots[r][v]));
+      sums[r][v] = fma(dot, scaling.scale * splat(tail->scale), sums[r][v]);
+    }
+  }
+}
+
+#endif
+
 template <class Panel, int Rows>
 [[gnu::noinline]] void integer_tile(const PanelJob& job, const Panel& start, int first,
                                     Prefetcher& shared) {
@@ -75,20 +98,7 @@ template <class Panel, int Rows>
   for (int left = groups; left > 0; left -= Panel::kStepGroups, panel.advance()) {
     WARMLM_UNROLL for (int group = 0; group < Panel::kStepGroups; ++group) {
       prefetcher.step();
-      Scaling scalings[kPanelVectors];  // read first, as they are first in memory
-      WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) scalings[v] = panel.centred(group, v);
-      I32 dots[Rows][kPanelVectors];
-      dot_group(panel, group, blocks, dots);
-      WARMLM_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Scaling& scaling = scalings[v];
-        WARMLM_UNROLL for (int r = 0; r < Rows; ++r) {
-          const auto* tail = (const BlockTail*)(blocks + r * kBlock + Panel::kGroup);
-          if constexpr (Panel::kHasBias)
-            sums[r][v] = fma(scaling.bias, splat(tail->sum), sums[r][v]);
-          const F32 dot = to_floats(Panel::Dot::finish(dots[r][v]));
-          sums[r][v] = fma(dot, scaling.scale * splat(tail->scale), sums[r][v]);
-        }
-      }
+      add_group(panel, group, blocks, sums);
       blocks += Rows * kBlock;
     }
   }

@@ -62,25 +62,51 @@ inline I32 look_up(const uint8_t (&table)[16], I32 bytes) {
 
 constexpr bool kTakesSignedWeights = true;
 
-// Adds four products of a weight and an activation to each lane.
+// A sum that starts from the bits of 1.5 * 2^23 is that float plus the sum, if the sum is under
+// 2^22. A subtraction then converts it, in a quarter of the time that the conversion instruction
+// takes.
+constexpr int32_t kSumOriginBits = 0x4b400000;
+
+inline I32 origin() { return vdupq_n_s32(kSumOriginBits); }
+
+// In assembly, or GCC adds the negated origin, which takes another register.
+inline F32 from_origin(I32 sum) {
+  F32 value;
+  asm("fsub %0.4s, %1.4s, %2.4s" : "=w"(value) : "w"(sum), "w"(origin()));
+  return value;
+}
+
 struct SignedDot {
 #ifdef __ARM_FEATURE_MATMUL_INT8
   static constexpr int kWidenedRows = 4;  // it takes them in pairs
 #else
-  static constexpr int kWidenedRows = 5;
+  static constexpr int kWidenedRows = 3;
 #endif
-  static int32_t start(int first_pairs, int second_pairs) { return first_pairs + second_pairs; }
-  static I32 add(I32 sum, I32 weights, I32 inputs) {
+  static int32_t start(int first_pairs, int second_pairs) {
+    return kSumOriginBits + first_pairs + second_pairs;
+  }
+
+  // Adds four products to each lane: of its weights, and the activations in lane `Lane` of
+  // `inputs`.
+  template <int Lane>
+  [[gnu::always_inline]] static I32 add(I32 sum, I32 weights, I32 inputs) {
     const int8x16_t a = (int8x16_t)weights;
-    const int8x16_t b = (int8x16_t)inputs;
 #ifdef __ARM_FEATURE_DOTPROD
-    return vdotq_s32(sum, a, b);
+    // In assembly, or GCC copies the sums between registers.
+    asm volatile("sdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sum) : "w"(a), "w"(inputs), "i"(Lane));
+    return sum;
 #else
+    const int8x16_t b = (int8x16_t)vdupq_laneq_s32(inputs, Lane);
     const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
     return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(a, b)));
 #endif
   }
-  static I32 finish(I32 sum) { return sum; }
+
+  [[gnu::always_inline]] static I32 add(I32 sum, I32 weights, I32 inputs, int lane) {
+    if (lane == 0) return add<0>(sum, weights, inputs);
+    if (lane == 1) return add<1>(sum, weights, inputs);
+    return lane == 2 ? add<2>(sum, weights, inputs) : add<3>(sum, weights, inputs);
+  }
 };
 
 template <CodeRange>

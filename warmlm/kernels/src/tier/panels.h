@@ -3,11 +3,20 @@
 
 #include "reader.h"
 
+#ifdef __aarch64__
+#include "neon_reader.h"
+#endif
+
 namespace {
+
+#ifndef __aarch64__
+template <Layout L>
+using PanelReader = Reader<L>;
+#endif
 
 // A panel as it is stored. Its codes are unpacked in registers, again for each tile.
 template <Layout L>
-class StoredPanel : public Reader<L> {
+class StoredPanel : public PanelReader<L> {
   static constexpr int kCentre = Reader<L>::kCentre;
   static constexpr CodeRange kRange = kCentre == 128             ? CodeRange::byte
                                       : kCentre * L.group <= 512 ? CodeRange::narrow
@@ -16,12 +25,13 @@ class StoredPanel : public Reader<L> {
 
  public:
   using Dot = DotFor<kRange>;
+  static constexpr bool kIsWidened = false;
   static constexpr int kGroup = L.group;
   static constexpr int kStepGroups = L.step_groups();
   static constexpr bool kHasBias = L.has_bias();
   static constexpr int kOffset = kSigned ? 0 : kCentre;
 
-  using Reader<L>::Reader;
+  StoredPanel(const Geometry& geometry, const uint8_t* panel) : PanelReader<L>(geometry, panel) {}
 
   [[gnu::always_inline]] I32 operand(int quad, int vector) const {
     const I32 codes = this->codes(quad, vector);
@@ -42,6 +52,7 @@ template <int Group, bool HasBias, class GroupDot>
 class WidenedPanel {
  public:
   using Dot = GroupDot;
+  static constexpr bool kIsWidened = true;
   static constexpr int kGroup = Group;
   static constexpr int kStepGroups = 1;
   static constexpr bool kHasBias = HasBias;
@@ -56,9 +67,13 @@ class WidenedPanel {
 
   void advance() { ++step_; }
   I32 operand(int quad, int vector) const {
+#if defined(__aarch64__) && !defined(__ARM_FEATURE_MATMUL_INT8)
+    return panel_vector(step_->operands[quad], vector);
+#else
     const I32* codes = &step_->operands[quad][vector];
     if constexpr (kPrefetchesToL1) __builtin_prefetch(codes + kOperandsAhead);
     return *codes;
+#endif
   }
   Scaling centred(int, int vector) const {
     return {step_->scalings[0][vector], step_->scalings[HasBias][vector]};

@@ -122,7 +122,7 @@ class Reader {
     return result;
   }
 
- private:
+ protected:
   static constexpr int kLowBits = L.low_bits();
   static constexpr int kFactorBytes = kPanelRows * L.factor_bytes();
   static constexpr int kStepBytes = kPanelRows * L.step_bytes();
@@ -131,10 +131,13 @@ class Reader {
   template <int Bits, int To>
   [[gnu::always_inline]] static I32 plane(const uint8_t* words, int quad, int vector) {
     constexpr int kQuads = 8 / Bits;
-    const I32 word =
-        in_register(read<I32>(words + quad / kQuads * kWordBytes + vector * sizeof(I32)));
-    if constexpr (Bits == 8) return word;
+    const I32 word = panel_vector(words + quad / kQuads * kWordBytes, vector);
+    if constexpr (Bits == 8) return word ^ kByteCodeFlip;
     const int from = quad % kQuads * Bits;
+#ifdef __aarch64__
+    // Arm can shift bytes, so a byte's highest bits need no mask.
+    if (To == 0 && from + Bits == 8) return (I32)((uint8x16_t)word >> from);
+#endif
     const I32 moved = from >= To ? word >> (from - To) : word << (To - from);
     return moved & int32_t((((1u << Bits) - 1) << To) * 0x01010101);
   }

@@ -7,13 +7,22 @@
 
 namespace {
 
+// Cache lines that are asked for at a time. On Arm's narrow cores, a turn of the loop for each line
+// would be a tenth of a decode's instructions.
+#ifdef __aarch64__
+constexpr int kPrefetchLines = 4;
+#else
+constexpr int kPrefetchLines = 1;
+#endif
+
 // Asks for weights before they are needed, at an even pace over all of a panel's tiles, so that
 // memory is busy for as long as the arithmetic is.
 class Prefetcher {
  public:
   // Each tile calls `step` `steps` times. A job that reads its panel only as it multiplies, and
   // only once, is `streaming`, and runs just ahead. Any other fetches the next panel.
-  Prefetcher(const PanelJob& job, int steps, bool streaming, int stride = kCacheLine)
+  Prefetcher(const PanelJob& job, int steps, bool streaming,
+             int stride = kPrefetchLines * kCacheLine)
       : next_(job.panel + (streaming ? kPrefetchDistance : job.geometry->panel_bytes)),
         goal_(next_),
         pace_((uint32_t(job.geometry->panel_bytes) - 1) / uint32_t(steps * job.tiles) + 1),
@@ -21,7 +30,9 @@ class Prefetcher {
 
   void step() {
     for (goal_ += pace_; next_ < goal_; next_ += stride_) {
-      __builtin_prefetch(next_, 0, kPrefetchesToL1 ? 3 : 2);
+      WARMLM_UNROLL for (int line = 0; line < kPrefetchLines; ++line) {
+        __builtin_prefetch(next_ + line * kCacheLine, 0, kPrefetchesToL1 ? 3 : 2);
+      }
     }
   }
 

@@ -52,6 +52,15 @@ inline I32 in_register(I32 x) {
   return x;
 }
 
+// Returns one of the `kPanelVectors` vectors at `p`. On Arm one instruction loads them all.
+[[gnu::always_inline]] inline I32 panel_vector(const void* p, int vector) {
+#ifdef __aarch64__
+  return vld1q_s32_x4((const int32_t*)p).val[vector];
+#else
+  return in_register(read<I32>((const uint8_t*)p + vector * sizeof(I32)));
+#endif
+}
+
 // An `fma` that leaves the sum in its register. With AVX-512's many registers, GCC otherwise moves
 // sums between them, which slows a bf16 product.
 inline void add_product(F32& sum, F32 a, F32 b) {

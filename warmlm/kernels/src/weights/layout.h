@@ -22,6 +22,14 @@
 
 namespace warmlm {
 
+// Flips the top bit of each 8-bit integer code as it is stored. Arm's dot product wants them
+// signed.
+#ifdef __aarch64__
+constexpr int32_t kByteCodeFlip = 0x80808080;
+#else
+constexpr int32_t kByteCodeFlip = 0;
+#endif
+
 // What a code stands for.
 enum class Codes {
   linear,  // an integer

@@ -43,6 +43,7 @@ void write_plane(LaneWriter& writer, const uint8_t* codes) {
       std::memcpy(&quad, codes, sizeof quad);
       word |= (quad >> First & kMask) << shift;
     }
+    if constexpr (Bits == 8) word ^= kByteCodeFlip;
     writer.write<4>(&word);
   }
 }
