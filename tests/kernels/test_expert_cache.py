@@ -28,15 +28,10 @@ class Slots:
         for part in range(PARTS):
             del self.held[slot, part]
 
-    def close(self):
-        pass
-
 
 @pytest.fixture
 def cache():
-    cache = ExpertCache(Slots(), [BlockShape(EXPERTS, PARTS)] * BLOCKS, BLOCKS * EXPERTS)
-    yield cache
-    cache.close()
+    return ExpertCache(Slots(), [BlockShape(EXPERTS, PARTS)] * BLOCKS, BLOCKS * EXPERTS)
 
 
 def run_block(cache, block, chosen, guesses=()):
@@ -75,6 +70,16 @@ def test_a_prefill_reads_each_expert_once_at_most_and_keeps_some_for_the_next(ca
         cache.finish_pass()
         assert len(cache.slots.reads) == len(set(cache.slots.reads))
     assert len(cache.slots.reads) <= (BLOCKS - 2) * EXPERTS * PARTS
+
+
+def test_a_prefill_keeps_the_experts_that_it_has_yet_to_reach(cache):
+    cache.fit(3 * EXPERTS * Slots.slot_bytes)
+    for block in range(BLOCKS):
+        run_block(cache, block, [0, 1, 2, 3] * 5 + [4])
+    cache.slots.reads.clear()
+    for block in range(BLOCKS):
+        run_block(cache, block, list(range(EXPERTS)) * 50)
+    assert all(expert >= 4 for _, expert, _ in cache.slots.reads)
 
 
 def test_favourites_stay_in_memory(cache):

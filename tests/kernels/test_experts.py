@@ -1,9 +1,12 @@
 """A mixture of experts that is larger than memory gives the same answers, from experts that it reads from disk."""
 
 import errno
+import gc
 import json
 import os
 import shutil
+import threading
+import weakref
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -14,7 +17,7 @@ from mlx.utils import tree_flatten
 from support.engines import BACKENDS, TIERS, Driven, assert_same, needs_kernels
 from support.ggufs import byte_tokenizer, converted, random_blocks, write_gguf
 from support.runners import tokens_of
-from support.servers import in_process, user
+from support.servers import in_process, user, wait_until
 from support.tiny import build, config_of, write_model, write_tokenizer
 
 from warmlm import machine
@@ -311,6 +314,19 @@ def test_the_experts_give_way_to_the_kv_cache(tmp_path, start, monkeypatch):
     assert memory.reserved
     assert held <= max(0, model.manager.budget.free(memory) - memory.cached)
     assert_same(model.finish(reply), expected, exact=bool(TIERS))
+
+
+@pytest.mark.parametrize("kernels", BACKENDS)
+def test_an_unload_ends_the_readers_and_closes_the_files(kernels, tmp_path, start, short_of_memory):
+    short_of_memory()
+    gc.collect()
+    model = start(write_model(tmp_path, "qwen3_moe", **MANY), kernels)
+    model.run("a")
+    slots = weakref.ref(cache_of(model).slots)
+    model.close()
+    gc.collect()
+    assert slots() is None
+    wait_until(lambda: not any(thread.name == "warmlm-experts" for thread in threading.enumerate()), 10)
 
 
 def test_the_log_health_and_ps_say_that_experts_are_on_disk(tmp_path, short_of_memory, caplog, capsys):

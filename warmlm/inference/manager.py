@@ -205,7 +205,6 @@ class ModelManager:
         handle.memory = memory
         self.budget.models.append(memory)
         handle.resources.callback(self.budget.models.remove, memory)
-        handle.resources.callback(lambda: memory.experts and memory.experts.cache.close())
         return EngineContext(
             settings,
             JobQueue(self.loop.wake, handle.metrics, handle.refuse_if_unwell),

@@ -10,11 +10,10 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
+from threading import Thread
 from typing import BinaryIO, Protocol
 
 import numpy as np
@@ -34,7 +33,6 @@ MOST_FILES = 8  # the one that was used longest ago makes room
 
 _CHECKSUM_BYTES = 8
 _CACHE_LINE = 64
-_STEP_BYTES = 128 * 2**20  # that are verified between two steps of the other models
 
 
 class Mapping(Protocol):
@@ -165,16 +163,21 @@ class PackedFile:
 
     def _is_intact(self, mapping: Mapping) -> bool:
         """Verify the mapped layers, on as many threads as the kernels have. Streamed ones are verified when read."""
-        with ThreadPoolExecutor(native().thread_count()) as threads:
-            verified_bytes = 0
-            for layer, found in enumerate(threads.map(partial(self._checksum_in, mapping), range(self._mapped))):
-                if found != self._checksum(layer):
-                    return False
-                verified_bytes += self._packers[layer].nbytes
-                if verified_bytes >= _STEP_BYTES:
-                    verified_bytes = 0
-                    self._between_steps()
-        return True
+        layers = iter(range(self._mapped))
+        intact = []
+
+        def verify(between_steps: Callable[[], None] = lambda: None) -> None:
+            for layer in layers:
+                intact.append(self._checksum_in(mapping, layer) == self._checksum(layer))
+                between_steps()
+
+        threads = [Thread(target=verify, daemon=True) for _ in range(native().thread_count() - 1)]
+        for thread in threads:
+            thread.start()
+        verify(self._between_steps)
+        for thread in threads:
+            thread.join()
+        return sum(intact) == self._mapped
 
     def _is_current(self) -> bool:
         """Notice a new layout, or weights that were quantised anew from the same files."""

@@ -6,8 +6,8 @@ one by one into the same *slot*. This is the policy for every back end, and it t
 
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Protocol
@@ -20,7 +20,7 @@ _READERS = 4  # threads; an SSD needs several reads under way to reach its speed
 _READ_SECONDS = 120  # the longest wait for one read
 _DECAY = 0.93  # the weight of a token's choices, against those of the token after it
 _HEAVIEST_PASS = 16  # a prefill chunk counts as this many tokens at most
-_READ_AHEAD_SHARE = 0.75  # a pass that takes this much of one block is expected to take all of the next
+_SWEEP_SHARE = 0.75  # a long pass that takes this much of one block is expected to take all of the later ones
 _LEAST_PRECISION = 0.7  # of guesses; with less, the reads in vain cost more than the early ones save
 _GUESSES_REMEMBERED = 100
 
@@ -38,7 +38,9 @@ class Slots(Protocol):
     def free(self, slot: int) -> None:
         """Give a slot's memory back."""
 
-    def close(self) -> None: ...
+
+_Read = tuple[Slots, int, _Key, int]  # the slot to fill, the expert and its part
+_Outcome = tuple[_Key, int, int | str, float]  # the expert, its part, the bytes or why it failed, and the time
 
 
 @dataclass(frozen=True)
@@ -84,14 +86,20 @@ class ExpertCache:
         self._tokens_seen = [0.0] * len(blocks)  # with decay
         self._kept = np.full(self._usage.shape, np.inf)  # 0 for an expert that may be evicted
         self._current: tuple[int, Sequence[int]] = (-1, ())  # the block in use, and its `uses`
+        self._is_sweeping = False
         self._pinned: set[_Key] = set()
         self._read_ahead: set[_Key] = set()  # of the next block
         self._guessed: list[_Key] = []  # of the next block, and not in memory then
         self._precision = 1.0  # the share of such guesses that has lately been right
-        self._readers = ThreadPoolExecutor(_READERS, "warmlm-experts")
-        self._finished: SimpleQueue[tuple[_Key, int, int | Exception, float]] = SimpleQueue()
+        self._wanted: SimpleQueue[_Read | None] = SimpleQueue()
+        self._finished: SimpleQueue[_Outcome] = SimpleQueue()
         self._reading = 0
         self._timed_until = 0.0
+        for _ in range(_READERS):
+            threading.Thread(
+                target=_serve, args=(self._wanted, self._finished), name="warmlm-experts", daemon=True
+            ).start()
+            weakref.finalize(self, self._wanted.put, None)
 
     @property
     def nbytes(self) -> int:
@@ -112,9 +120,10 @@ class ExpertCache:
         self._current = (block, uses)
         self._collect(wait=False)
         chosen = [(block, expert) for expert, rows in enumerate(uses) if rows]
+        self._is_sweeping = max(uses) > _HEAVIEST_PASS and len(chosen) >= _SWEEP_SHARE * len(uses)
         self._note_usage(block, uses)
         self._note_misses(chosen)
-        ahead = self._worth_reading_ahead(block + 1, uses, guesses)[: self.capacity - len(chosen)]
+        ahead = self._worth_reading_ahead(block + 1, guesses)[: self.capacity - len(chosen)]
         self._read_ahead = {key for key in ahead if key not in self._entries}
         self._pin({*chosen, *ahead})
         self._shrink()
@@ -143,15 +152,6 @@ class ExpertCache:
         self._guessed = []
         self._pin(set())
 
-    def close(self) -> None:
-        """End the readers. The files are closed behind the reads under way, which a bad disk may hold up."""
-
-        def close_behind_reads() -> None:
-            self._readers.shutdown(cancel_futures=True)
-            self.slots.close()
-
-        threading.Thread(target=close_behind_reads, daemon=True).start()
-
     def _note_usage(self, block: int, uses: Sequence[int]) -> None:
         """Keep a weighted mean for each block, so that the blocks that a pass has yet to reach don't look unused."""
         tokens = min(max(uses), _HEAVIEST_PASS)
@@ -165,14 +165,15 @@ class ExpertCache:
         for key in self._guessed:
             self._precision += ((key in chosen) - self._precision) / _GUESSES_REMEMBERED
 
-    def _worth_reading_ahead(self, block: int, uses: Sequence[int], guesses: Sequence[int]) -> list[_Key]:
-        """Return the experts of the next block to read while this one computes. `uses` are this one's."""
+    def _worth_reading_ahead(self, block: int, guesses: Sequence[int]) -> list[_Key]:
+        """Return the experts of the next block to read while this one computes."""
         guessed = [(block, expert) for expert in dict.fromkeys(guesses)]
         self._guessed = [key for key in guessed if key not in self._entries]
         if guessed:
             return guessed if self._precision >= _LEAST_PRECISION else []
-        is_prefill = max(uses) > _HEAVIEST_PASS and np.count_nonzero(uses) >= _READ_AHEAD_SHARE * len(uses)
-        if is_prefill and block + 1 < len(self._blocks):  # the last block runs only for the rows that need logits
+        if self._is_sweeping and block + 1 < len(
+            self._blocks
+        ):  # the last block runs only for the rows that need logits
             return [(block, expert) for expert in range(self._blocks[block].experts)]
         return []
 
@@ -205,14 +206,7 @@ class ExpertCache:
         if not self._reading:
             self._timed_until = time.perf_counter()
         self._reading += 1
-        self._readers.submit(self._read, self._entries[key].slot, key, part)
-
-    def _read(self, slot: int, key: _Key, part: int) -> None:
-        try:
-            result: int | Exception = self.slots.read(slot, *key, part)
-        except Exception as error:
-            result = error
-        self._finished.put((key, part, result, time.perf_counter()))
+        self._wanted.put((self.slots, self._entries[key].slot, key, part))
 
     def _collect(self, *, wait: bool) -> None:
         """Take note of the reads that have finished. With `wait`, of one at least."""
@@ -221,10 +215,10 @@ class ExpertCache:
             try:
                 key, part, result, finished_at = self._finished.get(timeout=_READ_SECONDS)
             except Empty:
-                self._fail(TimeoutError(f"the disk gave nothing for {_READ_SECONDS} seconds"))
+                self._fail(f"the disk gave nothing for {_READ_SECONDS} seconds")
                 return
             self._reading -= 1
-            if isinstance(result, Exception):
+            if isinstance(result, str):
                 self._fail(result)
                 return
             self.counts.read_bytes += result
@@ -233,8 +227,7 @@ class ExpertCache:
             self._entries[key].unread.remove(part)
             self._update_kept(key)
 
-    def _fail(self, cause: Exception) -> None:
-        reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else one_line(cause)
+    def _fail(self, reason: str) -> None:
         self.error = self.error or f"can't read the model's experts from disk: {reason}"
 
     def _take_slot(self) -> int | None:
@@ -251,6 +244,8 @@ class ExpertCache:
     def _evict(self) -> int | None:
         """Forget the least used expert that can go, and return its slot."""
         scores = self._usage + self._kept
+        if self._is_sweeping:
+            scores[self._current[0] + 1 :] += 1  # the pass is about to need these
         key = divmod(int(scores.argmin()), self.least_slots)
         if scores[key] == np.inf:
             return None
@@ -265,3 +260,18 @@ class ExpertCache:
                 return
             self.slots.free(slot)
             self._unused_slots.append(slot)
+
+
+def _serve(wanted: SimpleQueue[_Read | None], finished: SimpleQueue[_Outcome]) -> None:
+    """Read until the cache is dropped. An idle reader refers to nothing that would keep the cache alive."""
+    for outcome in map(_read, iter(wanted.get, None)):
+        finished.put(outcome)
+
+
+def _read(read: _Read) -> _Outcome:
+    slots, slot, key, part = read
+    try:
+        result: int | str = slots.read(slot, *key, part)
+    except Exception as error:
+        result = error.strerror if isinstance(error, OSError) and error.strerror else one_line(error)
+    return key, part, result, time.perf_counter()

@@ -58,9 +58,6 @@ class _Slots:
             self._read.pop((slot, part), None)
             self._arrays.pop((slot, part), None)
 
-    def close(self) -> None:
-        self._reader.close()
-
 
 @dataclass
 class _Router:

@@ -54,8 +54,6 @@ class _Supplier:
 class _Slots:
     """One region of memory, whose pages exist only while they hold an expert."""
 
-    _reader: DirectReader
-
     def __init__(self, streaming: Streaming, packers: list[list[Packer]]) -> None:
         self._packers = packers
         rooms = [[room_for(_matrix_bytes(packer)) for packer in parts] for parts in packers]
@@ -70,9 +68,6 @@ class _Slots:
 
     def free(self, slot: int) -> None:
         self._region.madvise(mmap.MADV_DONTNEED, slot * self.slot_bytes, self.slot_bytes)
-
-    def close(self) -> None:
-        self._reader.close()
 
     def _start_of(self, slot: int, block: int, part: int) -> int:
         return slot * self.slot_bytes + self._starts[block][part]

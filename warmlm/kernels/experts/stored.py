@@ -8,6 +8,7 @@ import fcntl
 import math
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -101,10 +102,12 @@ class StoredExperts:
 
 
 class DirectReader:
-    """Reads files on any thread."""
+    """Reads files on any thread. They stay open for as long as it lives."""
 
     def __init__(self, paths: set[Path]) -> None:
         self._files = {path: _open_uncached(path) for path in paths}
+        for file in self._files.values():
+            weakref.finalize(self, file.close)
 
     def read_into(self, memory: Bytes, path: Path, offset: int, nbytes: int) -> int:
         """Read whole pages into aligned memory of `room_for(nbytes)`, and return where the wanted bytes start."""
@@ -117,10 +120,6 @@ class DirectReader:
             if done < skew + nbytes and (not count or count % ALIGNMENT):
                 raise OSError("a file of weights is cut short")
         return skew
-
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
 
     def read_rows(self, matrix: Extent) -> Bytes:
         memory = aligned_memory(room_for(matrix.span))

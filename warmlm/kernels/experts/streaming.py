@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlx import nn
-from mlx.utils import tree_flatten
+from mlx.utils import tree_reduce
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from warmlm.errors import StartupError
@@ -32,7 +32,9 @@ class Streaming:
         """A token takes `chosen` experts of a block. `room` is the most memory that the dense weights can leave."""
         self.blocks = expert_blocks(model)
         self.total_bytes, self.least_bytes = expert_bytes(model)
-        self.dense_bytes = sum(array.nbytes for _, array in tree_flatten(model.parameters())) - self.total_bytes
+        self.dense_bytes: int = tree_reduce(
+            lambda total, array: total + array.nbytes, model.parameters(), -self.total_bytes
+        )
         self.let_others_run = let_others_run
         self.chosen = chosen
         self.is_running = False  # until then the model is only rehearsed, and no expert is read
