@@ -68,7 +68,9 @@ class Side:
 
 class Http(Side):
     def __init__(self, server: Server, *others: int) -> None:
-        super().__init__(server.name, server.process.pid, *others)
+        parents = (server.process.pid, *others)
+        lists = (path.read_text() for pid in parents for path in Path(f"/proc/{pid}/task").glob("*/children"))
+        super().__init__(server.name, *parents, *map(int, " ".join(lists).split()))  # a rank is a child process
         self._post = server.post
 
     def embed(self, texts: list[str]) -> None:
