@@ -19,7 +19,6 @@ _FLAG = re.compile(rf"(?<![^\s(])--({'|'.join(_FLAGS.split())})(?![\w-])(?: (?:(
 _COMMAND = re.compile(r"(`[^`]*`)")
 _PHRASES = {
     'send "truncate": true or start warmlm with --truncate': "pass truncate=True",
-    ", share it with --workers,": ",",
     " (vlm: false, on the bridge)": "",
     "start warmlm with": "open the Model with",
     "name both as MODEL": "open a Model for each",
