@@ -40,7 +40,7 @@ class TooLarge(StartupError):
 
 def fits_whole(weight_bytes: int, room: int, can_stream: Callable[[], bool]) -> bool:
     """Return whether to keep a model's experts in memory. If they only just fit, they make way for the KV cache."""
-    is_tight = weight_bytes + min(_LEAST_KV, room // 16) >= room
+    is_tight = weight_bytes + min(_LEAST_KV, room // 8) >= room
     return weight_bytes < room and not (is_tight and can_stream())
 
 
@@ -110,7 +110,7 @@ def refuse_download_if_too_large(
     room = limit - memory_margin(limit)
     if weight_bytes < room:
         return
-    on_disk = experts.nbytes - experts.nbytes // experts.blocks
+    on_disk = experts.on_disk
     if weight_bytes - on_disk >= room:
         raise too_large(name, weight_bytes - on_disk, limit, room, bits).without_experts(on_disk)
     dense_bytes = weight_bytes - experts.nbytes

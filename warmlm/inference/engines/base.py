@@ -61,7 +61,9 @@ class EngineContext(Generic[RequestT]):
             checkpoint, self.settings, kind=kind, check_size=self.claim_weights, between_steps=self.between_steps
         )
 
-    def load_streamable_model(self, checkpoint: Checkpoint) -> tuple[nn.Module, bool]:
+    def load_streamable_model(
+        self, checkpoint: Checkpoint, wait_for_tokenizer: Callable[[], object]
+    ) -> tuple[nn.Module, bool]:
         """Do the same for a model whose experts may stay on disk, and also return whether they have to."""
         on_disk = 0
 
@@ -69,6 +71,8 @@ class EngineContext(Generic[RequestT]):
             nonlocal on_disk
             total, least = expert_bytes(model)
             if total:
+                if 2 * bytes_of(model) > self.budget.greatest_pool(self.memory):
+                    wait_for_tokenizer()  # whose memory may tip the balance
                 self.fit_caches()
                 self.budget.measure()
                 room = self.budget.greatest_pool(self.memory)

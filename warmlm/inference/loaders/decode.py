@@ -77,7 +77,7 @@ class DecodeLoader(Loader[GenerateRequest]):
     def _load_parts(self, context: _Context) -> DecodeParts:
         """Load the weights into runners, and open their prefix caches."""
         settings = self.settings
-        model, streams = context.load_streamable_model(self.checkpoint)
+        model, streams = context.load_streamable_model(self.checkpoint, lambda: self._wait_for_prompter(context))
         sources: list[Fingerprinted] = [self.checkpoint]  # all the files that shape the KV
         adapters = self._add_adapters(model, sources)
         images = self._add_vision(model)

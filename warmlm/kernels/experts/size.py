@@ -11,6 +11,11 @@ class Experts:
     blocks: int  # the layers that have experts
     chosen_share: float  # of them, that one token uses
 
+    @property
+    def on_disk(self) -> int:
+        """The bytes that need not be in memory, which is all but one block."""
+        return self.nbytes - self.nbytes // self.blocks
+
     def tokens_per_second(self, dense_bytes: int, held_bytes: int, disk_speed: float) -> float:
         """Estimate one reply's speed with `held_bytes` of the experts in memory, if no expert is a favourite."""
         reading = self.chosen_share * (self.nbytes - held_bytes) / disk_speed

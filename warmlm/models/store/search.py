@@ -58,7 +58,7 @@ class Found:
     name: str  # as `warmlm pull` takes it
     form: str
     nbytes: int  # of the weights' files
-    fits: str  # "yes", "no", "maybe" or "with --quantize 4"
+    fits: str  # "yes", "no", "maybe", "with --quantize 4" or "with experts on disk"
     downloads: int | None = None  # in the last 30 days
     is_gated: bool = False
 
@@ -131,7 +131,11 @@ class Search:
         except StartupError:
             return None
         as_it_is, quantized = (self._fits(fit.bytes_once_loaded(config, nbytes, None, bits)) for bits in (None, 4))
-        fits = "yes" if as_it_is else "with --quantize 4" if quantized else "no"
+        loaded = fit.bytes_once_loaded(config, nbytes, None, None)
+        last_resort = (
+            "with experts on disk" if self._fits(loaded - fit.stated_experts(config, loaded).on_disk) else "no"
+        )
+        fits = "yes" if as_it_is else "with --quantize 4" if quantized else last_resort
         return _found(info, info.id, "MLX" if "mlx" in (info.tags or ()) else "safetensors", nbytes, fits)
 
     def _fits(self, nbytes: int) -> bool:
