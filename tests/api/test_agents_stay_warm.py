@@ -134,14 +134,14 @@ def test_reasoning_comes_back_in_its_encrypted_content(agent, script, submitted)
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
 def test_the_history_without_its_reasoning_is_prefilled_before_the_next_turn(agent, script, monkeypatch, path, stream):
-    prefilled = []
+    jobs = []
     prefill = LoadedModel.prefill_when_idle
-    monkeypatch.setattr(LoadedModel, "prefill_when_idle", lambda *args: (prefill(*args), prefilled.append(args)))
+    monkeypatch.setattr(LoadedModel, "prefill_when_idle", lambda *args: jobs.append(prefill(*args)) or jobs[-1])
     question = user(f"{path} {stream}")
     answer = "A long answer. " * 8 + "End"
     script.say(agent.served, "<think>\nHm</think>", answer)
     body = {"input": [question]} if path == RESPONSES else {"messages": [question], "max_tokens": 400}
     (agent.events if stream else agent.post)(path, **body)
-    wait_until(lambda: prefilled and max(map(max, script.passes)) > 100 and not agent.catalog.stats()["running"])
+    wait_until(lambda: jobs and jobs[-1].ended)
     usage = agent.chat(messages=[question, assistant(answer), user("More")], max_tokens=1)["usage"]
     assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] < 25
