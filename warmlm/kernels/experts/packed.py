@@ -67,6 +67,8 @@ class _Slots:
         self.suppliers: list[_Supplier] = []  # kept alive for the kernels
 
     def free(self, slot: int) -> None:
+        with suppress(OSError):  # or the kernel would in time fill the hole again, to make a huge page
+            self._region.madvise(mmap.MADV_NOHUGEPAGE)
         self._region.madvise(mmap.MADV_DONTNEED, slot * self.slot_bytes, self.slot_bytes)
 
     def _start_of(self, slot: int, block: int, part: int) -> int:
