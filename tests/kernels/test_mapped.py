@@ -14,7 +14,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from support.engines import TIERS, backend, needs_kernels
 
 from warmlm.kernels import mapped
-from warmlm.kernels.backend import WeightsKey
+from warmlm.kernels.backend import WeightsKey, native
 from warmlm.kernels.layers import repack
 from warmlm.kernels.mapped_files import read_origin
 from warmlm.origin import Origin
@@ -140,3 +140,18 @@ def test_a_file_in_another_layout_is_packed_again(key, monkeypatch):
     (path,) = key.folder.iterdir()
     load(key)
     assert not path.read_bytes().endswith(bytes(8))
+
+
+def test_a_later_load_reads_no_original_matrix(key, tmp_path):
+    original = tmp_path / "original"
+    np.arange(64 * 32, dtype=np.float32).tofile(original)
+
+    def answer():
+        layer = nn.Linear(32, 64, bias=False)
+        layer.weight = native().file_bytes(bytes(original), 0, 64, 4 * 32).view(mx.float32)
+        repack(layer, backend(TIERS[0]).tier, lambda: None, key=replace(key, origin=None))
+        return layer(mx.ones((1, 32))).tolist()
+
+    expected = answer()
+    original.unlink()
+    assert answer() == expected
