@@ -24,7 +24,11 @@ def reply_of(model: str | Path, core: str, cache: str) -> dict:
         health = client.get("/health")
         assert (health["kernels"], health["runner"]) == ("neon", "plan"), client.log()
         messages = [{"role": "system", "content": "Be brief."}, user("The capital of France?")]
-        return client.chat(messages=messages, max_tokens=8, logprobs=True)["choices"][0]
+        # Emulated floats are slow, and this client waits ten minutes.
+        reply = client.openai.chat.completions.create(
+            model="any", messages=messages, max_tokens=8, temperature=0, logprobs=True
+        )
+        return reply.choices[0].model_dump()
 
 
 for variant, core in CORES.items():
