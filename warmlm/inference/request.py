@@ -10,6 +10,8 @@ from warmlm.errors import RequestError
 if TYPE_CHECKING:
     from warmlm.inference.sampling.grammar import Constraint
 
+_GREEDY_BELOW = 1e-5  # a lower temperature is greedy, since dividing by it would overflow
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -24,6 +26,10 @@ class Sampling:
     repetition_context_size: int = 0  # the latest tokens that the repetition penalty counts; 0 is all
     shared_window: bool = False  # whether the other two penalties count those tokens too, and not the whole reply
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW or self.top_k == 1
 
     @property
     def penalizes(self) -> bool:
@@ -67,6 +73,7 @@ class GenerateRequest:
     unmasking: Unmasking = field(default_factory=Unmasking)
     adapter: int = 0  # the number of a LoRA adapter, from 1 in the order of the settings
     cache_salt: str = ""  # only requests with the same salt share what is cached
+    prediction: tuple[int, ...] = ()  # the client's guess at the reply, which drafts are taken from
 
     @property
     def choices(self) -> int:

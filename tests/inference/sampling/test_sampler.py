@@ -10,6 +10,7 @@ from warmlm.inference.request import Sampling
 from warmlm.inference.sampling.batch import Draw, sample_batch
 from warmlm.inference.sampling.sampler import Sampler
 from warmlm.inference.sampling.scores import Scores
+from warmlm.inference.sampling.selection import pick_tokens
 
 CHANCES = {3: 0.5, 300: 0.25, 301: 0.15, 699: 0.1}
 BOTH = pytest.mark.parametrize("xp", [np, mx], ids=["host", "device"])
@@ -54,6 +55,24 @@ def test_tokens_come_at_the_right_rates(xp, sampling, weights):
     assert [tokens.count(token) / 1500 for token in CHANCES] == pytest.approx(
         np.divide(weights, sum(weights)), abs=0.04
     )
+
+
+def test_a_long_tail_gets_its_share_token_by_token():
+    chances = 1 / np.arange(1, 201)
+    chances /= chances.sum()
+    sampler = Sampler(np, Sampling(seed=1), 0, [0], 200)
+    keys = [sampler.noise_key(position) for position in range(20_000)]
+    tokens = pick_tokens(np, np.tile(np.log(chances), (len(keys), 1)), [Sampling()] * len(keys), keys)
+    expected = len(keys) * chances
+    chi_square = ((np.bincount(tokens, minlength=200) - expected) ** 2 / expected).sum()
+    assert 140 < chi_square < 260  # three standard deviations around its 199 degrees of freedom
+
+
+def test_a_draft_model_that_is_nearly_right_guesses_the_token_that_is_drawn():
+    row = np.zeros(100, np.float32)
+    near = row + np.random.default_rng(0).normal(0, 0.05, 100).astype(np.float32)
+    sampler = Sampler(np, Sampling(seed=1), 0, [0], 100)
+    assert sum(sampler.guess(near, ahead) == sampler.draw(row, [0] * ahead) for ahead in range(100)) > 85
 
 
 @BOTH
@@ -126,12 +145,12 @@ def sample(xp, rows, options, seed=0, top=None):
     return sample_batch(xp, [Draw(each, xp.array(row), [], top) for each, row in zip(samplers, rows, strict=True)])
 
 
-def test_seeded_answers_are_those_of_the_first_release():
+def test_seeded_answers_stay_as_they_are():
     tokens = [[each.read()[0] for each in sample(np, random_logits(seed, 7), MIXED, seed)] for seed in range(3)]
     assert tokens == [
-        [3801, 2920, 477, 2077, 2035, 2827, 7],
-        [4912, 2016, 530, 2295, 1738, 1510, 7],
-        [2524, 2962, 4480, 1409, 4297, 3416, 7],
+        [3801, 4338, 477, 4753, 1106, 4300, 7],
+        [4912, 3977, 3349, 36, 4571, 1510, 7],
+        [2524, 3731, 4480, 1409, 192, 2861, 7],
     ]
 
 

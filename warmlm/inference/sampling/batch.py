@@ -75,8 +75,8 @@ def _sample(xp: ModuleType, draws: Sequence[Draw]) -> list[Sample]:
     adjusted_rows = [draw.sampler.adjust(row, draw.unsettled) for draw, row in zip(draws, rows, strict=True)]
     unchanged = all(adjusted is row for adjusted, row in zip(adjusted_rows, rows, strict=True))
     samplings = [draw.sampler.sampling for draw in draws]
-    uniforms = [draw.sampler.uniforms(draw.sampler.position + len(draw.unsettled)) for draw in draws]
-    tokens = pick_tokens(xp, logits if unchanged else _joined(adjusted_rows), samplings, uniforms)
+    keys = [draw.sampler.noise_key(draw.sampler.position + len(draw.unsettled)) for draw in draws]
+    tokens = pick_tokens(xp, logits if unchanged else _joined(adjusted_rows), samplings, keys)
     tops = [draw.top_logprobs for draw in draws if draw.top_logprobs is not None]
     scores = Scores.of_rows(xp, logits, tokens, max(tops)) if tops else None
     outputs = _Outputs(tokens, logits.max(axis=1), scores)

@@ -15,12 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmlm.inference.request import Sampling
-from warmlm.inference.sampling.selection import Tensor, pick_tokens, refuse_if_not_finite
+from warmlm.inference.sampling.selection import NoiseKey, Tensor, pick_tokens, refuse_if_not_finite
 
 if TYPE_CHECKING:
     from warmlm.inference.sampling.grammar import Constraint
-
-_UNIFORM_BITS = 22  # few enough that, in float32, x times a uniform number is always below x
 
 
 class Sampler:
@@ -80,15 +78,17 @@ class Sampler:
         """Return one token for one row of logits. Diffusion has no positions in order, so it gives a `label`."""
         if self._xp is np:
             refuse_if_not_finite(float(logits.max()))
-        uniforms = self.uniforms(label or self.position + len(unsettled))
-        return pick_tokens(self._xp, self.adjust(logits, unsettled)[None], [self.sampling], [uniforms])[0]
+        key = self.noise_key(label or self.position + len(unsettled))
+        return pick_tokens(self._xp, self.adjust(logits, unsettled)[None], [self.sampling], [key])[0]
 
-    def uniforms(self, position: int | str) -> tuple[float, float]:
-        """Return two random numbers that depend on seed, choice and position alone, and not on drafts or batches."""
-        digest = hashlib.blake2b(f"{self._key} {position}".encode(), digest_size=6).digest()
-        first = int.from_bytes(digest[:3]) >> (24 - _UNIFORM_BITS)
-        second = int.from_bytes(digest[3:]) >> (24 - _UNIFORM_BITS)
-        return first / 2**_UNIFORM_BITS, second / 2**_UNIFORM_BITS
+    def guess(self, logits: NDArray[np.float32], ahead: int) -> int:
+        """Return the token that a draft model's logits give, with the noise of `ahead` places after the next."""
+        return int(pick_tokens(np, logits[None], [self.sampling], [self.noise_key(self.position + ahead)])[0])
+
+    def noise_key(self, position: int | str) -> NoiseKey:
+        """Return a key that depends on seed, choice and position alone, and not on drafts or batches."""
+        digest = hashlib.blake2b(f"{self._key} {position}".encode(), digest_size=8).digest()
+        return int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
 
 
 class _Penalties:

@@ -1,19 +1,26 @@
-"""Picks a token from each row of logits: temperature, top-k, top-p and min-p, in that order."""
+"""Picks a token from each row of logits: temperature, top-k, top-p and min-p, in that order.
+
+The draw is Gumbel-max: each token has noise of its own, and the largest weight over noise wins. A drafter that knows
+the noise and has a rough idea of the weights therefore tends to pick the same token.
+"""
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmlm.errors import RequestError
 from warmlm.inference.request import Sampling
 
 Tensor = Any  # an array of `xp`, which is numpy or mlx.core; the two have no common type
 
-_GREEDY_BELOW = 1e-5  # a lower temperature is greedy, since dividing by it would overflow
-_DRAW_BLOCK = 256  # tokens
+NoiseKey = tuple[int, int]  # two random numbers of 32 bits, which decide the noise of every token at one position
+
+_ALMOST_ONE = 1 - 2.0**-23
 _SELECT_BLOCK = 64  # tokens
 _NEGLIGIBLE = 2.0**-25  # adding this to a float32 of at least 1 changes nothing
 
@@ -27,19 +34,31 @@ def refuse_if_not_finite(largest_logit: float) -> None:
         )
 
 
-def pick_tokens(
-    xp: ModuleType, logits: Tensor, samplings: Sequence[Sampling], uniforms: Sequence[tuple[float, float]]
-) -> Tensor:
-    """Return a token for each row of `logits`, by that row's parameters and random numbers."""
-    greedy = [each.temperature < _GREEDY_BELOW or each.top_k == 1 for each in samplings]
-    if all(greedy):
+def pick_tokens(xp: ModuleType, logits: Tensor, samplings: Sequence[Sampling], keys: Sequence[NoiseKey]) -> Tensor:
+    """Return a token for each row of `logits`, by that row's parameters and noise."""
+    if all(each.is_greedy for each in samplings):
         return logits.argmax(axis=1)
-    samplings = [Sampling() if is_greedy else each for each, is_greedy in zip(samplings, greedy, strict=True)]
-    logits = logits.astype(xp.float32)
-    temperatures = _column(xp, [each.temperature for each in samplings])
-    weights = xp.exp((logits - xp.max(logits, axis=1, keepdims=True)) / temperatures)
-    tokens = _draw(xp, _truncate(xp, weights, samplings), uniforms)
-    return xp.where(xp.array(greedy), xp.argmax(logits, axis=1), tokens) if any(greedy) else tokens
+    codes = _token_codes(xp, logits.shape[1])
+    if xp is np and len(logits) == 1:
+        tokens = _contenders(logits[0], samplings[0])
+        if tokens is not None:
+            return tokens[_pick_columns(np, logits[:, tokens], codes[tokens], samplings, keys)]
+    return _pick_columns(xp, logits, codes, samplings, keys)
+
+
+def gumbel_noise(tokens: NDArray[np.intp], width: int, key: NoiseKey) -> NDArray[np.float32]:
+    """Return what `pick_tokens` in effect adds to these tokens' logits, once they are divided by the temperature."""
+    noise: NDArray[np.float32] = -np.log(-_negative_noise(np, _token_codes(np, width)[tokens], [key])[0])
+    return noise
+
+
+def at_least_largest(row: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Return the places of a row's `count` largest values, of their ties, and of a few more, in order of place."""
+    columns = len(row) // _SELECT_BLOCK
+    if columns < 2 * count:
+        return np.arange(len(row))
+    maxima = row[: columns * _SELECT_BLOCK].reshape(_SELECT_BLOCK, columns).max(axis=0)
+    return np.flatnonzero(~(row < np.partition(maxima, -count)[-count]))
 
 
 def top_indices(xp: ModuleType, values: Tensor, count: int) -> Tensor:
@@ -49,12 +68,33 @@ def top_indices(xp: ModuleType, values: Tensor, count: int) -> Tensor:
         return xp.argpartition(-values, count - 1, axis=1)[:, :count]
     # Metal's partition is a full sort. The largest values lie in the blocks with the largest maxima, so only
     # those maxima and then those blocks are sorted.
-    blocks = _in_blocks(xp, values, _SELECT_BLOCK, -math.inf)
+    blocks = _in_blocks(xp, values)
     chosen = xp.argsort(xp.max(blocks, axis=2), axis=1)[:, -count:]
     candidates = xp.take_along_axis(blocks, chosen[:, :, None], axis=1).reshape(rows, -1)
     places = (chosen[:, :, None] * _SELECT_BLOCK + xp.arange(_SELECT_BLOCK, dtype=chosen.dtype)).reshape(rows, -1)
     best = xp.take_along_axis(places, xp.argsort(candidates, axis=1)[:, -count:], axis=1)
     return xp.minimum(best, width - 1) if width % _SELECT_BLOCK else best  # padding can tie with a masked token
+
+
+def _contenders(row: NDArray[np.float32], sampling: Sampling) -> NDArray[np.intp] | None:
+    """Return a few tokens that include all that may be sampled, or None. Only the host can look without a wait."""
+    if sampling.top_k:
+        return at_least_largest(row, sampling.top_k)
+    if sampling.top_p < 1:
+        return np.flatnonzero(~(row < row.max() + sampling.temperature * math.log(_NEGLIGIBLE)))
+    return None
+
+
+def _pick_columns(
+    xp: ModuleType, logits: Tensor, codes: Tensor, samplings: Sequence[Sampling], keys: Sequence[NoiseKey]
+) -> Tensor:
+    greedy = [each.is_greedy for each in samplings]
+    samplings = [Sampling() if each.is_greedy else each for each in samplings]
+    logits = logits.astype(xp.float32)
+    temperatures = _column(xp, [each.temperature for each in samplings])
+    weights = xp.exp((logits - xp.max(logits, axis=1, keepdims=True)) / temperatures)
+    columns = xp.argmin(_truncate(xp, weights, samplings) / _negative_noise(xp, codes, keys), axis=1)
+    return xp.where(xp.array(greedy), xp.argmax(logits, axis=1), columns) if any(greedy) else columns
 
 
 def _truncate(xp: ModuleType, weights: Tensor, samplings: Sequence[Sampling]) -> Tensor:
@@ -91,30 +131,32 @@ def _best_weights(xp: ModuleType, weights: Tensor, samplings: Sequence[Sampling]
     count = max(min(each.top_k or width, width) for each in samplings)
     if count < width:
         weights = xp.take_along_axis(weights, top_indices(xp, weights, count), axis=1)
-    elif xp is np and all(each.top_p < 1 for each in samplings):
-        # How many tokens top-p needs depends on the values, which only the host can look at without a wait.
-        weights = weights[:, ~(weights < _NEGLIGIBLE).all(axis=0)]
     return xp.sort(weights, axis=1)[:, ::-1]
 
 
-def _draw(xp: ModuleType, weights: Tensor, uniforms: Sequence[tuple[float, float]]) -> Tensor:
-    """Draw a block and then a token in it, since one running sum over a vocabulary would swallow small weights."""
-    blocks = _in_blocks(xp, weights, _DRAW_BLOCK, 0)
-    block = _draw_index(xp, xp.sum(blocks, axis=2), [first for first, _ in uniforms])
-    inside = xp.take_along_axis(blocks, block[:, None, None], axis=1).squeeze(1)
-    return block * _DRAW_BLOCK + _draw_index(xp, inside, [second for _, second in uniforms])
+def _negative_noise(xp: ModuleType, codes: Tensor, keys: Sequence[NoiseKey]) -> Tensor:
+    """Return minus an exponential variate for each key and token, from a multiply-add hash of the token's code."""
+    multipliers = xp.array([[first | 1] for first, _ in keys], xp.uint32)
+    offsets = xp.array([[second] for _, second in keys], xp.uint32)
+    bits = codes * multipliers + offsets
+    # An unlikely token wins only with noise near 0, so that end gets all 32 bits.
+    return xp.log1p((bits.astype(xp.float32) + 0.5) * (-_ALMOST_ONE / 2**32))
 
 
-def _draw_index(xp: ModuleType, weights: Tensor, uniforms: list[float]) -> Tensor:
-    running = xp.cumsum(weights, axis=1)
-    return xp.argmax((running > running[:, -1:] * _column(xp, uniforms)) & (weights > 0), axis=1)
+@cache
+def _token_codes(xp: ModuleType, width: int) -> Tensor:
+    """Return a different number for each token, scrambled so that no arithmetic relates one to another."""
+    codes = np.arange(width, dtype=np.uint32)
+    for _ in range(3):
+        codes = (codes ^ (codes >> 16)) * np.uint32(0x9E3779B1) + np.uint32(1)
+    return xp.array(codes ^ (codes >> 16))
 
 
-def _in_blocks(xp: ModuleType, values: Tensor, size: int, padding: float) -> Tensor:
-    missing = -values.shape[1] % size
+def _in_blocks(xp: ModuleType, values: Tensor) -> Tensor:
+    missing = -values.shape[1] % _SELECT_BLOCK
     if missing:
-        values = xp.pad(values, ((0, 0), (0, missing)), constant_values=padding)
-    return values.reshape(len(values), -1, size)
+        values = xp.pad(values, ((0, 0), (0, missing)), constant_values=-math.inf)
+    return values.reshape(len(values), -1, _SELECT_BLOCK)
 
 
 def _column(xp: ModuleType, values: Sequence[float]) -> Tensor:

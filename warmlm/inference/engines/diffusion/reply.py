@@ -81,6 +81,6 @@ class Reply:
         logits[self._mask] = -np.inf
         token = int(self._sampler.draw(logits, [], label))
         if self.job.request.unmasking.random:
-            return token, self._sampler.uniforms(f"{label} order")[0]
+            return token, self._sampler.noise_key(f"{label} order")[0] / 2**32
         weights = np.exp(logits - logits.max())
         return token, float(weights[token] / weights.sum(dtype=np.float64))
