@@ -1,5 +1,6 @@
 """A plan gives mlx-lm's logits, and the same bits however the tokens are cut up, batched, undone or restored."""
 
+import random
 from functools import cache
 
 import mlx.core as mx
@@ -9,6 +10,7 @@ from mlx import nn
 from support.engines import TIERS, backend, needs_kernels
 from support.families import VOCAB, build_family, plan_logits, reference_logits, relative_error
 
+from warmlm.inference.engines.decode.speculative.draft import Draft
 from warmlm.inference.kv.layer import StoredArray
 from warmlm.inference.runners.base import Span
 from warmlm.inference.runners.graph import GraphRunner
@@ -62,6 +64,29 @@ def test_chunks_batches_and_threads_change_no_bit(name):
     for start, end, wanted in [(0, 3, 0), (3, 4, 1), (4, 13, 2), (13, 14, 1)]:
         _, logits = runner.run([Span(other, TOKENS[:5], 1), Span(state, TOKENS[start:end], wanted)])
         assert np.array_equal(logits, whole[end - wanted : end])
+
+
+@pytest.mark.parametrize("name", ["glm4_moe_lite", "gemma4_text", "gpt_oss", "gpt2"])
+@pytest.mark.parametrize("seed", range(4))
+def test_each_branch_of_a_tree_gets_the_bits_of_a_chain(name, seed):
+    runner = runner_for(name)
+    dice = random.Random(seed)
+    paths = [()]
+    for token in range(9):
+        paths.append((*dice.choice(paths), token))
+    draft = Draft.tree(paths[1:])
+    state, other = runner.new_state(), runner.new_state()
+    advance(runner, state, TOKENS[:-1])
+    mark = state.mark()
+    tree = Span(state, [TOKENS[-1], *draft.tokens], len(paths), depths=[len(path) for path in draft.paths])
+    _, logits = runner.run([Span(other, TOKENS[:5], 1), tree])
+    for path, row in draft.rows.items():
+        assert np.array_equal(logits[row], plan_logits(runner, [*TOKENS, *path])[-1])
+
+    kept = draft.paths[-1]
+    runner.keep_branch(state, mark.length, [draft.rows[kept[:depth]] for depth in range(len(kept) + 1)])
+    state.rewind(len(TOKENS) + len(kept), mark)
+    assert np.array_equal(advance(runner, state, [7])[0], plan_logits(runner, [*TOKENS, *kept, 7])[-1])
 
 
 @pytest.mark.parametrize("name", STATEFUL)

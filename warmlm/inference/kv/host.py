@@ -56,6 +56,12 @@ class HostKVLayer(KVLayer):
             self._described = (self.buffer, self.base)
         return self._for_pass
 
+    def copy_slots(self, moves: list[tuple[int, int]]) -> None:
+        """Copy keys and values from the first position of each pair to the second."""
+        for part in self.buffer.parts if self.shape.heads else ():
+            for source, target in moves:
+                part[0, :, target - self.base] = part[0, :, source - self.base]
+
     def _slots_for(self, needed: int) -> int:
         return needed + max(needed // 2, _GROWTH)
 

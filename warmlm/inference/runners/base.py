@@ -31,6 +31,7 @@ class Span:
     blocks: tuple[range, ...] = ()  # positions in the sequence that attend both ways; each ends inside this span
     blocks_in_full_layers: bool = True  # if not, the layers without a window stay causal
     adapter: int = 0  # the number of its LoRA adapter, or 0 for none
+    depths: Sequence[int] = ()  # if the tokens are a tree in depth-first order, each one's distance from the first
 
 
 class WeightsLost(OSError):
@@ -43,6 +44,7 @@ class Runner(KVSource, Protocol):
     kind: RunnerKind
     max_rows: int  # the most tokens that a pass should have
     xp: ModuleType = np  # the module of the logits' type
+    takes_trees: bool = False  # whether a span may have `depths`
 
     def run(self, spans: list[Span]) -> Sequence[Array]:
         """Advance each span's state, and return its logits as [wanted, width]. If `lazy`, `launch` must follow."""
@@ -54,6 +56,10 @@ class Runner(KVSource, Protocol):
     def wait(self, launched: list[Array]) -> None:
         """Block until a launched pass is done."""
         return
+
+    def keep_branch(self, state: SequenceCache, start: int, rows: list[int]) -> None:
+        """After a pass over a tree that began at `start`, give the KV of these of its rows consecutive positions."""
+        assert self.takes_trees
 
     def prefill(self, state: SequenceCache, tokens: list[int]) -> None:
         spans = [Span(state, tokens, 0)]

@@ -37,6 +37,7 @@ class PlanRunner(LocalRunner):
         self.layout = graph.layout
         self.width = graph.width
         self.max_rows = graph.max_rows
+        self.takes_trees = not graph.layout.recurrent
         recorded = record_plan(graph.backend.tier, *self._trace())
         if recorded.has_scan and not self._starts_from_zeros():
             raise PlanRefused("it treats a sequence's first token differently")
@@ -68,6 +69,11 @@ class PlanRunner(LocalRunner):
             for layer in _recurrent_layers(span):
                 layer.finish_pass(len(span.tokens))
             span.state.move_to(span.state.length + len(span.tokens))
+
+    def keep_branch(self, state: SequenceCache, start: int, rows: list[int]) -> None:
+        moves = [(start + row, start + depth) for depth, row in enumerate(rows) if row != depth]
+        for layer in cast("list[HostKVLayer]", state.layers) if moves else ():
+            layer.copy_slots(moves)
 
     def building(self) -> AbstractContextManager[None]:
         return self._graph.building()
@@ -122,4 +128,6 @@ def _native_span(span: Span) -> object:
         converted.set_sections(span.positions)
     if span.blocks:
         converted.set_blocks([(block.start, block.stop) for block in span.blocks], span.blocks_in_full_layers)
+    if span.depths:
+        converted.set_depths(span.depths)
     return converted

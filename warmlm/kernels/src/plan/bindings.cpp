@@ -79,6 +79,18 @@ void set_blocks(Span& span, const Tuples<int, int>& blocks, bool in_full_layers)
   }
 }
 
+void set_depths(Span& span, std::vector<int32_t> depths) {
+  require(depths.size() == span.tokens.size(), "each token needs a depth");
+  require(span.wanted == std::ssize(depths), "every token of a tree needs logits");
+  require(span.recurrent.empty(), "a recurrent state can't branch");
+  for (size_t index = 0; index < depths.size(); ++index) {
+    const bool fits =
+        index ? 0 < depths[index] && depths[index] <= depths[index - 1] + 1 : !depths[0];
+    require(fits, "a tree must be in depth-first order");
+  }
+  span.depths = std::move(depths);
+}
+
 void construct_plan(Plan* plan,
                     const Tuples<int, int, size_t, bool, std::optional<Numbers>>& buffers,
                     const Tuples<Op, Tuples<int, int, int>, int>& steps, size_t cache_steps,
@@ -169,7 +181,8 @@ void bind_steps(nb::module_& m) {
       .def_rw("adapter", &Span::adapter)
       .def("set_embedding", set_embedding, "index"_a, "embedding"_a.noconvert())
       .def("set_sections", set_sections)
-      .def("set_blocks", set_blocks);
+      .def("set_blocks", set_blocks)
+      .def("set_depths", set_depths);
   nb::class_<AttentionCache> opaque(m, "AttentionCache");
   m.def("attention_cache", attention_cache, "keys"_a.noconvert(), "values"_a.noconvert(), "base"_a);
   m.def("span", make_span, "tokens"_a, "position"_a, "wanted"_a, "attention"_a,

@@ -84,7 +84,7 @@ RowOp substitute_op(int start) {
       const Span& span = *batch.tokens[row].span;
       const float* source = in[0][row];
       if (!span.embeddings.empty()) {
-        const auto given = span.embeddings[batch.tokens[row].position - span.position];
+        const auto given = span.embeddings[batch.tokens[row].index];
         if (!given.empty() && std::ssize(given) < start + out.width) {
           throw std::invalid_argument("an embedding is too short for the model");
         }

@@ -12,8 +12,10 @@ namespace {
 // Scoring a prompt may need a vocabulary's width for every row. That much is not kept.
 constexpr size_t kLateFloatsKept = 8 << 20;
 
-void write_inputs(const Span& span, int index, float* row) {
-  const int position = span.position + index;
+void write_inputs(const Token& token, float* row) {
+  const Span& span = *token.span;
+  const int index = token.index;
+  const int position = token.position;
   row[kTokenId] = span.tokens[index];
   row[kPosition] = position;
   row[kAdapter] = span.adapter;
@@ -102,14 +104,12 @@ void Plan::run(const std::vector<Span>& spans, float* logits) {
     const int count = span.tokens.size();
     for (int index = 0; index < count; ++index) {
       if (index >= count - span.wanted) wanted.push_back(tokens.size());
-      tokens.push_back({&span, span.position + index});
+      const int depth = span.depths.empty() ? index : span.depths[index];
+      tokens.push_back({&span, index, span.position + depth});
     }
   }
   const std::vector<Rows> buffers = lay_out(tokens.size(), wanted.size(), logits);
-  for (size_t row = 0; row < tokens.size(); ++row) {
-    const Span& span = *tokens[row].span;
-    write_inputs(span, tokens[row].position - span.position, buffers[0][row]);
-  }
+  for (size_t row = 0; row < tokens.size(); ++row) write_inputs(tokens[row], buffers[0][row]);
   run_steps(0, schedule_.cache_steps, buffers, tokens);
 
   for (size_t row = 0; row < wanted.size(); ++row) {

@@ -57,11 +57,14 @@ struct Span {
   std::vector<int32_t> sections;  // [token][3]
   std::vector<BidirectionalBlock> blocks;
   bool blocks_in_full_layers;  // if not, only sliding windows heed the blocks
+  // If the tokens are a tree of drafts, in depth-first order, each one's distance from the first.
+  std::vector<int32_t> depths;
 };
 
 struct Token {
   const Span* span;
-  int position;
+  int index;     // in its span, which is also the order of the slots that hold the span's KV
+  int position;  // which the tokens of a tree share, if they are equally deep
 };
 
 // A run of a batch's rows that belong to one sequence.
