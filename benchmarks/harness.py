@@ -31,6 +31,7 @@ class Reply:
     times: list[float]  # of each piece of text
     usage: dict[str, Any]
     finish_reason: str | None
+    ended: float
 
     @property
     def first_token_seconds(self) -> float:
@@ -100,7 +101,7 @@ class Server:
             return json.load(response)
 
     def stream(self, path: str, **body: Any) -> Reply:
-        body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}, **body}
+        body = {"stream": True, "stream_options": {"include_usage": True}, **body}
         started, text, times, usage, reason = time.perf_counter(), "", [], {}, None
         with self._request("POST", path, json.dumps(body)) as response:
             if response.status != 200:
@@ -114,7 +115,7 @@ class Server:
                     if piece := choice.get("text") or choice.get("delta", {}).get("content"):
                         text += piece
                         times.append(time.perf_counter())
-        return Reply(text, started, times or [time.perf_counter()], usage, reason)
+        return Reply(text, started, times or [time.perf_counter()], usage, reason, time.perf_counter())
 
     @contextmanager
     def _request(self, method: str, path: str, body: str | None = None) -> Iterator[http.client.HTTPResponse]:
