@@ -94,7 +94,7 @@ class Settings:
     cache_dir: Path | None = None
     cache_entries: int | None = None  # conversations on disk
 
-    draft: str = "lookup"
+    draft: str = "auto"
     block_size: int | None = None
 
     @property
@@ -129,7 +129,7 @@ class Settings:
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.draft in ("lookup", "none", "mtp") else self.draft
+        return None if self.draft in ("auto", "learned", "lookup", "none", "mtp") else self.draft
 
     @property
     def uses_mtp(self) -> bool:

@@ -1,13 +1,16 @@
 import json
 import socket
 import time
+from functools import partial
 
 import pytest
+from openai import BadRequestError
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support.servers import CHAT, in_process, joined, user, wait_until
 
 from warmlm.api.pipeline import service
 from warmlm.inference import job_queue
+from warmlm.inference.engines.decode.cost_model import CostModel
 
 
 def content(reply):
@@ -25,6 +28,27 @@ def open_request(client, **body):
         b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (CHAT.encode(), len(data), data)
     )
     return sock
+
+
+def test_a_prediction_is_drafted_and_changes_no_answer(client, script, monkeypatch):
+    monkeypatch.setattr(CostModel, "draft_lengths", lambda _, chances, cost: [len(each) for each in chances])
+    text = "Sphinx of black quartz, judge my vow."
+    script.say(client.served, "</think>", text)
+    create = partial(client.openai.chat.completions.create, model="any", messages=[user("Hi")])
+    plain = create()
+    predicted = create(prediction={"type": "content", "content": [{"type": "text", "text": text}]})
+    assert predicted.choices == plain.choices
+    assert predicted.timings["accepted"] > plain.timings["accepted"] + 15
+    with pytest.raises(BadRequestError, match=r"prediction\.content"):
+        create(prediction={"type": "content", "content": 5})
+
+
+def test_the_text_that_a_schema_forces_is_drafted(client, script, monkeypatch):
+    monkeypatch.setattr(CostModel, "draft_lengths", lambda _, chances, cost: [len(each) for each in chances])
+    script.say(client.served, "</think>")
+    output = {"type": "json_schema", "json_schema": {"name": "vow", "schema": {"const": "Sphinx of black quartz"}}}
+    reply = client.post(CHAT, messages=[user("Hi")], response_format=output, max_tokens=80)
+    assert json.loads(content(reply)) == "Sphinx of black quartz" and reply["timings"]["accepted"] > 10
 
 
 def test_a_model_that_is_not_a_string_is_refused(client):

@@ -42,15 +42,15 @@ class Script:
         if not self.tokens:
             return outputs
         return [
-            logits + xp.array(self._favour(logits.shape, span.state.length - prompt_lengths[span.state]))
+            logits + xp.array(self._favour(logits.shape, span.state.length - prompt_lengths[span.state], span.depths))
             for span, logits in zip(spans, outputs, strict=True)
         ]
 
-    def _favour(self, shape, last_place):
-        """Return what to add to logits whose last row predicts this place in the reply."""
+    def _favour(self, shape, last_place, depths):
+        """Return what to add to logits whose last row would predict this place in the reply, in a chain."""
         favour = np.zeros(shape, np.float32)
         for row in range(shape[0]):
-            place = last_place - (shape[0] - 1 - row)
+            place = last_place - (shape[0] - 1) + (depths[row] if depths else row)
             if 0 <= place < len(self.tokens):
                 favour[row, self.tokens[place]] = 1000
         return favour

@@ -93,7 +93,7 @@ class DiskCache:
                 file = File(self.folder / header.file_name, header, now, part.rows)
                 node = self.tree.add(node, own, DiskSegment(file, 0, size))
                 self._queued_bytes += part.rows.nbytes
-                self.on_writer(partial(self._write, node, size, part.rows.nbytes))
+                self.on_writer(partial(self._write, node, part.rows.nbytes))
                 prefix = prefix.extended(own)
                 start += count
             return True
@@ -186,18 +186,22 @@ class DiskCache:
 
     # These run on the writer and reader threads.
 
-    def _write(self, node: DiskNode, size: int, queued_bytes: int) -> None:
+    def write_file(self, path: Path, header: Header, rows: Rows, written: Callable[[], None] = lambda: None) -> None:
+        """Evict until the file fits, and write it. Nothing else is evicted until `written` has been called."""
+        with self.quota.room_for(files.file_bytes(header), self.tree.budget):
+            for parent in reversed(path.parents[:3]):
+                parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.write(path, header, rows)
+            written()
+
+    def _write(self, node: DiskNode, queued_bytes: int) -> None:
         file = node.segment.file
         rows = file.unwritten
         try:
             if self.failing or rows is None:
                 self._lost.append(node)
                 return
-            with self.quota.room_for(size, self.tree.budget):
-                for path in reversed([self.folder, *self.folder.parents[:2]]):
-                    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-                files.write(file.path, file.header, rows)
-                self._set_time(node)
+            self.write_file(file.path, file.header, rows, partial(self._set_time, node))
         except OSError as error:
             if not self._retry_at:
                 log.warning("can't write the disk cache in %s (%s); serving without it", self.root, error.strerror)

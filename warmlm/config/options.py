@@ -92,7 +92,7 @@ GROUPS = {
         Flag("--cache-dir", "PATH", user_path, "folder on disk (warmlm, in the user's cache folder)"),
     ],
     "speculative decoding": [
-        Flag("--draft", "lookup|mtp|none|MODEL", str, "where drafts come from (lookup)"),
+        Flag("--draft", "auto|learned|lookup|mtp|none|MODEL", str, "where drafts come from (auto)"),
         Flag("--block-size", "N", within(int, 2, 64), "most tokens that one reply verifies in a pass"),
     ],
 }

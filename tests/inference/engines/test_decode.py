@@ -14,6 +14,7 @@ from support.tiny import config_of
 from warmlm.errors import RequestError, StartupError
 from warmlm.inference import job_queue
 from warmlm.inference.engines.decode.cost_model import CostModel
+from warmlm.inference.engines.decode.speculative.draft_model import ModelDrafter
 from warmlm.inference.engines.decode.speculative.lookup import Lookup
 from warmlm.inference.events import Failure
 from warmlm.inference.request import Sampling
@@ -26,6 +27,7 @@ TOKENS = random.Random(0).choices(range(256), k=40)
 def always_draft(monkeypatch):
     """On a tiny model drafts don't pay, and the engine would soon see that."""
     monkeypatch.setattr(CostModel, "draft_lengths", lambda _, chances, cost: [min(len(each), 3) for each in chances])
+    monkeypatch.setattr(ModelDrafter, "_is_worth_going_on", lambda _, confidences: len(confidences) < 3)
 
 
 @pytest.fixture(scope="module")

@@ -40,11 +40,12 @@ def drafts(monkeypatch):
 
     def watched(drafter, lengths):
         proposed = propose(drafter, lengths)
-        seen.extend((list(sequence.tokens), draft) for sequence, draft in proposed.items())
+        seen.extend((list(sequence.tokens), draft.tokens) for sequence, draft in proposed.items())
         return proposed
 
     monkeypatch.setattr(MTPDrafter, "propose", watched)
     monkeypatch.setattr(CostModel, "draft_lengths", lambda _, chances, cost: [min(len(each), 3) for each in chances])
+    monkeypatch.setattr(MTPDrafter, "_is_worth_going_on", lambda _, confidences: len(confidences) < 3)
     return seen
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from warmlm.api.openai.chat_input import read_conversation
 from warmlm.api.openai.exchange import OpenAIExchange, token_logprobs
-from warmlm.api.parse.conversation import chat_request
+from warmlm.api.parse.conversation import chat_request, read_prediction
 from warmlm.api.parse.field_table import refuse_unsupported
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.images import ImageReader
@@ -34,6 +34,7 @@ class ChatExchange(OpenAIExchange):
             conversation = recall_calls(store, conversation)
         self.conversation = replace(conversation, truncate=read_truncate(fields, model))
         request = chat_request(fields, model, self.conversation, "response_format")
+        request = replace(request, prediction=read_prediction(fields, model))
         self.request = replace(request, max_tokens=cap, top_logprobs=top_logprobs, thinking_budget=budget)
 
     def opening(self) -> Iterator[bytes]:

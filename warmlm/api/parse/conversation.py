@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from warmlm.api.parse.content import read_text
 from warmlm.api.parse.fields import Fields
 from warmlm.api.parse.options import read_request, suggesting_truncation
 from warmlm.chat.messages import SYSTEM_ROLES, Conversation, Message, join_parts
@@ -11,6 +12,7 @@ from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import GenerateRequest
 from warmlm.json_types import JsonObject
 
+_CHARACTERS_PER_TOKEN = 8  # more than most text has
 # Local models have no control for verbosity, so they are asked in words.
 _VERBOSITY = {"low": "Keep your answers short.", "medium": "", "high": "Give thorough, detailed answers."}
 
@@ -66,6 +68,16 @@ def chat_request(
         prompt = model.prompter.chat(conversation)
     constraint = model.grammars.compile(conversation, prompt, schema_param)
     return replace(request, prompts=(prompt,), constraint=constraint)
+
+
+def read_prediction(fields: Fields, model: LoadedModel) -> tuple[int, ...]:
+    """Read OpenAI's predicted output. No reply is longer than the context, so no more of it is tokenised."""
+    if "prediction" not in fields:
+        return ()
+    prediction = fields.object("prediction")
+    prediction.one_of("type", ("content",), "content")
+    text = read_text(prediction, "content")[: _CHARACTERS_PER_TOKEN * model.prompter.maximum]
+    return tuple(token for token in model.prompter.vocabulary.encode_continuation(text) if token < model.token_count)
 
 
 def _asks_about_unread_image(conversation: Conversation) -> bool:

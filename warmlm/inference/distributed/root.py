@@ -12,7 +12,8 @@ from warmlm.inference.distributed.group import GroupLost, RankGroup
 from warmlm.inference.distributed.remote import RemoteRunner, RemoteStore
 from warmlm.inference.engines.base import Engine, EngineContext
 from warmlm.inference.engines.decode.engine import DecodeEngine
-from warmlm.inference.engines.decode.parts import DecodeParts, lookup_drafter
+from warmlm.inference.engines.decode.parts import DecodeParts
+from warmlm.inference.engines.decode.speculative.choose import choose_drafter
 from warmlm.inference.events import Problem
 from warmlm.inference.kv.footprint import Footprint
 from warmlm.inference.request import GenerateRequest
@@ -118,7 +119,7 @@ class TensorParallelEngine(Engine):
         tightest = min(range(len(shards)), key=lambda index: footprints[index].tokens_within(pools[index], 2**24))
         runner = RemoteRunner(self._group, shards)
         store = RemoteStore(self._group, runner, min(shard["cache_tokens"] for shard in shards), pools[tightest])
-        drafter = lookup_drafter(self._context.settings, runner.layout)
+        drafter = choose_drafter(self._context.settings, runner, store, sum(shard["weight_bytes"] for shard in shards))
         on_gpu = all(shard["kernels"] in GPUS for shard in shards)
         self.parts = DecodeParts(runner, store, drafter, footprints[tightest], shards[0]["seconds"], on_gpu)
         budget = MemoryBudget()

@@ -67,6 +67,7 @@ class DecodeLoader(Loader[GenerateRequest]):
             prompter = self._wait_for_prompter(context)
             experts = context.memory.experts
             context.memory.scratch = (_IMAGE_BYTES if self._processor else 0) + (experts.fixed_bytes if experts else 0)
+            context.memory.scratch += parts.drafter.nbytes
             context.settle_weights(self._weight_bytes)
             self._fit_context(prompter, parts.footprint, context)
             on_failure.pop_all()
@@ -96,7 +97,7 @@ class DecodeLoader(Loader[GenerateRequest]):
             draft_store, draft_footprint, _ = self._open_store(draft_runner, draft[1], DRAFT_SHARE, for_drafts=True)
             footprint += draft_footprint
         draft_parts = (draft_runner, draft_store) if draft_runner and draft_store else None
-        drafter = self._drafting.drafter(runner, origin, draft_parts, context)
+        drafter = self._drafting.drafter(runner, store, draft_parts, context)
         on_gpu = self.backend.on_gpu
         return DecodeParts(runner, store, drafter, footprint, step_seconds, on_gpu, draft_store, images, adapters)
 

@@ -1,20 +1,21 @@
 """Chooses a model's drafter, and loads what that needs."""
 
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 from mlx import nn
 
 from warmlm.chat.vocabulary import Vocabulary
 from warmlm.errors import StartupError
 from warmlm.inference.engines.base import EngineContext
-from warmlm.inference.engines.decode.parts import longest_draft, lookup_drafter
 from warmlm.inference.engines.decode.speculative.base import Drafter
-from warmlm.inference.engines.decode.speculative.combined import LookupFirst
+from warmlm.inference.engines.decode.speculative.choose import choose_drafter, longest_draft
 from warmlm.inference.engines.decode.speculative.dflash import DFlashDrafter, TargetWithDFlash
 from warmlm.inference.engines.decode.speculative.draft_model import ModelDrafter
-from warmlm.inference.engines.decode.speculative.lookup import LookupDrafter
 from warmlm.inference.engines.decode.speculative.mtp import MTPDrafter, TargetWithHiddenStates
 from warmlm.inference.kv.store import KVStore
+from warmlm.inference.loaders.found_draft import DraftSearch
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.runners.base import LocalRunner
 from warmlm.json_types import JsonObject
@@ -35,6 +36,7 @@ class DrafterLoader:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self._checkpoint = checkpoint
         self._settings = settings
+        self._vocabulary: Future[Vocabulary] = Future()  # the target's, which is read on another thread
         name = settings.draft_model
         self._draft = open_checkpoint(name, cache_root=settings.cache_root, download=False) if name else None
 
@@ -44,6 +46,7 @@ class DrafterLoader:
         return {"mtp": True} if self._settings.uses_mtp else {}
 
     def check_tokenizer(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary.set_result(vocabulary)
         if self._draft and self._draft.kind is not Kind.DRAFTER:
             check_draft_tokenizer(self._draft, vocabulary, self._settings)
 
@@ -75,15 +78,15 @@ class DrafterLoader:
         return draft, Origin(settings.draft, files, files, settings.quantize, is_calibrated(draft))
 
     def drafter(
-        self, runner: LocalRunner, origin: Origin, draft: tuple[LocalRunner, KVStore] | None, context: _Context
+        self, runner: LocalRunner, store: KVStore, draft: tuple[LocalRunner, KVStore] | None, context: _Context
     ) -> Drafter:
-        """Return the drafter for the target's runner. `draft` is the draft model's runner and prefix cache."""
+        """Return the drafter for the target's runner and prefix cache. `draft` has those of the draft model."""
         settings = self._settings
-        longest = longest_draft(settings)
-        if draft and settings.uses_mtp:
-            return LookupFirst(LookupDrafter(longest), MTPDrafter(*draft, runner.width, longest))
+        named: Drafter | None = None
         if draft:
-            return ModelDrafter(*draft, runner.width, longest)
-        if isinstance(runner.model, TargetWithDFlash):
-            return DFlashDrafter(runner.model, runner, settings.block_size)
-        return lookup_drafter(settings, runner.layout)
+            kind = MTPDrafter if settings.uses_mtp else ModelDrafter
+            named = kind(*draft, runner.width, longest_draft(settings))
+        elif isinstance(runner.model, TargetWithDFlash):
+            named = DFlashDrafter(runner.model, runner, settings.block_size)
+        search = partial(DraftSearch(runner, context).start, self._vocabulary)
+        return choose_drafter(settings, runner, store, runner.weight_bytes, named, search)

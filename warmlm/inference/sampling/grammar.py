@@ -81,6 +81,10 @@ class Constraint:
         draft = list(takewhile(lambda token: token not in self._table.eos, draft))
         return draft[: self._matcher.validate_tokens(draft)]
 
+    def forced_tokens(self) -> list[int]:
+        """Returns the usual tokens of the text that must come next. The model may still split that text otherwise."""
+        return [token for token in self._matcher.compute_ff_tokens() if token < self._table.probe]
+
     def allowed(self, draft: list[int]) -> NDArray[np.bool_]:
         """Returns the mask of the tokens that may follow those accepted and then `draft`."""
         if draft:

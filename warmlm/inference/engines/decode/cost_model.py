@@ -1,8 +1,10 @@
 """Learns what forward passes cost as they run, and sizes prefill chunks and drafts by that."""
 
 import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 _CHUNK_SECONDS = 1.0  # the longest that a cancel or a new request waits behind a prefill
 _BACKGROUND_STEPS = 2  # the longest that a new request waits behind an idle prefill, in decoding steps
@@ -11,7 +13,11 @@ _LEAST_CPU_CHUNK = 2
 _LEAST_LARGE_CHUNK = 256  # fewer rows don't fill a GPU, or repay reading every expert from disk
 _LARGE_PASS_ROWS = 16
 _MAX_DRAFTED = 64  # tokens in one pass
+_LEAST_CHANCE = 0.03  # for a drafted token to be worth its sampling and its place in the table
 _WORTHWHILE = 1.04  # a draft's expected gain must beat the estimate's noise
+# Only a pass without drafts shows what they save. So after this many with them, one that promises little is left out.
+_PLAIN_EVERY = 32
+_WORTH_SKIPPING_PLAIN = 1.2
 
 
 class CostModel:
@@ -24,6 +30,7 @@ class CostModel:
         self._decode = _DecodeCurve(step_seconds)
         self._verifying = _Surcharge()
         self._least_row_seconds = step_seconds
+        self._drafted_passes = 0  # in a row
 
     def observe_prefill(self, rows: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
@@ -32,6 +39,7 @@ class CostModel:
 
     def observe_decode(self, rows: int, seconds: float, *, drafted: bool = False) -> None:
         seconds = max(seconds, 1e-6)
+        self._drafted_passes = self._drafted_passes + 1 if drafted else 0
         if not drafted:
             self._verifying.fade()
         elif self._verifying.observe(seconds, expected=self.step_seconds(rows)):
@@ -63,7 +71,7 @@ class CostModel:
     def draft_lengths(self, chances: Sequence[Sequence[float]], drafting: Callable[[int], float]) -> list[int]:
         """Return the draft lengths that give the most tokens a second.
 
-        `chances[s][i]` is the chance that sequence s accepts more than i drafted tokens, and
+        `chances[s][i]` is the chance that sequence s accepts its drafted token i, and
         `drafting(n)` is the time that it takes to draft n tokens for each.
         """
         sequences = len(chances)
@@ -73,7 +81,8 @@ class CostModel:
             return lengths
         expected_tokens = float(sequences)
         best_lengths = list(lengths)
-        best_rate = _WORTHWHILE * expected_tokens / self.step_seconds(sequences)
+        margin = _WORTHWHILE if self._drafted_passes < _PLAIN_EVERY else _WORTH_SKIPPING_PLAIN
+        best_rate = margin * expected_tokens / self.step_seconds(sequences)
         for drafted, (chance, index) in enumerate(offers[:_MAX_DRAFTED], 1):
             lengths[index] += 1
             expected_tokens += chance
@@ -82,6 +91,20 @@ class CostModel:
                 best_lengths = list(lengths)
                 best_rate = expected_tokens / seconds
         return best_lengths
+
+    def best_rate(self, chances: Sequence[float], drafting: Callable[[int], float]) -> float:
+        """Return the tokens a second that one sequence alone would get from the best length of this draft."""
+        expected = enumerate(accumulate(chances), 1)
+        return max((1 + tokens) / (self.step_seconds(1 + length) + drafting(length)) for length, tokens in expected)
+
+    def least_chance(self, rows: int, expected_tokens: float) -> float:
+        """Return the chance that a drafted token needs, to be worth adding to such a pass."""
+        return max(_LEAST_CHANCE, expected_tokens * self.row_seconds(rows) / self.step_seconds(rows))
+
+    def row_seconds(self, rows: int) -> float:
+        """Return what one more row adds to a pass. One that begins a kernel's tile shares its cost with the next."""
+        seconds = self.step_seconds(rows)
+        return min((self.step_seconds(rows + more) - seconds) / more for more in (1, 2))
 
     def _observe_row_cost(self, seconds: float, *, is_large: bool) -> None:
         """Track the cost of a token. A short pass is mostly overhead, so it may lower that but never raise it."""
@@ -139,21 +162,25 @@ class _PrefillLine:
 
 
 class _DecodeCurve:
-    """A decoding pass's time by its rows: a base for one row, times a curve with a knot at each power of two.
+    """A decoding pass's time by its rows: a base for one row, times a curve through some knots.
 
-    Both are kept as logarithms.
+    Both are kept as logarithms. The knots are close at first, since kernels take rows a few at a time.
     """
 
-    _KNOTS = 9
+    _KNOTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256)
     _PRIOR_ROW_COST = 0.1  # of a one-row pass, for each further row
     _STALE_STEPS = 200
+    _ONE_ROW_GAIN = 0.1
+    _CLOSE = 0.1  # a measurement with a larger error leaves its knot almost as uncertain as it was
+    _LEAST_GAIN = 0.04  # the share of a pass's error that goes to a knot that is well measured
 
     def __init__(self, step_seconds: float) -> None:
         self._base = math.log(step_seconds)
-        self._prior = [math.log(1 + self._PRIOR_ROW_COST * (2**knot - 1)) for knot in range(self._KNOTS)]
+        self._prior = [math.log(1 + self._PRIOR_ROW_COST * (rows - 1)) for rows in self._KNOTS]
         self._curve = list(self._prior)
         self._steps = 0
-        self._measured_at = [0] * self._KNOTS
+        self._measured_at = [0] * len(self._KNOTS)
+        self._measurements = [0.0] * len(self._KNOTS)
 
     def seconds(self, rows: int) -> float:
         knot, part = self._between_knots(rows)
@@ -163,24 +190,42 @@ class _DecodeCurve:
         self._steps += 1
         # The error is bounded, since a pass that the system interrupted says little about the cost.
         error = max(-1.0, min(0.4, math.log(seconds / self.seconds(rows))))
-        # A larger pass's error is mostly the curve's, but the base must still follow a growing context.
-        self._base += error * (max(0.2, 1 / self._steps) if rows == 1 else 0.04)
         below, part = self._between_knots(rows)
         shares = {below: 1 - part, below + 1: part}
-        for knot in range(1, self._KNOTS):
-            change = 0.0
+        # The error is the curve's while it has few measurements, and then mostly the base's: the context grows.
+        is_known = rows == 1 or self._measurements[below + round(part)] > 4
+        self._base += error * (max(0.2, 1 / self._steps) if is_known else 0.04)
+        # The first knot stays at 0. So what it would gain, the base gains and the other measured knots lose.
+        shift = self._ONE_ROW_GAIN * error if rows == 1 else 0.0
+        self._base += shift
+        for knot in range(1, len(self._KNOTS)):
+            change = -shift if self._measurements[knot] else 0.0
             if shares.get(knot):
                 self._measured_at[knot] = self._steps
-                change = 0.4 * shares[knot] * error
+                self._measurements[knot] += shares[knot] * (1 if abs(error) < self._CLOSE else 0.1)
+                change = max(self._LEAST_GAIN, 1 / (1.5 + self._measurements[knot])) * shares[knot] * error
             elif self._steps - self._measured_at[knot] > self._STALE_STEPS:
                 # A size that looked slow once would never be tried again, if its cost did not drift back.
+                self._measurements[knot] = 0
                 change = 0.002 * min(0, self._prior[knot] - self._curve[knot])
-            self._curve[knot] = max(self._curve[knot - 1], self._curve[knot] + change)
+            self._curve[knot] += change
+        self._fill_gaps()
+
+    def _fill_gaps(self) -> None:
+        """Put the knots that lack measurements on a line between those that have some, and let no knot fall."""
+        measured = [0, *(knot for knot, count in enumerate(self._measurements) if count)]
+        for low, high in pairwise(measured):
+            for knot in range(low + 1, high):
+                part = (self._KNOTS[knot] - self._KNOTS[low]) / (self._KNOTS[high] - self._KNOTS[low])
+                self._curve[knot] = math.log(
+                    (1 - part) * math.exp(self._curve[low]) + part * math.exp(self._curve[high])
+                )
+        self._curve = list(accumulate(self._curve, max))
 
     def _between_knots(self, rows: int) -> tuple[int, float]:
-        place = math.log2(rows)
-        knot = min(int(place), self._KNOTS - 2)
-        return knot, place - knot
+        knot = min(bisect_right(self._KNOTS, rows), len(self._KNOTS) - 1) - 1
+        low, high = self._KNOTS[knot : knot + 2]
+        return knot, math.log(rows / low) / math.log(high / low)
 
 
 class _Surcharge:

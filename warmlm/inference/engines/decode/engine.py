@@ -4,6 +4,7 @@ import logging
 import time
 
 import mlx.core as mx
+import numpy as np
 
 from warmlm.chat.prompts.prompter import Prompter
 from warmlm.errors import RequestError
@@ -15,6 +16,7 @@ from warmlm.inference.engines.decode.kv_manager import KVManager
 from warmlm.inference.engines.decode.parts import DecodeParts
 from warmlm.inference.engines.decode.scheduler import BatchLimits, Scheduler
 from warmlm.inference.engines.decode.sequence import Sequence
+from warmlm.inference.engines.decode.speculative.base import IdleTime, Verdict
 from warmlm.inference.events import PromptScores
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.runners.base import WeightsLost
@@ -23,6 +25,8 @@ from warmlm.inference.time_share import TimeShare
 from warmlm.settings import Settings
 
 log = logging.getLogger("warmlm")
+
+_LONGEST_IDLE_WORK = 0.05  # seconds, before it looks for requests
 
 
 class DecodeEngine(Engine):
@@ -36,6 +40,7 @@ class DecodeEngine(Engine):
         self._context_length = prompter.maximum + 1
         large_chunks = parts.on_gpu or context.memory.experts is not None
         self._costs = CostModel(parts.step_seconds, parts.runner.max_rows, large_chunks=large_chunks)
+        self._drafter.start(self._costs)
         self._executor = Executor(parts.runner, parts.drafter)
 
         sequences: list[Sequence] = []
@@ -46,6 +51,7 @@ class DecodeEngine(Engine):
 
         self._in_flight: InFlight | None = None
         self._committed_at = 0.0
+        self._served_at = 0.0
         self._time_share = TimeShare()
 
     @property
@@ -53,11 +59,12 @@ class DecodeEngine(Engine):
         return any(not sequence.job.background for sequence in self.scheduler.sequences)
 
     def step(self) -> bool:
+        return self._step_for_clients() or self._use_idle_time()
+
+    def _step_for_clients(self) -> bool:
         if self._images:
-            worked = self._time_share.step({"text": self._step_safely, "images": self._encode_images})
-        else:
-            worked = self._step_safely()
-        return worked or self._recompute_outdated()
+            return self._time_share.step({"text": self._step_safely, "images": self._encode_images})
+        return self._step_safely()
 
     def _step(self) -> bool:
         """Advance the running sequences by one forward pass. Return False when there is nothing to do."""
@@ -69,7 +76,7 @@ class DecodeEngine(Engine):
         self._commit_in_flight()
         self._in_flight = launched
         # On a GPU a plain decoding batch stays in flight, and the next is built while it runs.
-        if launched and not (self.runner.lazy and launched.only_decodes):
+        if launched and not (self.runner.lazy and launched.only_decodes and not self._drafter.reads_logits):
             self._commit_in_flight()
         return bool(batch)
 
@@ -105,6 +112,8 @@ class DecodeEngine(Engine):
         for output in batch.outputs:  # after all the events are out, since this copies KV
             if output.sequence.running:
                 self._commit_kv(output)
+        if not any(output.is_prefill for output in batch.outputs):
+            self._drafter.end_step(len(batch.outputs), batch.build_seconds)
         self._in_flight = None
 
     def _measure(self, batch: InFlight) -> None:
@@ -145,22 +154,23 @@ class DecodeEngine(Engine):
         """Append the sampled tokens, up to the first that differs from the draft. Return how many agreed with it."""
         sequence = output.sequence
         constraint = sequence.sampler.constraint
-        accepted = 0
-        for index, sample in enumerate(output.samples[: sequence.limit - sequence.generated]):
+        row: int | None = 0
+        while row is not None and sequence.generated < sequence.limit and not sequence.detector.finish:
             if constraint and constraint.error:
                 raise constraint.error
-            token, logprob = sample.read()
+            token, logprob = output.samples[row].read()
             sequence.append(token, logprob)
-            if output.draft[index : index + 1] != [token]:
-                break
-            accepted += 1
-            if sequence.detector.finish:
-                break
-        return accepted
+            output.rows.append(row)
+            row = output.draft.row_after(row, token)
+        return 0 if not output.rows else len(output.rows) - (row is None)
 
     def _commit_kv(self, output: Output) -> None:
         sequence = output.sequence
         finished = sequence.detector.finish is not None
+        if output.logits is not None and output.rows:
+            self._drafter.learn(sequence, Verdict(output.draft, np.asarray(output.logits), output.rows))
+        if not output.draft.is_chain:
+            self.runner.keep_branch(sequence.state, sequence.computed - len(output.draft.paths), output.rows)
         if sequence.kv.mark and (output.draft or finished):
             sequence.state.rewind(len(sequence.tokens) - 1, sequence.kv.mark)
         if finished:
@@ -184,12 +194,26 @@ class DecodeEngine(Engine):
             self.scheduler.fail([sequence], error)
             return True
 
-    def _recompute_outdated(self) -> bool:
-        """While nothing else waits, recompute conversations that an earlier release stored with other arithmetic."""
+    def _use_idle_time(self) -> bool:
+        """While nothing else waits, load a draft model, or recompute conversations that have other arithmetic."""
         if self.scheduler.sequences or len(self._context.queue):
             return False
-        longest = self._parts.footprint.tokens_within(self._pool, self._context_length)
+        footprint = self._parts.footprint
+        self._served_at = time.perf_counter()
+        if self._drafter.use_idle_time(IdleTime(self._pool - footprint.of(self._context_length), self._serve_clients)):
+            return True
+        longest = footprint.tokens_within(self._pool, self._context_length)
         return self.store.recompute_outdated(longest, self._context.wake)
+
+    def _serve_clients(self) -> None:
+        """In the midst of idle work, give any requests that have come as much time as that work has just taken."""
+        self._context.let_others_run()
+        now = time.perf_counter()
+        if now - self._served_at > _LONGEST_IDLE_WORK:
+            deadline = now + (now - self._served_at)
+            while self._step_for_clients() and time.perf_counter() < deadline:
+                pass
+            self._served_at = time.perf_counter()
 
     @property
     def _pool(self) -> int:

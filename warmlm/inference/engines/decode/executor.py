@@ -1,13 +1,15 @@
 """Runs a batch: drafts, one forward pass, and sampling. On a GPU it only starts the work."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
+import numpy as np
 
 from warmlm.inference.engines.decode.scheduler import Batch
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.engines.decode.speculative.base import Drafter
+from warmlm.inference.engines.decode.speculative.draft import Draft
 from warmlm.inference.runners.base import Array, Runner, Span
 from warmlm.inference.sampling.batch import Draw, Sample, sample_batch
 from warmlm.inference.sampling.scores import Scores
@@ -22,8 +24,10 @@ class Output:
     span: Span
     is_prefill: bool = False
     reaches_end: bool = True  # False for a prefill chunk that stops short of the prompt's end
-    draft: list[int] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)  # at most one more than the draft has
+    draft: Draft = field(default_factory=Draft)
+    samples: dict[int, Sample] = field(default_factory=dict)  # by the draft's row
+    rows: list[int] = field(default_factory=list)  # the draft's rows whose samples were kept, once it is committed
+    logits: Array | None = None  # for each row of the draft, if the drafter reads them
     prompt_scores: Scores | None = None
 
 
@@ -34,6 +38,7 @@ class InFlight:
     outputs: list[Output]
     launched: list[Array]  # what the runner waits for
     started_at: float
+    build_seconds: float  # how long a lazy pass took to launch
 
     @property
     def only_decodes(self) -> bool:
@@ -49,7 +54,7 @@ class Executor:
     def run(self, batch: Batch) -> InFlight:
         lengths = {sequence: length for sequence, length in batch.decodes.items() if length}
         drafts = self._drafter.propose(lengths) if lengths else {}
-        outputs = [self._decode(sequence, drafts.get(sequence, [])) for sequence in batch.decodes]
+        outputs = [self._decode(sequence, drafts.get(sequence, Draft())) for sequence in batch.decodes]
         outputs += [self._prefill(sequence, count) for sequence, count in batch.prefills.items()]
 
         started_at = time.perf_counter()
@@ -58,18 +63,26 @@ class Executor:
         for output, rows in zip(outputs, logits, strict=True):
             if output.is_prefill and output.sequence.scores_prompt:
                 output.prompt_scores = self._score_prompt(output.sequence, rows)
-        self._sample([(output, rows) for output, rows in zip(outputs, logits, strict=True) if output.reaches_end])
-        return InFlight(outputs, self.runner.launch(spans, _arrays_of(outputs)), started_at)
+        sampled = [(output, rows) for output, rows in zip(outputs, logits, strict=True) if output.reaches_end]
+        self._sample(sampled)
+        for output, rows in sampled if self._drafter.reads_logits else ():
+            own = rows[len(rows) - len(output.draft.paths) :]
+            output.logits = own.astype(mx.float32) if isinstance(own, mx.array) else own
+        launched = self.runner.launch(spans, _arrays_of(outputs))
+        return InFlight(outputs, launched, started_at, time.perf_counter() - started_at if self.runner.lazy else 0.0)
 
-    def _decode(self, sequence: Sequence, draft: list[int]) -> Output:
+    def _decode(self, sequence: Sequence, draft: Draft) -> Output:
         if draft and sequence.sampler.constraint:
-            draft = sequence.sampler.constraint.allowed_start(draft)
+            draft = draft.pruned(sequence.sampler.constraint.allowed_start)
         # A pass is undone if its draft is rejected, or if it was built ahead of a token that ends the reply.
         sequence.kv.mark = sequence.state.mark() if draft or self.runner.lazy else None
         if isinstance(sequence.pending, mx.array):
             span = _span(sequence, sequence.pending, 1)
         else:
-            span = _span(sequence, sequence.tokens[sequence.computed :] + draft, 1 + len(draft))
+            span = _span(sequence, sequence.tokens[sequence.computed :] + draft.tokens, 1 + len(draft))
+        if not draft.is_chain:
+            depths = [len(path) for path in draft.paths]
+            span = replace(span, depths=depths, positions=None if span.positions is None else span.positions[depths])
         return Output(sequence, span, draft=draft)
 
     def _prefill(self, sequence: Sequence, count: int) -> Output:
@@ -86,15 +99,14 @@ class Executor:
 
     def _sample(self, sampled: list[tuple[Output, Array]]) -> None:
         """Sample each of a draft's places as if there were no draft. Comparing the two verifies the draft."""
-        draws = [(output, draw) for output, logits in sampled for draw in _draws(output, logits)]
         if self.runner.lazy:
-            samples = sample_batch(mx, [draw for _, draw in draws])
-            for (output, _), sample in zip(draws, samples, strict=True):
-                output.samples.append(sample)
+            places = [(output, logits, row) for output, logits in sampled for row in range(len(output.draft.paths))]
+            samples = sample_batch(mx, [_draw(*place) for place in places])
+            for (output, _, row), sample in zip(places, samples, strict=True):
+                output.samples[row] = sample
         else:
-            for output, draw in draws:
-                if not output.samples or _draft_holds(output):  # past a wrong guess, sampling would be in vain
-                    output.samples += sample_batch(self.runner.xp, [draw])
+            for output, logits in sampled:
+                _sample_along_draft(output, logits)
         for output, _ in sampled:
             output.sequence.pending = output.samples[0].token
 
@@ -118,31 +130,28 @@ def _span(sequence: Sequence, tokens: list[int] | mx.array, wanted: int) -> Span
     )
 
 
-def _draws(output: Output, logits: Array) -> list[Draw]:
+def _draw(output: Output, logits: Array, row: int) -> Draw:
     sequence = output.sequence
     unsettled = [] if sequence.pending is None else [sequence.pending]
-    first = len(logits) - 1 - len(output.draft)
-    return [
-        Draw(
-            sequence.sampler,
-            logits if len(logits) == 1 else logits[first + index],
-            [*unsettled, *output.draft[:index]],
-            sequence.job.request.top_logprobs,
-        )
-        for index in range(1 + len(output.draft))
-    ]
+    own = logits if len(logits) == 1 else logits[len(logits) - len(output.draft.paths) + row]
+    return Draw(sequence.sampler, own, [*unsettled, *output.draft.paths[row]], sequence.job.request.top_logprobs)
 
 
-def _draft_holds(output: Output) -> bool:
-    """Tell whether the latest sample is what was drafted for its place."""
-    return int(output.samples[-1].token[0]) == output.draft[len(output.samples) - 1]
+def _sample_along_draft(output: Output, logits: Array) -> None:
+    """Sample on the host, where each token shows at once which row comes next, if any does."""
+    row: int | None = 0
+    while row is not None:
+        (output.samples[row],) = sample_batch(np, [_draw(output, logits, row)])
+        row = output.draft.row_after(row, int(output.samples[row].token[0]))
 
 
 def _arrays_of(outputs: list[Output]) -> list[Array]:
     arrays: list[Array] = []
     for output in outputs:
-        for sample in output.samples:
+        for sample in output.samples.values():
             arrays += sample.arrays
+        if output.logits is not None:
+            arrays.append(output.logits)
         if output.prompt_scores:
             arrays += output.prompt_scores.arrays
     return arrays

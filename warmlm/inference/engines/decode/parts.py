@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from warmlm.inference.engines.decode.speculative.base import Drafter
-from warmlm.inference.engines.decode.speculative.lookup import LookupDrafter
 from warmlm.inference.kv.footprint import Footprint
-from warmlm.inference.kv.state import Layout, SequenceCache
+from warmlm.inference.kv.state import SequenceCache
 from warmlm.inference.kv.store import KVStore
 from warmlm.inference.runners.base import Runner, Span
-from warmlm.settings import Settings
 
 if TYPE_CHECKING:
     from warmlm.inference.engines.decode.images import ImageEncoding
@@ -34,18 +32,10 @@ class DecodeParts:
 
     def close(self) -> list[Future[None]]:
         """Return a future for each prefix cache, which is done once that is on disk."""
+        flushes = self.drafter.close()
         if self.images:
             self.images.close()
-        return [store.close() for store in (self.store, self.draft_store) if store]
-
-
-def lookup_drafter(settings: Settings, layout: Layout) -> Drafter:
-    """Return prompt lookup if it is wanted and possible, and otherwise a drafter that drafts nothing."""
-    return LookupDrafter(longest_draft(settings)) if settings.draft == "lookup" and layout.known else Drafter()
-
-
-def longest_draft(settings: Settings) -> int | None:
-    return settings.block_size - 1 if settings.block_size else None  # a block begins with a token that is known
+        return flushes + [store.close() for store in (self.store, self.draft_store) if store]
 
 
 def warm_up(

@@ -1,48 +1,88 @@
-"""Lets prompt lookup draft beside a costly drafter, since a passage that is being copied needs no model."""
+"""Lets several drafters serve one model, since a passage that is being copied needs no costly one."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 
+from warmlm.inference.engines.decode.cost_model import CostModel
 from warmlm.inference.engines.decode.sequence import Sequence
-from warmlm.inference.engines.decode.speculative.base import Drafter
+from warmlm.inference.engines.decode.speculative.base import Drafter, IdleTime, Verdict
+from warmlm.inference.engines.decode.speculative.draft import Draft
 
-_SURE_TOKENS = 2.5  # that lookup must expect to be accepted, for the other drafter to be passed over
+_SURE_TOKENS = 2.5  # that a drafter must expect to be accepted, for the later ones to be passed over
 
 
-class LookupFirst(Drafter):
-    def __init__(self, lookup: Drafter, other: Drafter) -> None:
-        self.label = other.label
-        self._lookup = lookup
-        self._other = other
+class BestOf(Drafter):
+    """At each step of a sequence, the drafter that promises the most tokens a second makes the draft."""
+
+    def __init__(self, *drafters: Drafter) -> None:
+        """Take the drafters with the cheapest first."""
+        self.label = drafters[-1].label
+        self.nbytes = sum(drafter.nbytes for drafter in drafters)
+        self._drafters = drafters
         self._chosen: dict[Sequence, Drafter] = {}
 
+    @property
+    def reads_logits(self) -> bool:
+        return any(drafter.reads_logits for drafter in self._drafters)
+
+    def start(self, costs: CostModel) -> None:
+        self._costs = costs
+        for drafter in self._drafters:
+            drafter.start(costs)
+
     def open(self, sequence: Sequence) -> None:
-        self._lookup.open(sequence)
-        self._other.open(sequence)
+        for drafter in self._drafters:
+            drafter.open(sequence)
 
     def follow_prefill(self, sequence: Sequence) -> None:
-        self._other.follow_prefill(sequence)
+        for drafter in self._drafters:
+            drafter.follow_prefill(sequence)
 
     def chances(self, sequence: Sequence) -> list[float]:
-        looked_up = self._lookup.chances(sequence)
-        modelled = self._other.chances(sequence) if sum(looked_up) < _SURE_TOKENS else []
-        prefers_model = sum(modelled) > sum(looked_up)
-        self._chosen[sequence] = self._other if prefers_model else self._lookup
-        return modelled if prefers_model else looked_up
+        offers = {}
+        for drafter in self._drafters:
+            chances = drafter.chances(sequence)
+            if chances:
+                offers[drafter] = chances
+            if sum(chances) >= _SURE_TOKENS:
+                break
+        if not offers:
+            self._chosen.pop(sequence, None)
+            return []
+        best = next(iter(offers))
+        if len(offers) > 1:
+            best = max(offers, key=lambda drafter: self._costs.best_rate(offers[drafter], drafter.seconds))
+        self._chosen[sequence] = best
+        return offers[best]
 
     def seconds(self, length: int) -> float:
-        return self._other.seconds(length) if self._other in self._chosen.values() else 0.0
+        return sum(drafter.seconds(length) for drafter in set(self._chosen.values()))
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        drafts: dict[Sequence, list[int]] = {}
-        for drafter in (self._lookup, self._other):
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
+        drafts: dict[Sequence, Draft] = {}
+        for drafter in self._drafters:
             own = {sequence: length for sequence, length in lengths.items() if self._chosen[sequence] is drafter}
-            drafts |= drafter.propose(own)
+            drafts |= drafter.propose(own) if own else {}
         return drafts
 
     def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         self._chosen[sequence].verified(sequence, drafted, accepted)
 
+    def learn(self, sequence: Sequence, verdict: Verdict) -> None:
+        for drafter in self._drafters:
+            drafter.learn(sequence, verdict)
+
+    def end_step(self, sequences: int, build_seconds: float) -> None:
+        for drafter in self._drafters:
+            drafter.end_step(sequences, build_seconds)
+
     def release(self, sequence: Sequence, *, keep: bool) -> None:
         self._chosen.pop(sequence, None)
-        self._lookup.release(sequence, keep=keep)
-        self._other.release(sequence, keep=keep)
+        for drafter in self._drafters:
+            drafter.release(sequence, keep=keep)
+
+    def use_idle_time(self, idle: IdleTime) -> bool:
+        return any(drafter.use_idle_time(idle) for drafter in self._drafters)
+
+    def close(self) -> list[Future[None]]:
+        return [flushed for drafter in self._drafters for flushed in drafter.close()]

@@ -11,6 +11,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from warmlm.errors import StartupError
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.engines.decode.speculative.base import Drafter, TrackRecord
+from warmlm.inference.engines.decode.speculative.draft import Draft
 from warmlm.inference.engines.decode.speculative.taps import Taps
 from warmlm.inference.kv.state import SequenceCache, UnquantizedCache
 from warmlm.inference.runners.base import LocalRunner
@@ -68,7 +69,7 @@ class DFlashDrafter(Drafter):
     def seconds(self, length: int) -> float:
         return self._record.pass_seconds
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
         """Fill the whole block, as in training, and offer only as much of it as pays."""
         started = time.perf_counter()
         best = {}
@@ -78,7 +79,7 @@ class DFlashDrafter(Drafter):
                 best[sequence] = mx.argmax(logits[:length], axis=-1)
         mx.eval(list(best.values()))
         self._record.observe_pass(time.perf_counter() - started)
-        return {sequence: np.array(tokens).tolist() for sequence, tokens in best.items()}
+        return {sequence: Draft.chain(np.array(tokens).tolist()) for sequence, tokens in best.items()}
 
     def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         self._record.verified(drafted, accepted)

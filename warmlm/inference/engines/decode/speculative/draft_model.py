@@ -1,20 +1,32 @@
 """Drafts with a draft model: a small one that has the target's tokenizer."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
+
+import numpy as np
+from numpy.typing import NDArray
 
 from warmlm.cache.keys import salted
 from warmlm.cache.prefix_cache import Hit
+from warmlm.inference.engines.decode.cost_model import CostModel
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.engines.decode.speculative.base import Drafter, TrackRecord
+from warmlm.inference.engines.decode.speculative.draft import Draft
 from warmlm.inference.kv.arrays import Array
 from warmlm.inference.kv.state import Mark, SequenceCache
 from warmlm.inference.kv.store import KVStore
 from warmlm.inference.runners.base import Runner, Span
+from warmlm.inference.sampling.selection import at_least_largest
 
 _LONGEST_DRAFT = 8
 _STEP_TOKENS = 4  # a pass over this many or more is catching up, and says nothing of a step's cost
+_CONFIDENCES = (0.15, 0.3, 0.5, 0.7, 0.9)  # the draft model's probabilities, at which the classes begin
+_FIRST_RATES = (0.3, 0.4, 0.55, 0.7, 0.85, 0.95)  # for each class, a guess at how often its tokens are accepted
+_RATE_GAIN = 0.02
 
 
 @dataclass
@@ -24,6 +36,7 @@ class _DraftKV:
     hit: Hit
     state: SequenceCache | None = None  # once the hit has been read
     mark: Mark | None = None  # from before the drafted tokens
+    confidences: list[int] = field(default_factory=list)  # the class of each drafted token
 
 
 class ModelDrafter(Drafter):
@@ -35,8 +48,13 @@ class ModelDrafter(Drafter):
         self._runner = runner
         self._store = store
         self._target_width = target_width
-        self._record = TrackRecord(_LONGEST_DRAFT if longest is None else longest)
+        self._longest = _LONGEST_DRAFT if longest is None else longest
+        self._record = TrackRecord(self._longest)
+        self._rates = list(_FIRST_RATES)
         self._kv: dict[Sequence, _DraftKV] = {}
+
+    def start(self, costs: CostModel) -> None:
+        self._costs = costs
 
     def open(self, sequence: Sequence) -> None:
         self._kv[sequence] = _DraftKV(self._find(sequence))
@@ -52,25 +70,40 @@ class ModelDrafter(Drafter):
     def seconds(self, length: int) -> float:
         return length * self._record.pass_seconds
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def backlog(self, sequence: Sequence) -> int:
+        """Return how many of the sequence's tokens the draft model has yet to compute."""
+        kv = self._kv[sequence]
+        return len(self._tokens(sequence)) - (kv.state.length if kv.state else kv.hit.length)
+
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
+        """A sequence that decodes alone drafts for as long as the draft model is confident, whatever its length."""
         spans = self._first_spans(lengths)
+        alone = len(self._kv) == 1
+        if alone:
+            lengths = {sequence: min(self._longest, sequence.horizon - 1) for sequence in lengths}
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in spans}
         while spans:
             started = time.perf_counter()
             following = {}
-            for (sequence, span), (token, output) in zip(spans.items(), self._run(list(spans.values())), strict=True):
-                if not drafts[sequence]:
-                    self._kv[sequence].mark = span.state.mark()
+            for (sequence, span), output in zip(spans.items(), self._run(list(spans.values())), strict=True):
+                kv, draft = self._kv[sequence], drafts[sequence]
+                if not draft:
+                    kv.mark = span.state.mark()
+                    kv.confidences = []
                     span.state.reserve(lengths[sequence])  # so that no window slides past the mark
-                drafts[sequence].append(token)
-                if len(drafts[sequence]) < lengths[sequence]:
-                    following[sequence] = self._drafted_span(span.state, token, output)
+                logits = output[: self._target_width]
+                draft.append(sequence.sampler.guess(logits, len(draft)))
+                kv.confidences.append(_confidence(logits, draft[-1]))
+                if len(draft) < lengths[sequence] and (not alone or self._is_worth_going_on(kv.confidences)):
+                    following[sequence] = self._drafted_span(span.state, draft[-1], output)
             self._record.observe_pass(time.perf_counter() - started)
             spans = following
-        return drafts
+        return {sequence: Draft.chain(tokens) for sequence, tokens in drafts.items()}
 
     def verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         self._record.verified(drafted, accepted)
+        for place, confidence in enumerate(self._kv[sequence].confidences[: min(drafted, accepted + 1)]):
+            self._rates[confidence] += _RATE_GAIN * ((place < accepted) - self._rates[confidence])
         self._undo_draft(sequence, self._kept_of(accepted))
 
     def release(self, sequence: Sequence, *, keep: bool) -> None:
@@ -138,9 +171,22 @@ class ModelDrafter(Drafter):
             self._run([self._known_span(sequence, state, end, 0)])
         return length - state.length < _STEP_TOKENS
 
-    def _run(self, spans: list[Span]) -> list[tuple[int, Array]]:
-        """Run a pass. For each span that wants logits, return the likeliest token and the whole row of output."""
-        rows = [logits[0] for logits in self._runner.run(spans) if len(logits)]
-        best = [self._runner.xp.argmax(row[: self._target_width]) for row in rows]
-        self._runner.wait(self._runner.launch(spans, best))
-        return [(int(token), row) for token, row in zip(best, rows, strict=True)]
+    def _is_worth_going_on(self, confidences: list[int]) -> bool:
+        """Tell whether one more token is likely enough to repay its row, and the draft model's pass."""
+        chances: list[float] = list(accumulate((self._rates[each] for each in confidences), mul))
+        rows = 1 + len(chances)
+        seconds = self._costs.step_seconds(rows) + self.seconds(len(chances))
+        more_seconds = self._costs.row_seconds(rows) + self.seconds(1)
+        return chances[-1] * self._record.rate / more_seconds > (1 + sum(chances)) / seconds
+
+    def _run(self, spans: list[Span]) -> list[NDArray[np.float32]]:
+        """Run a pass, and return the last row of output of each span that wants one."""
+        rows = [logits[0].astype(self._runner.xp.float32) for logits in self._runner.run(spans) if len(logits)]
+        self._runner.wait(self._runner.launch(spans, rows))
+        return [np.asarray(row) for row in rows]
+
+
+def _confidence(logits: NDArray[np.float32], token: int) -> int:
+    """Return the class of the probability that the draft model gives a token, from 0 for the lowest."""
+    probability = 1 / np.exp(logits[at_least_largest(logits, 16)] - logits[token]).sum()
+    return bisect_right(_CONFIDENCES, probability)

@@ -1,10 +1,14 @@
-"""Prompt lookup: drafts what followed the latest tokens when they last occurred, in the prompt or the reply."""
+"""Prompt lookup: drafts what followed the latest tokens when they last occurred, in the prompt or the reply.
+
+A client's prediction of the reply is searched too, as if it came before the prompt.
+"""
 
 from bisect import bisect_right
 from collections.abc import Mapping
 
 from warmlm.inference.engines.decode.sequence import Sequence
 from warmlm.inference.engines.decode.speculative.base import Drafter
+from warmlm.inference.engines.decode.speculative.draft import Draft
 
 _LONGEST_DRAFT = 23
 _LEAST_CHANCE = 0.1
@@ -13,6 +17,7 @@ _SEARCHED = (12, 6, 3, 2, 1)  # the lengths of the endings that are looked for
 _MATCH_LENGTHS = (1, 2, 3, 6, 12, 24)
 _PRIORS = (0.15, 0.3, 0.5, 0.7, 0.85, 0.93)  # for each class, a first guess at how often its next token is right
 _PRIOR_WEIGHT = 4
+_PREDICTED_MATCH = 12  # the start of a prediction is trusted like a match of this length
 
 
 class LookupDrafter(Drafter):
@@ -23,13 +28,13 @@ class LookupDrafter(Drafter):
         self._lookups: dict[Sequence, Lookup] = {}
 
     def open(self, sequence: Sequence) -> None:
-        self._lookups[sequence] = Lookup(sequence.tokens, self._longest)
+        self._lookups[sequence] = Lookup(sequence.tokens, self._longest, sequence.job.request.prediction)
 
     def chances(self, sequence: Sequence) -> list[float]:
         return self._lookups[sequence].chances()
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        return {sequence: self._lookups[sequence].continuation(length) for sequence, length in lengths.items()}
+    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
+        return {each: Draft.chain(self._lookups[each].continuation(length)) for each, length in lengths.items()}
 
     def release(self, sequence: Sequence, *, keep: bool) -> None:
         self._lookups.pop(sequence, None)
@@ -38,17 +43,18 @@ class LookupDrafter(Drafter):
 class Lookup:
     """Follows one growing list of tokens. Each new token shows whether the guess was right, so learning is free."""
 
-    def __init__(self, tokens: list[int], longest: int) -> None:
+    def __init__(self, tokens: list[int], longest: int, prediction: tuple[int, ...] = ()) -> None:
         self._tokens = tokens
         self._longest = longest
-        self._text = "".join(map(chr, tokens))  # one character a token, for `rfind`
+        self._text = "".join(map(chr, [*prediction, *tokens]))  # one character a token, for `rfind`
+        self._start = len(prediction)  # of `tokens` in the text
         self._guess = 0  # the place of the token that is expected next
-        self._matched = 0  # how many tokens before that place match the latest ones
+        self._matched = _PREDICTED_MATCH if prediction else 0  # how many tokens before that place match the latest ones
         self._right = [prior * _PRIOR_WEIGHT for prior in _PRIORS]
         self._tried = [float(_PRIOR_WEIGHT)] * len(_PRIORS)
 
     def chances(self) -> list[float]:
-        for token in self._tokens[len(self._text) :]:
+        for token in self._tokens[len(self._text) - self._start :]:
             self._advance(chr(token))
         if not self._matched:
             return []
@@ -64,7 +70,7 @@ class Lookup:
 
     def continuation(self, length: int) -> list[int]:
         """Return the tokens after the match. One that runs up to the end is a repetition, and goes round again."""
-        following = self._tokens[self._guess : self._guess + length]
+        following = list(map(ord, self._text[self._guess : self._guess + length]))
         return (following * length)[:length]
 
     def _advance(self, token: str) -> None:
