@@ -46,6 +46,8 @@ class FoundDrafter(Drafter):
         self._costs = costs
 
     def open(self, sequence: Sequence) -> None:
+        if sequence.job.background:
+            return
         self._sequences_seen += 1
         if self._sequences_seen == _SEARCH_AT_SEQUENCE:
             self._searching = self._search()
