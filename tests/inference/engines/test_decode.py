@@ -53,7 +53,7 @@ def test_the_answer_is_the_same_alone_or_batched_with_any_drafter(tiny, dflash, 
         (
             TOKENS[: 5 + 7 * index],
             12 + index,
-            Sampling(temperature=index % 2, seed=index, logit_bias=few, frequency_penalty=0.1 * (index > 1)),
+            Sampling(temperature=index % 2 * 2, seed=index, logit_bias=few, frequency_penalty=0.1 * (index > 1)),
         )
         for index in range(4)
     ]
@@ -78,7 +78,8 @@ def test_the_answer_is_the_same_alone_or_batched_with_any_drafter(tiny, dflash, 
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2"])
-def test_a_model_drafting_for_itself_is_always_right(tiny, always_draft, name):
+def test_a_model_drafting_for_itself_is_always_right(tiny, always_draft, monkeypatch, name):
+    monkeypatch.setattr(Lookup, "chances", lambda _: [])
     driven = Driven(tiny(name), draft=str(tiny(name)))
     for prompt in (TOKENS, TOKENS + TOKENS):
         usage = driven.run(prompt, 41).usage
