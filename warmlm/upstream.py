@@ -109,33 +109,35 @@ class UnsupportedVersion(StartupError):
 
 
 class _UninitialisedPackage(ModuleType):
-    """The package `mlx_lm`, whose initialiser has not run. It runs when a program asks for one of the package's names.
-
-    The initialiser imports transformers and huggingface_hub, which takes seconds. The model files need neither.
-    """
+    """A package whose initialiser has not run. It runs when a program asks for one of the package's names."""
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__") and name not in ("__all__", "__version__"):  # tools look for these in every module
             raise AttributeError(name)
-        spec = _mlx_lm_spec()
-        assert spec.loader
+        spec = self.__spec__
+        assert spec and spec.loader
         with _import_lock:
             self.__class__ = ModuleType  # type: ignore[assignment]
             spec.loader.exec_module(self)
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name not in ("convert", "generate"):  # the initialiser hides these submodules behind functions
+        if name not in ("convert", "generate"):  # mlx-lm's initialiser hides these submodules behind functions
             super().__setattr__(name, value)
 
 
+def defer_initialiser(package: str) -> None:
+    """Let a package's modules be imported without all that its initialiser imports."""
+    if package not in sys.modules:
+        module = module_from_spec(_spec_of(package))
+        module.__class__ = _UninitialisedPackage
+        sys.modules.setdefault(package, module)
+
+
 def import_mlx_lm() -> None:
-    """Import mlx-lm's model code, without transformers, and check it."""
+    """Import mlx-lm's model code and check it. Its initialiser would bring in transformers, which takes seconds."""
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # as mlx-lm does; otherwise it warns that PyTorch is missing
-    if "mlx_lm" not in sys.modules:
-        package = module_from_spec(_mlx_lm_spec())
-        package.__class__ = _UninitialisedPackage
-        sys.modules.setdefault("mlx_lm", package)
+    defer_initialiser("mlx_lm")
     for path, names in COMMON_NAMES.items():
         _require(path, names)
 
@@ -152,10 +154,10 @@ def import_mlx_lm_utils() -> ModuleType:
 
 
 @cache
-def _mlx_lm_spec() -> ModuleSpec:
-    spec = find_spec("mlx_lm")
+def _spec_of(package: str) -> ModuleSpec:
+    spec = find_spec(package)
     if not spec:
-        raise ModuleNotFoundError("No module named 'mlx_lm'")
+        raise ModuleNotFoundError(f"No module named {package!r}")
     return spec
 
 
@@ -169,14 +171,14 @@ def model_module(model_type: str, architectures: Iterable[str]) -> str | None:
 
 @cache
 def _model_modules() -> set[str]:
-    folder = Path(str(_mlx_lm_spec().origin)).with_name("models")
+    folder = Path(str(_spec_of("mlx_lm").origin)).with_name("models")
     return {name.removesuffix(".py") for name in os.listdir(folder)}
 
 
 @cache
 def _remappings() -> tuple[dict[str, str], dict[tuple[str, str], str]]:
     """Read mlx-lm's tables of other names for its models from the start of `mlx_lm.utils`, without importing it."""
-    source = Path(str(_mlx_lm_spec().origin)).with_name("utils.py").read_bytes()
+    source = Path(str(_spec_of("mlx_lm").origin)).with_name("utils.py").read_bytes()
     tables = {}
     for statement in ast.parse(source.partition(b"\ndef ")[0]).body:
         match statement:

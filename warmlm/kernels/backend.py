@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -71,7 +70,7 @@ def native() -> Any:
         raise KernelsUnavailable(f"the CPU kernels were not built; {_REBUILD}")
     built_for = stamp.read_text().strip()
     # Checked first: beside another mlx the module may load, and then crash.
-    if built_for != (installed := version("mlx")):
+    if built_for != (installed := mx.__version__):
         raise KernelsUnavailable(
             f"the CPU kernels need mlx {built_for}, not {installed}; run pip install 'mlx[cpu]=={built_for}'"
         )

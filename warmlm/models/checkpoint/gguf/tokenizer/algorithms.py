@@ -1,7 +1,7 @@
 """Builds each kind of tokenizer from a vocabulary and the file's `tokenizer.ggml` keys."""
 
 import numpy as np
-from gguf import TokenType
+from gguf.constants import TokenType
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from warmlm.json_types import JsonObject

@@ -2,7 +2,7 @@
 
 import re
 
-from gguf import TokenType
+from gguf.constants import TokenType
 from tokenizers import AddedToken
 
 from warmlm.json_types import JsonObject
