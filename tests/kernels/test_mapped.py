@@ -69,7 +69,7 @@ def test_a_damaged_file_is_packed_again(key, damage, caplog):
     path.chmod(0o600)
     path.write_bytes(broken)
     assert np.array_equal(load(key).answer(), expected)
-    assert "are damaged" in caplog.text
+    assert "or damaged" in caplog.text
     assert path.read_bytes() == whole
 
 

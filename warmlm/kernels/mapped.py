@@ -109,7 +109,7 @@ class PackedFile:
         except FileNotFoundError:
             return None
         if mapping is None or origin is None or not self._is_intact(mapping):
-            log.warning("the packed weights in %s are damaged, so they are packed again", self.path)
+            log.warning("the packed weights in %s are out of date or damaged, so they are packed again", self.path)
             return None
         if not self._is_current():
             log.info("the packed weights in %s are out of date, so they are packed again", self.path)
