@@ -151,7 +151,11 @@ class DiskCache:
 
     def on_reader(self, work: Callable[[], _Result], done: Callable[[], None]) -> Future[_Result]:
         """Run `work` on a reader thread, which then calls `done`."""
-        future = self._readers.submit(work)
+        try:
+            future = self._readers.submit(work)
+        except RuntimeError:  # the interpreter is exiting, and has ended the readers
+            future = Future()
+            future.set_result(work())
         future.add_done_callback(lambda _: done())
         return future
 
