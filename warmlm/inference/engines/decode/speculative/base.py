@@ -35,6 +35,7 @@ class Drafter:
     """The base class drafts nothing. A subclass overrides `chances`, `propose`, and whatever else it needs."""
 
     label = "baseline"  # as /health gives it
+    is_rough = False  # whether its chances count for little beside those of a drafter that reads logits
     nbytes = 0  # the most memory that it takes, beside any weights and KV
 
     @property

@@ -42,9 +42,10 @@ class BestOf(Drafter):
         offers = {}
         for drafter in self._drafters:
             chances = drafter.chances(sequence)
-            if chances:
+            is_sure = sum(chances) >= _SURE_TOKENS
+            if chances and (is_sure or not (drafter.is_rough and self.reads_logits)):
                 offers[drafter] = chances
-            if sum(chances) >= _SURE_TOKENS:
+            if is_sure:
                 break
         if not offers:
             self._chosen.pop(sequence, None)

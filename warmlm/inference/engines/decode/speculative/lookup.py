@@ -22,6 +22,7 @@ _PREDICTED_MATCH = 12  # the start of a prediction is trusted like a match of th
 
 class LookupDrafter(Drafter):
     label = "lookup"
+    is_rough = True
 
     def __init__(self, longest: int | None) -> None:
         self._longest = _LONGEST_DRAFT if longest is None else longest

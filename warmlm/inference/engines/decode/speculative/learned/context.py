@@ -13,6 +13,7 @@ from warmlm.inference.engines.decode.speculative.learned.table import (
     CONTEXT_TOKENS,
     EXAMPLE,
     SIGNATURE_SIZE,
+    TOP_TOKENS,
     Examples,
     ExampleTable,
     Floats,
@@ -129,7 +130,8 @@ class Context:
         examples["before"] = own[[draft.rows[path[:-1]] for path in draft.paths]]
         examples["before"][0] = self.signature
         examples["after"] = own
-        best = np.array([top_tokens(row) for row in verdict.logits])
+        tops = [top_tokens(row, _FROM_LAST_ROW) for row in verdict.logits]
+        best = np.array([top[:TOP_TOKENS] for top in tops])
         best_logits = verdict.logits[np.arange(len(best))[:, None], best]
         weights = np.exp(best_logits - best_logits[:, :1])
         examples["tokens"] = best
@@ -137,8 +139,7 @@ class Context:
         self._table.add(examples)
 
         last = verdict.rows[-1]
-        logits = verdict.logits[last]
-        self._last = _Row(logits, top_tokens(logits, _FROM_LAST_ROW), own[last].astype(np.float32))
+        self._last = _Row(verdict.logits[last], tops[last], own[last].astype(np.float32))
 
     def candidates(self, path: Path, signature: Floats) -> Candidates:
         """Return the tokens that may follow the sequence and then `path`. `signature` is that of the row before."""
@@ -177,10 +178,10 @@ class Context:
             return guess
         earlier_match = examples["context"][:, 1:] == ending[1:CONTEXT_TOKENS]
         nearness = _SHARPNESS * similarity(examples["before"], signature) + earlier_match.cumprod(axis=1).sum(axis=1)
-        nearest = np.argsort(nearness)[-_NEIGHBOURS:]
+        nearest = nearness.argsort()[-_NEIGHBOURS:]
         shared[Feature.NEARNESS] = nearness[nearest[-1]] / _SHARPNESS
         shared[Feature.EXAMPLES] = np.log1p(len(examples)) / 4
-        return votes.add_examples(Feature.NEIGHBOURS, examples[nearest], nearness[nearest])
+        return votes.add_examples(Feature.NEIGHBOURS, examples.take(nearest), nearness[nearest])
 
     def _ask_text(self, ending: Tokens, votes: "_Votes", shared: Floats) -> None:
         """Add the votes of the places where the sequence has had this ending before."""
@@ -220,7 +221,9 @@ class _Votes:
     def count(self) -> tuple[Tokens, Floats]:
         """Return the candidates, and their sums as [feature, candidate]."""
         voted, features = np.divmod(np.concatenate(self._cells), len(Feature))
-        tokens, columns = np.unique(voted, return_inverse=True)
+        ordered = np.sort(voted)  # np.unique would take twice as long
+        tokens = np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+        columns = tokens.searchsorted(voted)
         sums = np.bincount(features * len(tokens) + columns, np.concatenate(self._weights), len(Feature) * len(tokens))
         return tokens, sums.astype(np.float32).reshape(len(Feature), -1)
 

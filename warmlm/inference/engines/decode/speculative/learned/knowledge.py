@@ -20,7 +20,7 @@ class Knowledge:
         """`width` is that of the model's logits."""
         self.width = width
         self.table = ExampleTable(capacity)
-        self.signatures = Signatures()
+        self.signatures = Signatures(width)
         self.mixer = Mixer(FIRST_WEIGHTS)
         self._cache = cache
         self._stored = 0  # how many of the table's examples need no writing

@@ -35,7 +35,7 @@ class Mixer:
         self._inputs = inputs.reshape(count, _HIDDEN_UNITS)
         self._linear[:] = first_weights
         self._inputs[:] = np.random.default_rng(0).normal(0, 0.4, self._inputs.shape)
-        self._batch: list[tuple[Scored, Floats]] = []
+        self._gradients: list[Floats] = []
 
     def score(self, features: Floats) -> Scored:
         hidden = np.maximum(features @ self._inputs, 0)
@@ -44,17 +44,12 @@ class Mixer:
 
     def train(self, scored: Scored, was_sampled: np.ndarray) -> None:
         """Lower the cross-entropy. `was_sampled` is true for one candidate, or for none."""
-        self._batch.append((scored, scored.chances - was_sampled))
-        if len(self._batch) == _BATCH:
-            self._step(self._gradient())
-            self._batch.clear()
-
-    def _gradient(self) -> Floats:
-        features = np.concatenate([scored.features for scored, _ in self._batch])
-        hidden = np.concatenate([scored.hidden for scored, _ in self._batch])
-        errors = np.concatenate([errors for _, errors in self._batch])
-        of_inputs = (features.T * errors) @ (hidden > 0).astype(np.float32) * self._outputs
-        return np.concatenate([errors @ features, of_inputs.ravel(), errors @ hidden])
+        errors = scored.chances - was_sampled
+        of_inputs = (scored.features.T * errors) @ np.sign(scored.hidden) * self._outputs
+        self._gradients.append(np.concatenate([errors @ scored.features, of_inputs.ravel(), errors @ scored.hidden]))
+        if len(self._gradients) == _BATCH:
+            self._step(np.sum(self._gradients, axis=0))
+            self._gradients.clear()
 
     def _step(self, gradient: Floats) -> None:
         parameters, mean, mean_square, steps = self.state
