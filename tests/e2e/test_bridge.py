@@ -140,7 +140,7 @@ def test_a_failed_load_leaves_a_working_bridge_and_the_disk_waits_to_be_asked(ti
         assert "adapter_config.json" in bridge.call("load", model=str(tiny()), adapter_path="/nowhere")
         bridge.call("load", model=str(tiny()))
         assert "no folder" in bridge.call("load", model="./no/such")
-        assert (cached("unwritten"), list(tmp_path.iterdir())) == (0, [])
+        assert (cached("unwritten"), [path.name for path in tmp_path.iterdir()]) == (0, ["prepared"])  # the tokenizer
         assert bridge.call("configure_cache", max_entries=2) == {"configured": True, "enabled": True, "entries": 0}
         assert [cached(letter * 9) for letter in "xyz"] == [0, 0, 0]
         assert (bridge.call("release"), bridge.call("get_info")) == (

@@ -106,7 +106,7 @@ def test_flags_beat_variables_and_have_second_spellings(monkeypatch):
     ("fault", "advice"),
     [
         ("find_spec = lambda name: None", "install a C++ compiler"),
-        ("version = lambda name: '0.1.0'", "not 0.1.0; run pip install"),
+        ("mx.__version__ = '0.1.0'", "not 0.1.0; run pip install"),
     ],
 )
 def test_without_usable_kernels_it_serves_on_stock_mlx_and_says_so_once(tiny, fault, advice):

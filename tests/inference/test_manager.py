@@ -155,7 +155,7 @@ def test_a_fault_in_one_replys_parser_or_in_idle_work_ends_nothing_else(box, mon
     broken, beside = first.submit(PROMPT, 50), first.submit([5, 6], 50)
     box.manager.turn()
     (sequence,) = [each for each in first.engine.scheduler.sequences if each.job is broken.job]
-    sequence.detector = mock.Mock(feed=mock.Mock(side_effect=KeyError))
+    sequence.detector = mock.Mock(finish=None, feed=mock.Mock(side_effect=KeyError))
     box.finish(broken, beside)
     assert (broken.events[-1].error.status, beside.usage.completion_tokens) == (500, 50)
 

@@ -70,7 +70,7 @@ def native() -> Any:
         raise KernelsUnavailable(f"the CPU kernels were not built; {_REBUILD}")
     built_for = stamp.read_text().strip()
     # Checked first: beside another mlx the module may load, and then crash.
-    if built_for != (installed := mx.__version__):
+    if built_for != (installed := mx.__version__):  # type: ignore[attr-defined]
         raise KernelsUnavailable(
             f"the CPU kernels need mlx {built_for}, not {installed}; run pip install 'mlx[cpu]=={built_for}'"
         )

@@ -72,7 +72,7 @@ _CHAT = merged(
     honoured("logprobs top_logprobs continue_final_message add_generation_prompt reasoning_budget_tokens"),
     harmless("metadata store", "concerns the vendor's logs"),
     harmless("prompt_cache_options", _CACHING),
-    honoured("prediction"),
+    honoured_whole("prediction"),
     refused("echo", _NEEDS_PROMPT, False),
     refused("documents", "is not read here; put it in chat_template_kwargs", []),
     under(
