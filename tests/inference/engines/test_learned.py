@@ -135,6 +135,13 @@ def test_a_small_model_gets_lookup_alone(tiny, monkeypatch):
     assert Driven(tiny(), draft="learned").served.info.mode == "lookup"
 
 
+def test_it_is_counted_in_the_budget_and_left_out_where_memory_is_short(tiny, monkeypatch):
+    assert Driven(tiny(), draft="learned").handle.memory.scratch > 2**14 * EXAMPLE.itemsize
+    monkeypatch.setattr(choose, "_ROOM_SHARE", 1e-9)
+    driven = Driven(tiny(), draft="learned")
+    assert (driven.served.info.mode, driven.handle.memory.scratch) == ("lookup", 0)
+
+
 def test_a_prediction_is_drafted_and_found_again_after_a_mistake(tiny, script):
     prediction = (*STORY[:20], 4, 5, *STORY[21:])
     assert accepted(Driven(tiny(), draft="lookup"), script, prediction=prediction) > 30

@@ -88,5 +88,7 @@ class DrafterLoader:
             named = kind(*draft, runner.width, longest_draft(settings))
         elif isinstance(runner.model, TargetWithDFlash):
             named = DFlashDrafter(runner.model, runner, settings.block_size)
+        # Experts on disk have a better use for any memory, and each drafted token would read more of them.
+        room = 0 if context.memory.experts else context.budget.greatest_pool(context.memory)
         search = partial(DraftSearch(runner, context).start, self._vocabulary)
-        return choose_drafter(settings, runner, store, runner.weight_bytes, named, search)
+        return choose_drafter(settings, runner, store, runner.weight_bytes, room, named, search)

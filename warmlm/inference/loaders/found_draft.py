@@ -23,6 +23,7 @@ from warmlm.kernels.backend import WeightsKey, choose_backend
 from warmlm.models.checkpoint.base import Checkpoint, files_digest
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.checkpoint.tokenizer import check_draft_tokenizer
+from warmlm.models.fit import loaded_bytes
 from warmlm.models.load import load_model
 from warmlm.models.quantize.rounding import quantize
 from warmlm.models.store.inventory import list_models
@@ -57,7 +58,7 @@ class DraftSearch:
                 if stored.nbytes * _BITS / 32 <= self._most_bytes:
                     checkpoint = open_checkpoint(stored.location, cache_root=root, download=False)
                     suitable += [(stored.name, checkpoint)] if self._may_suit(checkpoint, len(vocabulary)) else []
-        for name, checkpoint in sorted(suitable, key=lambda each: -_loaded_bytes(each[1])):
+        for name, checkpoint in sorted(suitable, key=lambda each: -loaded_bytes(each[1], _BITS)):
             with suppress(StartupError):
                 check_draft_tokenizer(checkpoint, vocabulary, self._settings)
                 return partial(self._load, name, checkpoint)
@@ -66,14 +67,15 @@ class DraftSearch:
     def _may_suit(self, checkpoint: Checkpoint, tokens: int) -> bool:
         config = checkpoint.config
         is_plain = checkpoint.kind is Kind.CHAT and "vision_config" not in config.values
-        return is_plain and tokens <= config.text.get("vocab_size", 0) and _loaded_bytes(checkpoint) <= self._most_bytes
+        is_small = loaded_bytes(checkpoint, _BITS) <= self._most_bytes
+        return is_plain and is_small and tokens <= config.text.get("vocab_size", 0)
 
     def _load(self, name: str, checkpoint: Checkpoint, idle: IdleTime) -> FoundModel | None:
         context, settings = self._context, self._settings
         room = idle.spare_bytes * _SPARE_MEMORY_SHARE
         if checkpoint.weight_bytes > room:
             return None
-        bits = None if _is_quantized(checkpoint) else _BITS
+        bits = _BITS if checkpoint.config.quantized_bits is None else None
         files = files_digest([checkpoint])
         origin = Origin(name, files, files, bits, False)
         folder = settings.packed_folder
@@ -104,11 +106,3 @@ class DraftSearch:
         context.settle_weights(context.memory.weights + runner.weight_bytes)
         log.info("drafting with %s, which has the same tokenizer; `--draft learned` leaves it out", name)
         return FoundModel(ModelDrafter(runner, store, self._width, longest_draft(settings)), store)
-
-
-def _is_quantized(checkpoint: Checkpoint) -> bool:
-    return checkpoint.format == "gguf" or checkpoint.config.quantized_bits is not None
-
-
-def _loaded_bytes(checkpoint: Checkpoint) -> float:
-    return checkpoint.weight_bytes if _is_quantized(checkpoint) else checkpoint.parameter_count * (_BITS + 0.5) / 8

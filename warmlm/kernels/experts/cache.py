@@ -171,9 +171,8 @@ class ExpertCache:
         self._guessed = [key for key in guessed if key not in self._entries]
         if guessed:
             return guessed if self._precision >= _LEAST_PRECISION else []
-        if self._is_sweeping and block + 1 < len(
-            self._blocks
-        ):  # the last block runs only for the rows that need logits
+        # The last block runs only for the rows that need logits.
+        if self._is_sweeping and block + 1 < len(self._blocks):
             return [(block, expert) for expert in range(self._blocks[block].experts)]
         return []
 

@@ -7,7 +7,7 @@ from warmlm.inference.engines.decode.speculative.base import Drafter
 from warmlm.inference.engines.decode.speculative.combined import BestOf
 from warmlm.inference.engines.decode.speculative.forced import ForcedDrafter
 from warmlm.inference.engines.decode.speculative.found import FoundDrafter, Load
-from warmlm.inference.engines.decode.speculative.learned.drafter import LearnedDrafter
+from warmlm.inference.engines.decode.speculative.learned.drafter import LearnedDrafter, memory_needed
 from warmlm.inference.engines.decode.speculative.learned.knowledge import Knowledge
 from warmlm.inference.engines.decode.speculative.learned.table import EXAMPLE
 from warmlm.inference.engines.decode.speculative.lookup import LookupDrafter
@@ -17,6 +17,7 @@ from warmlm.settings import Settings
 
 _LEAST_LEARNING_BYTES = 192 * 2**20  # of weights; a smaller model's pass is too quick to repay the drafter's time
 _TABLE_SHARE = 1 / 40  # of the weights' size
+_ROOM_SHARE = 1 / 20  # the most that learning takes, of the memory that the weights leave
 _CACHED_READ = 0.4  # of the time that the same bytes take from memory
 _EXAMPLES = range(2**14, 2**17)  # that a table has room for
 
@@ -26,10 +27,14 @@ def choose_drafter(
     runner: Runner,
     store: KVStore,
     weight_bytes: int,
+    room: int,
     named: Drafter | None = None,
     search: Callable[[], Future[Load | None]] | None = None,
 ) -> Drafter:
-    """`named` is the draft model or the head that --draft names, if it does. `search` looks for a draft model."""
+    """`room` is the memory that the weights leave, and `search` looks for a draft model.
+
+    `named` is the draft model or the head that --draft names, if it does.
+    """
     if settings.draft == "none" or not runner.layout.known:
         return Drafter()
     longest = longest_draft(settings)
@@ -37,14 +42,20 @@ def choose_drafter(
     if named:
         drafters.append(named)
     elif settings.draft in ("auto", "learned") and weight_bytes >= _LEAST_LEARNING_BYTES:
-        capacity = min(max(int(weight_bytes * _TABLE_SHARE) // EXAMPLE.itemsize, _EXAMPLES.start), _EXAMPLES.stop)
-        knowledge = Knowledge(store.cache, capacity, runner.width)
-        # Each branch of a tree reads the KV cache again, though from the processor's cache.
-        branch_cost = _CACHED_READ * runner.layout.row_bytes / weight_bytes if runner.takes_trees else None
-        drafters.append(LearnedDrafter(knowledge, longest, branch_cost))
-        if search and settings.draft == "auto":
-            drafters.append(FoundDrafter(LearnedDrafter.label, search))
+        drafters += _learned(settings, runner, store, weight_bytes, room)
+        if search and room and settings.draft == "auto":
+            drafters.append(FoundDrafter(drafters[-1].label, search))
     return BestOf(*drafters)
+
+
+def _learned(settings: Settings, runner: Runner, store: KVStore, weight_bytes: int, room: int) -> list[Drafter]:
+    """Return the learned drafter, unless conversations need its memory more."""
+    capacity = min(max(int(weight_bytes * _TABLE_SHARE) // EXAMPLE.itemsize, _EXAMPLES.start), _EXAMPLES.stop)
+    if memory_needed(capacity, runner.width) > room * _ROOM_SHARE:
+        return []
+    # Each branch of a tree reads the KV cache again, though from the processor's cache.
+    branch_cost = _CACHED_READ * runner.layout.row_bytes / weight_bytes if runner.takes_trees else None
+    return [LearnedDrafter(Knowledge(store.cache, capacity, runner.width), longest_draft(settings), branch_cost)]
 
 
 def longest_draft(settings: Settings) -> int | None:

@@ -16,11 +16,11 @@ from warmlm.inference.engines.decode.speculative.draft import Draft, Path
 from warmlm.inference.engines.decode.speculative.learned.context import Context
 from warmlm.inference.engines.decode.speculative.learned.knowledge import Knowledge
 from warmlm.inference.engines.decode.speculative.learned.mixer import Scored
-from warmlm.inference.engines.decode.speculative.learned.table import Floats, Tokens
+from warmlm.inference.engines.decode.speculative.learned.table import Floats, Tokens, table_bytes
 
 _LONGEST_DRAFT = 15
 _MOST_SEQUENCES = 4  # that it follows at once; a larger batch has no rows to spare
-_ROWS_OF_A_CONTEXT = 20  # of logits, that one sequence's context holds
+_ROWS_OF_A_CONTEXT = 12  # of logits, that a sequence's context holds on to, with a usual draft
 _BRANCHES = 4  # the most that one row has
 _USUAL_CHANCE = 0.5  # of a likely token's best successor; a token is not extended if even that would not pay
 _DEAREST_ROW = 0.45  # as a share of a token's time; from here on, too few guesses would pay
@@ -31,6 +31,11 @@ _GREATEST_BALANCE = 24.0
 _WAKING_BALANCE = 8.0
 _ALLOWANCE = 0.015  # for each step of rest, so this is the most that the drafter loses in the long run
 _LOOKUP_GAIN = 0.04  # what prompt lookup would have saved in a step
+
+
+def memory_needed(capacity: int, width: int) -> int:
+    """Return the most bytes that the drafter takes, with room for this many examples and logits of this width."""
+    return table_bytes(capacity) + _MOST_SEQUENCES * _ROWS_OF_A_CONTEXT * width * 4
 
 
 @dataclass
@@ -48,7 +53,7 @@ class LearnedDrafter(Drafter):
 
     def __init__(self, knowledge: Knowledge, longest: int | None, branch_cost: float | None) -> None:
         """`branch_cost` is a branch's cost in tokens, for each token of the sequence. With None, drafts are chains."""
-        self.nbytes = knowledge.table.nbytes + _MOST_SEQUENCES * _ROWS_OF_A_CONTEXT * knowledge.width * 4
+        self.nbytes = memory_needed(knowledge.table.capacity, knowledge.width)
         self._knowledge = knowledge
         self._longest = _LONGEST_DRAFT if longest is None else longest
         self._branches = 1 if branch_cost is None else _BRANCHES

@@ -66,6 +66,10 @@ def similarity(signatures: NDArray[np.int8] | Floats, signature: Floats) -> Floa
     return signatures @ (signature / SIGNATURE_LENGTH**2)  # type: ignore[return-value]
 
 
+def table_bytes(capacity: int) -> int:
+    return capacity * (EXAMPLE.itemsize + 8) + _RECENT_EXAMPLES * SIGNATURE_SIZE * 4
+
+
 class ExampleTable:
     """A ring of the latest examples. Its pages take no memory until they are written."""
 
@@ -79,11 +83,6 @@ class ExampleTable:
     @property
     def capacity(self) -> int:
         return len(self._examples)
-
-    @property
-    def nbytes(self) -> int:
-        """The most memory that the table takes."""
-        return self._examples.nbytes + self._keys.nbytes + self._recent_signatures.nbytes
 
     def add(self, examples: Examples) -> None:
         examples = examples[-self.capacity :]
