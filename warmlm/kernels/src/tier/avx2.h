@@ -16,6 +16,7 @@ constexpr int kWordRows = 6;
 constexpr int kStoredTiles = 4;
 // Bytes that a decode reads ahead. On a Zen 3, half or twice this loses 4% of the bandwidth.
 constexpr int kPrefetchDistance = 1024;
+constexpr bool kPrefetchesToL1 = false;
 
 using F32 = __m256;
 using I32 = int32_t __attribute__((vector_size(32)));

@@ -15,6 +15,9 @@ constexpr int kWordRows = 8;
 constexpr int kStoredTiles = 8;
 // Bytes that a decode reads ahead. On a Zen 4, a third of this loses a quarter of the bandwidth.
 constexpr int kPrefetchDistance = 6144;
+// Against prefetching to L2, this takes a tenth off a pass of 8 rows on a Zen 5, and adds 8% to the
+// bandwidth of a decode on Skylake.
+constexpr bool kPrefetchesToL1 = true;
 
 using F32 = __m512;
 using I32 = int32_t __attribute__((vector_size(64)));
@@ -102,9 +105,6 @@ inline I32 add_word_products(I32 sum, I32 a, I32 b) {
 }  // namespace
 
 #else
-
-// On Skylake, this adds 8% to the bandwidth of a decode, and 4% to the speed of a widened panel.
-constexpr bool kPrefetchesToL1 = true;
 
 constexpr int kByteDotRows = 6;
 constexpr int kNarrowDotRows = 8;

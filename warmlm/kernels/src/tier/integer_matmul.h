@@ -120,9 +120,9 @@ struct IntegerKernel {
   using Widened = WidenedPanel<L.group, Stored::kHasBias, typename Stored::Dot>;
 
   // Widening pays only over several tiles. But kernels that do without it are compiled for each
-  // layout and each height of tile, which takes long. So the commoner a layout, the taller they go.
+  // layout and each height of tile, which takes long. So rare layouts have short ones.
+  static constexpr int kStoredTileRows = L.bits >= 4 ? kStoredRows : 2;
   static constexpr bool kCommonest = L.bits == 4 && L.group == 64;
-  static constexpr int kStoredTileRows = kCommonest ? kStoredRows : L.bits >= 4 ? 4 : 2;
   // Codes in two planes are dear to unpack, so those of 5 and 6 bits are widened for a second tile.
   static constexpr bool kDear = L.bits == 5 || L.bits == 6;
   static constexpr int kMostStoredRows = kStoredTileRows * (kCommonest ? kStoredTiles

@@ -15,6 +15,7 @@ constexpr int kFloatRows = 5;
 constexpr int kStoredTiles = 2;
 // Bytes that a decode reads ahead.
 constexpr int kPrefetchDistance = 6144;
+constexpr bool kPrefetchesToL1 = false;
 
 using F32 = float32x4_t;
 using I32 = int32x4_t;

@@ -71,7 +71,9 @@ class WidenedPanel {
     return panel_vector(step_->operands[quad], vector);
 #else
     const I32* codes = &step_->operands[quad][vector];
-    if constexpr (kPrefetchesToL1) __builtin_prefetch(codes + kOperandsAhead);
+#ifdef WARMLM_WITHOUT_VNNI
+    __builtin_prefetch(codes + kOperandsAhead);  // which adds 4% to the speed on Skylake
+#endif
     return *codes;
 #endif
   }

@@ -88,10 +88,6 @@ inline void store(T* p, F32 x, int count) {
   __builtin_memcpy(p, padded, count * sizeof(T));
 }
 
-#ifndef WARMLM_WITHOUT_VNNI
-constexpr bool kPrefetchesToL1 = false;
-#endif
-
 inline float sum_of(F32 x) {
   float sums[4];
   store_sums(sums, x, x, x, x);
