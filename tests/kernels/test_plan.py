@@ -66,27 +66,36 @@ def test_chunks_batches_and_threads_change_no_bit(name):
         assert np.array_equal(logits, whole[end - wanted : end])
 
 
-@pytest.mark.parametrize("name", ["glm4_moe_lite", "gemma4_text", "gpt_oss", "gpt2"])
-@pytest.mark.parametrize("seed", range(4))
-def test_each_branch_of_a_tree_gets_the_bits_of_a_chain(name, seed):
-    runner = runner_for(name)
-    dice = random.Random(seed)
+@pytest.mark.parametrize(
+    ("name", "config", "kv_bits"),
+    [
+        *((name, {}, None) for name in ("glm4_moe_lite", "gemma4_text", "gpt_oss", "gpt2")),
+        ("glm4_moe_lite", {"kv_lora_rank": 128}, None),  # heads this large may attend in bf16, by blocks of 128 keys
+        *(("qwen3", {"head_dim": size}, bits) for size in (64, 128) for bits in (None, 8, 4)),
+    ],
+)
+@pytest.mark.parametrize("length", [2, 14, 127, 129, 140])
+def test_each_branch_of_a_tree_gets_the_bits_of_a_chain(name, config, kv_bits, length):
+    model = build_family(name, n_positions=256, n_ctx=256, **config)
+    runner = PlanRunner(GraphRunner(model, backend(TIERS[0]), kv_bits=kv_bits))
+    dice = random.Random(length)
+    tokens = dice.choices(range(VOCAB), k=length)
     paths = [()]
     for token in range(9):
         paths.append((*dice.choice(paths), token))
     draft = Draft.tree(paths[1:])
     state, other = runner.new_state(), runner.new_state()
-    advance(runner, state, TOKENS[:-1])
+    advance(runner, state, tokens[:-1])
     mark = state.mark()
-    tree = Span(state, [TOKENS[-1], *draft.tokens], len(paths), depths=[len(path) for path in draft.paths])
+    tree = Span(state, [tokens[-1], *draft.tokens], len(paths), depths=[len(path) for path in draft.paths])
     _, logits = runner.run([Span(other, TOKENS[:5], 1), tree])
     for path, row in draft.rows.items():
-        assert np.array_equal(logits[row], plan_logits(runner, [*TOKENS, *path])[-1])
+        assert np.array_equal(logits[row], plan_logits(runner, [*tokens, *path])[-1])
 
     kept = draft.paths[-1]
     runner.keep_branch(state, mark.length, [draft.rows[kept[:depth]] for depth in range(len(kept) + 1)])
-    state.rewind(len(TOKENS) + len(kept), mark)
-    assert np.array_equal(advance(runner, state, [7])[0], plan_logits(runner, [*TOKENS, *kept, 7])[-1])
+    state.rewind(length + len(kept), mark)
+    assert np.array_equal(advance(runner, state, [7])[0], plan_logits(runner, [*tokens, *kept, 7])[-1])
 
 
 @pytest.mark.parametrize("name", STATEFUL)

@@ -67,6 +67,44 @@ void attend_rotated(const Tier& tier, AttentionJob job) {
   }
 }
 
+// Copies the vectors that a branch sees from `fork` to `end`, and returns where position 0 would
+// be.
+const void* gather(const HeadVectors& vectors, const int* branch, int root, int fork, int end,
+                   uint8_t*& out) {
+  const uintptr_t start = uintptr_t(out) - fork * vectors.stride;
+  for (int key = fork; key < end && vectors.size; ++key, out += vectors.stride) {
+    const int slot = key < root ? key : branch[key - root];
+    std::copy_n((const uint8_t*)vectors.data + slot * vectors.stride, vectors.stride, out);
+  }
+  return (const void*)start;
+}
+
+// A kernel reads keys in the order of their positions. So each branch of a tree gets a copy of its
+// last ones, and with it the bits that it would get as a chain. The rest are read once for all.
+void add_branches(AttentionJob& job, int root) {
+  thread_local std::vector<Branch> branches;
+  thread_local Scratch scratch;
+  const KeysAndValues& kv = job.kv;
+  job.fork = job.scoring.in_bf16 ? root / kBf16KeyBlock * kBf16KeyBlock : root;
+  branches.clear();
+  for (int index = 0; index < job.count; ++index) {
+    if (!index || job.queries[index].branch != job.queries[index - 1].branch) {
+      branches.push_back({index, index, nullptr, nullptr, nullptr});
+    }
+    ++branches.back().end_query;
+  }
+  const size_t key_bytes = kv.keys.stride + kv.values.stride + kv.key_ends.stride;
+  uint8_t* out = scratch.get<uint8_t>(branches.size() * (last_key(job) - job.fork) * key_bytes);
+  for (Branch& branch : branches) {
+    const Query& deepest = job.queries[branch.end_query - 1];
+    branch.keys = gather(kv.keys, deepest.branch, root, job.fork, deepest.end, out);
+    branch.values = gather(kv.values, deepest.branch, root, job.fork, deepest.end, out);
+    branch.key_ends = gather(kv.key_ends, deepest.branch, root, job.fork, deepest.end, out);
+  }
+  job.branches = branches.data();
+  job.branch_count = branches.size();
+}
+
 int most_queries_a_task(Scoring scoring) {
   if (scoring.in_bf16) return kBf16QueriesATask;
   if (scoring.in_int16) return kInt16QueriesATask;
@@ -84,14 +122,17 @@ void attention(const Tier& tier, std::span<Head> heads, Scoring scoring) {
   // Large tasks read the keys fewer times, but every thread needs one.
   const int size = std::min<int>(divide_up(queries, thread_count()), most_queries_a_task(scoring));
   std::vector<AttentionJob> jobs;
+  std::vector<int> roots;
   for (Head& head : heads) {
     for (int first = 0, count = head.queries.size(); first < count; first += size) {
       jobs.push_back(
           {head.kv, &head.queries[first], std::min(size, count - first), scoring, {}, 0, {}});
+      roots.push_back(head.root);
     }
   }
   parallel_for(jobs.size(), work, [&](int index) {
-    const AttentionJob& job = jobs[index];
+    AttentionJob job = jobs[index];
+    if (job.queries[0].branch) add_branches(job, roots[index]);
     job.kv.keys.bits ? attend_rotated(tier, job) : attend_plainly(tier, job);
   });
 }

@@ -11,6 +11,7 @@ namespace warmlm {
 struct Head {
   KeysAndValues kv;
   std::vector<Query> queries;
+  int root = 0;  // the slot of a tree's first token, if the queries have branches
 };
 
 // Computes the output of every query. It may modify the `Query` structs.

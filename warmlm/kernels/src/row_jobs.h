@@ -12,6 +12,8 @@ struct Query {
   const uint8_t* allowed;   // optional, by key
   const float* score_bias;  // optional, by key
   float sink;               // a score that takes weight and has no value; -inf for none
+  // In a tree of drafts: the slots of its branch's keys, from the tree's root on.
+  const int* branch = nullptr;
 };
 
 // One head's keys or values: a vector for each position.
@@ -43,6 +45,13 @@ struct Scoring {
 constexpr int kScorePadding = 32;
 constexpr int kBf16KeyBlock = 128;
 
+// Consecutive queries of one branch of a tree, and a copy of the last keys and values that they
+// see. The copy is indexed by position, as if the branch were the only one.
+struct Branch {
+  int first_query, end_query;
+  const void *keys, *values, *key_ends;
+};
+
 // Queries that share one head's keys and values.
 struct AttentionJob {
   KeysAndValues kv;
@@ -52,6 +61,10 @@ struct AttentionJob {
   float* scores;  // count * score_stride, with score_stride >= the last key + kScorePadding
   size_t score_stride;
   float* decoded;  // for a quantised cache: room for kBf16KeyBlock keys, or as many values
+  // With branches, each has its own keys from `fork` on. In bf16, that is the start of a block.
+  int fork = INT32_MAX;
+  const Branch* branches = nullptr;
+  int branch_count = 0;
 };
 
 struct Rotation {

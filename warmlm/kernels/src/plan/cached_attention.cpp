@@ -1,6 +1,7 @@
 // The steps that write each sequence's KV cache and attend over it.
 #include <algorithm>
 #include <cmath>
+#include <list>
 
 #include "../attention.h"
 #include "ops.h"
@@ -36,43 +37,41 @@ int visible_end(const Token& token, int window) {
   return token.position + 1;
 }
 
-// Cuts each sequence's rows into runs of consecutive positions. Turn n has every sequence's nth
-// run.
-std::vector<std::vector<SequenceRows>> turns_of(const Batch& batch) {
-  std::vector<std::vector<SequenceRows>> turns;
-  for (const SequenceRows& sequence : sequences_in(batch)) {
-    size_t runs = 0;
-    for (int row = sequence.first; row < sequence.first + sequence.count; ++row) {
-      if (!runs || batch.tokens[row].position != batch.tokens[row - 1].position + 1) {
-        if (turns.size() < ++runs) turns.emplace_back();
-        turns[runs - 1].push_back({sequence.span, row, 0});
+// The branches of a span's tree of drafts: the slots of the tokens from its root to each leaf.
+class Tree {
+ public:
+  Tree(const Span& span, int layer) : root_(span.position - span.attention[layer].base) {
+    for (int index = 0; index < std::ssize(span.depths); ++index) {
+      const int depth = span.depths[index];
+      if (!index) {
+        branches_.emplace_back();
+      } else if (depth != span.depths[index - 1] + 1) {
+        std::vector<int> trunk(branches_.back().begin(), branches_.back().begin() + depth);
+        branches_.push_back(std::move(trunk));
       }
-      ++turns[runs - 1].back().count;
+      branches_.back().push_back(root_ + index);
+      branch_of_.push_back(branches_.size() - 1);
     }
   }
-  return turns;
-}
 
-// Exchanges a token's KV with what is in the slot of its position.
-void swap_with_position(const Token& token, int layer) {
-  const AttentionCache& cache = token.span->attention[layer];
-  const int own = token.span->position + token.index - cache.base;
-  const int other = token.position - cache.base;
-  if (own == other) return;
-  for (const CachedVectors& cached : {cache.keys, cache.values}) {
-    for (size_t head = 0; head < size_t(cache.heads); ++head) {
-      uint16_t* slots = cached.data + head * cache.slots * cached.words;
-      uint16_t* vector = slots + size_t(own) * cached.words;
-      std::swap_ranges(vector, vector + cached.words, slots + size_t(other) * cached.words);
-    }
+  int root() const { return root_; }
+
+  // Returns the first branch that has this token, or null if the span is no tree.
+  const int* branch(int index) const {
+    return branches_.empty() ? nullptr : branches_[branch_of_[index]].data();
   }
-}
 
-void add_heads(std::vector<Head>& heads, const SequenceRows& rows, Inputs in, Rows out,
-               const Batch& batch, int layer, int window, bool latent) {
+ private:
+  int root_;
+  std::vector<std::vector<int>> branches_;
+  std::vector<int> branch_of_;
+};
+
+void add_heads(std::vector<Head>& heads, const SequenceRows& rows, const Tree& tree, Inputs in,
+               Rows out, const Batch& batch, int layer, int window, bool latent) {
   const AttentionCache& cache = rows.span->attention[layer];
   for (int index = 0; index < cache.heads; ++index) {
-    Head& head = heads.emplace_back(Head{head_of(cache, index, latent), {}});
+    Head& head = heads.emplace_back(Head{head_of(cache, index, latent), {}, tree.root()});
     const int query_size = head.kv.keys.size + head.kv.key_ends.size;
     const int sharing = in[0].width / query_size / cache.heads;
     head.queries.reserve(rows.count * sharing);
@@ -84,7 +83,7 @@ void add_heads(std::vector<Head>& heads, const SequenceRows& rows, Inputs in, Ro
         const float sink = in.size() > 1 ? in[1][row][query] : -INFINITY;
         head.queries.push_back({in[0][row] + query * query_size,
                                 out[row] + query * head.kv.values.size, first, end, nullptr,
-                                nullptr, sink});
+                                nullptr, sink, tree.branch(token.index)});
       }
     }
   }
@@ -107,21 +106,15 @@ RowOp store_op(const Tier& tier, int layer) {
   };
 }
 
-// A query attends to consecutive slots. So the branches of a tree take turns in the slots of their
-// positions, and each gets the bits that it would get as a chain.
 RowOp attend_op(const Tier& tier, int layer, int window, Scoring scoring, bool latent) {
   return [=, &tier](Inputs in, Rows out, const Batch& batch) {
-    for (const std::vector<SequenceRows>& turn : turns_of(batch)) {
-      std::vector<Head> heads;
-      for (const SequenceRows& branch : turn) {
-        for (int row = branch.first; row < branch.first + branch.count; ++row) {
-          swap_with_position(batch.tokens[row], layer);
-        }
-        add_heads(heads, branch, in, out, batch, layer, window, latent);
-      }
-      attention(tier, heads, scoring);
+    std::list<Tree> trees;  // which the queries point into
+    std::vector<Head> heads;
+    for (const SequenceRows& rows : sequences_in(batch)) {
+      const Tree& tree = trees.emplace_back(*rows.span, layer);
+      add_heads(heads, rows, tree, in, out, batch, layer, window, latent);
     }
-    for (int row = batch.rows - 1; row >= 0; --row) swap_with_position(batch.tokens[row], layer);
+    attention(tier, heads, scoring);
   };
 }
 

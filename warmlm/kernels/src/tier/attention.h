@@ -26,6 +26,8 @@ struct Range {
   int first, end;
 };
 
+inline Range overlap(Range a, Range b) { return {most(a.first, b.first), least(a.end, b.end)}; }
+
 inline Range keys_seen(const Query* queries, int count) {
   Range range = {queries[0].first, queries[0].end};
   for (int i = 1; i < count; ++i) {
@@ -116,8 +118,8 @@ template <class T, int Rows, int Size>
   }
 }
 
-// Turns one query's scores into weights that sum to one, and zeroes the rest of `tile`.
-void weigh_scores(const Query& query, Scoring scoring, float* scores, Range tile) {
+// Turns one query's scores into weights that sum to one, and zeroes the rest of `all`.
+void weigh_scores(const Query& query, Scoring scoring, float* scores, Range all) {
   const int first = query.first, end = query.end;
   float scale = scoring.scale;
   if (scoring.cap) {
@@ -148,8 +150,8 @@ void weigh_scores(const Query& query, Scoring scoring, float* scores, Range tile
   const float total = sum_of(sum) + exp(splat(query.sink) - shift)[0];
   const F32 inverse = splat(total == 0 ? 0 : 1 / total);
   for (int key = first; key < end; key += kLanes) store(scores + key, load(scores + key) * inverse);
-  for (int key = tile.first; key < first; ++key) scores[key] = 0;
-  for (int key = end; key < tile.end; ++key) scores[key] = 0;
+  for (int key = all.first; key < first; ++key) scores[key] = 0;
+  for (int key = end; key < all.end; ++key) scores[key] = 0;
 }
 
 // Adds weighted values to the outputs, from `column` on. If `Partial`, those are their tails.
@@ -190,22 +192,43 @@ template <class T, int Rows, int Vectors, bool Partial = false>
   }
 }
 
+// Calls `body(job, queries, keys)` for the keys that all queries share, and then for each branch's.
+template <class Body>
+inline void for_each_part(const AttentionJob& job, Body body) {
+  AttentionJob part = job;
+  for (int index = -1; index < job.branch_count; ++index) {
+    Range queries = {0, job.count};
+    Range keys = {0, job.fork};
+    if (index >= 0) {
+      const Branch& branch = job.branches[index];
+      part.kv.keys.data = branch.keys;
+      part.kv.values.data = branch.values;
+      part.kv.key_ends.data = branch.key_ends;
+      queries = {branch.first_query, branch.end_query};
+      keys = {job.fork, INT32_MAX};
+    }
+    const Range seen = keys_seen(job.queries + queries.first, queries.end - queries.first);
+    body(part, queries, overlap(keys, seen));
+  }
+}
+
 // Calls `body(job, rows, first row, keys)` for each tile of queries, one block of keys after
 // another. `readable` gives the job for a block.
 template <class Readable, class Body>
 inline void for_each_block(const AttentionJob& job, Readable readable, Body body) {
-  const Range all = keys_seen(job.queries, job.count);
   const int size = job.kv.keys.bits && job.count <= kQueryTile ? kDecodedKeyBlock : kKeyBlock;
-  for (int block = all.first; block < all.end; block += size) {
-    const AttentionJob block_job = readable(job, block, least(all.end, block + size));
-    for (int row = 0; row < job.count; row += kQueryTile) {
-      const int rows = least(kQueryTile, job.count - row);
-      const Range tile = keys_seen(job.queries + row, rows);
-      const Range keys = {most(tile.first, block), least(tile.end, block + size)};
-      if (keys.first >= keys.end) continue;
-      with_count<kQueryTile>(rows, [&](auto count) { body(block_job, count, row, keys); });
+  for_each_part(job, [&](const AttentionJob& part, Range queries, Range all) {
+    for (int first = all.first; first < all.end; first += size) {
+      const Range block = {first, least(all.end, first + size)};
+      const AttentionJob block_job = readable(part, block.first, block.end);
+      for (int row = queries.first; row < queries.end; row += kQueryTile) {
+        const int rows = least(kQueryTile, queries.end - row);
+        const Range keys = overlap(block, keys_seen(job.queries + row, rows));
+        if (keys.first >= keys.end) continue;
+        with_count<kQueryTile>(rows, [&](auto count) { body(block_job, count, row, keys); });
+      }
     }
-  }
+  });
 }
 
 template <class T>
@@ -222,10 +245,9 @@ void attend_over(const AttentionJob& job) {
     const bool short_keys = job.kv.keys.size == 64 && !job.kv.key_ends.size;
     (short_keys ? score_tile<T, kRows, 64> : score_tile<T, kRows, 0>)(job, row, keys);
   });
+  const Range all = keys_seen(job.queries, job.count);
   for (int row = 0; row < job.count; ++row) {
-    const int tile = row - row % kQueryTile;
-    weigh_scores(job.queries[row], job.scoring, job.scores + row * job.score_stride,
-                 keys_seen(job.queries + tile, least(kQueryTile, job.count - tile)));
+    weigh_scores(job.queries[row], job.scoring, job.scores + row * job.score_stride, all);
   }
   for_each_block(job, with_values_decoded, [](auto& job, auto rows, int row, Range keys) {
     constexpr int kRows = decltype(rows)::value;

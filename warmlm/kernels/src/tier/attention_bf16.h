@@ -197,28 +197,28 @@ template <int Rows, int Vectors>
 
 // Calls `body(rows, first row, keys of the block that they see)` for each tile that sees any.
 template <class Body>
-inline void for_each_tile(const AttentionJob& job, Range block, Body body) {
-  for (int row = 0; row < job.count; row += kTileRows) {
-    const int rows = least(kTileRows, job.count - row);
+inline void for_each_tile(const AttentionJob& job, Range queries, Range block, Body body) {
+  for (int row = queries.first; row < queries.end; row += kTileRows) {
+    const int rows = least(kTileRows, queries.end - row);
     const int keys = least(block.end, keys_seen(job.queries + row, rows).end) - block.first;
     if (keys > 0) with_count<kTileRows>(rows, [&](auto count) { body(count, row, keys); });
   }
 }
 
-void attend_to_block(const AttentionJob& job, Range block, const Workspace& work) {
+void attend_to_block(const AttentionJob& job, Range queries, Range block, const Workspace& work) {
   for (int half = 0; half < kBlockVectors / kTileVectors; ++half) {
-    for_each_tile(job, block, [&](auto rows, int row, int keys) {
+    for_each_tile(job, queries, block, [&](auto rows, int row, int keys) {
       if (keys > half * kTileVectors * kLanes) score_pairs<decltype(rows)::value>(work, row, half);
     });
   }
-  for_each_tile(job, block, [&](auto rows, int first, int) {
+  for_each_tile(job, queries, block, [&](auto rows, int first, int) {
     for (int row = first; row < first + rows.value; ++row) {
       weigh_block(work, row, job.queries[row].end - block.first, job.scoring.scale);
     }
   });
   for (int first = 0; first < work.value_vectors; first += kTileVectors) {
     with_count<kTileVectors>(work.value_vectors - first, [&](auto vectors) {
-      for_each_tile(job, block, [&](auto rows, int row, int keys) {
+      for_each_tile(job, queries, block, [&](auto rows, int row, int keys) {
         weigh_pairs<decltype(rows)::value, decltype(vectors)::value>(work, row, first, keys);
       });
     });
@@ -254,17 +254,18 @@ void attend_in_bf16(const AttentionJob& job) {
   const Workspace work(job);
   const KeysAndValues& kv = job.kv;
   start_queries(job, work);
-  const int end = keys_seen(job.queries, job.count).end;
-  for (int first = 0; first < end; first += kBf16KeyBlock) {
-    const Range block = {first, least(end, first + kBf16KeyBlock)};
-    with_type(kv.type, [&]<class T>(T) {
-      const KeysAndValues keyed = with_keys_decoded(job, block.first, block.end).kv;
-      pack_keys<T>(keyed.keys, block, 0, work);
-      pack_keys<T>(keyed.key_ends, block, kLanes * pair_vectors_in(kv.keys.size), work);
-      pack_values<T>(with_values_decoded(job, block.first, block.end).kv.values, block, work);
-    });
-    attend_to_block(job, block, work);
-  }
+  for_each_part(job, [&](const AttentionJob& part, Range queries, Range keys) {
+    for (int first = keys.first; first < keys.end; first += kBf16KeyBlock) {
+      const Range block = {first, least(keys.end, first + kBf16KeyBlock)};
+      with_type(kv.type, [&]<class T>(T) {
+        const KeysAndValues keyed = with_keys_decoded(part, block.first, block.end).kv;
+        pack_keys<T>(keyed.keys, block, 0, work);
+        pack_keys<T>(keyed.key_ends, block, kLanes * pair_vectors_in(kv.keys.size), work);
+        pack_values<T>(with_values_decoded(part, block.first, block.end).kv.values, block, work);
+      });
+      attend_to_block(job, queries, block, work);
+    }
+  });
   finish_queries(job, work);
 }
 

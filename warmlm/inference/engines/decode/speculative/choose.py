@@ -18,7 +18,6 @@ from warmlm.settings import Settings
 _LEAST_LEARNING_BYTES = 192 * 2**20  # of weights; a smaller model's pass is too quick to repay the drafter's time
 _TABLE_SHARE = 1 / 40  # of the weights' size
 _ROOM_SHARE = 1 / 20  # the most that learning takes, of the memory that the weights leave
-_CACHED_READ = 0.4  # of the time that the same bytes take from memory
 _EXAMPLES = range(2**14, 2**17)  # that a table has room for
 
 
@@ -53,9 +52,8 @@ def _learned(settings: Settings, runner: Runner, store: KVStore, weight_bytes: i
     capacity = min(max(int(weight_bytes * _TABLE_SHARE) // EXAMPLE.itemsize, _EXAMPLES.start), _EXAMPLES.stop)
     if memory_needed(capacity, runner.width) > room * _ROOM_SHARE:
         return []
-    # Each branch of a tree reads the KV cache again, though from the processor's cache.
-    branch_cost = _CACHED_READ * runner.layout.row_bytes / weight_bytes if runner.takes_trees else None
-    return [LearnedDrafter(Knowledge(store.cache, capacity, runner.width), longest_draft(settings), branch_cost)]
+    knowledge = Knowledge(store.cache, capacity, runner.width)
+    return [LearnedDrafter(knowledge, longest_draft(settings), trees=runner.takes_trees)]
 
 
 def longest_draft(settings: Settings) -> int | None:

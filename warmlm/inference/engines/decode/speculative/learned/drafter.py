@@ -51,13 +51,11 @@ class _Guesses:
 class LearnedDrafter(Drafter):
     label = "learned"
 
-    def __init__(self, knowledge: Knowledge, longest: int | None, branch_cost: float | None) -> None:
-        """`branch_cost` is a branch's cost in tokens, for each token of the sequence. With None, drafts are chains."""
+    def __init__(self, knowledge: Knowledge, longest: int | None, *, trees: bool) -> None:
         self.nbytes = memory_needed(knowledge.table.capacity, knowledge.width)
         self._knowledge = knowledge
         self._longest = _LONGEST_DRAFT if longest is None else longest
-        self._branches = 1 if branch_cost is None else _BRANCHES
-        self._branch_cost = branch_cost or 0.0
+        self._branches = _BRANCHES if trees else 1
         self._contexts: dict[Sequence, Context] = {}
         self._guesses: dict[Sequence, _Guesses] = {}
         self._balance = _FIRST_BALANCE  # the time that drafts have saved, less what they and learning have cost
@@ -131,7 +129,7 @@ class LearnedDrafter(Drafter):
     def _grow(self, context: Context, length: int) -> _Guesses:
         """Add the likeliest token of all that could be added, for as long as it is worth a row."""
         guesses = _Guesses(length)
-        frontier: list[tuple[float, Path]] = []  # a heap, by minus the chance, less any cost of a new branch
+        frontier: list[tuple[float, Path]] = []  # a heap, by minus the chance
         signatures: dict[Path, Floats] = {}  # of the row that has each path
 
         def extend(path: Path, chance: float) -> None:
@@ -139,9 +137,9 @@ class LearnedDrafter(Drafter):
             scored = self._knowledge.mixer.score(candidates.features)
             guesses.predictions[path] = (candidates.tokens, scored)
             signatures[path] = candidates.signature
-            for rank, index in enumerate(np.argsort(-scored.chances)[: self._branches]):
-                gain = chance * float(scored.chances[index]) - (self._branch_cost * length if rank else 0)
-                heapq.heappush(frontier, (-gain, (*path, int(candidates.tokens[index]))))
+            for index in np.argsort(-scored.chances)[: self._branches]:
+                longer = (*path, int(candidates.tokens[index]))
+                heapq.heappush(frontier, (-chance * float(scored.chances[index]), longer))
 
         def least_chance() -> float:
             rows = self._sequences * (1 + len(guesses.paths))
