@@ -95,3 +95,19 @@ def test_one_slow_pass_does_not_stop_drafts():
     costs.observe_prefill(200, 0.4)
     costs.observe_decode(5, 1.0, drafted=True)
     assert costs.draft_lengths([[0.9, 0.8]], lambda length: 0) == [2]
+
+
+@pytest.mark.parametrize(("row_cost", "least_speed"), [(0.05, 1.15), (0.45, 0.985), (0.9, 0.985)])
+def test_a_slow_first_draft_is_soon_tried_again_and_that_costs_little_if_it_was_right(row_cost, least_speed):
+    costs = CostModel(1, 256)
+    costs.observe_prefill(200, 20)
+    for rows, seconds in [(1, 1)] * 20 + [(2, 1.6)] * 2:
+        costs.observe_decode(rows, seconds, drafted=rows > 1)
+    chances = [0.25, 0.12, 0.06]
+    tokens = seconds = 0
+    for _ in range(400):
+        (length,) = costs.draft_lengths([chances], lambda length: 0)
+        costs.observe_decode(1 + length, 1 + row_cost * length, drafted=length > 0)
+        tokens += 1 + sum(chances[:length])
+        seconds += 1 + row_cost * length
+    assert tokens / seconds > least_speed

@@ -169,7 +169,10 @@ class _DecodeCurve:
 
     _KNOTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256)
     _PRIOR_ROW_COST = 0.1  # of a one-row pass, for each further row
-    _STALE_STEPS = 200
+    # The steps for which a knot's measurements hold. One or two passes may have been a fluke, so it grows with each.
+    _FIRST_PATIENCE = 8
+    _MOST_PATIENCE = 200
+    _DRIFT = 0.4  # of the way back to the prior, in as many steps again
     _ONE_ROW_GAIN = 0.1
     _CLOSE = 0.1  # a measurement with a larger error leaves its knot almost as uncertain as it was
     _LEAST_GAIN = 0.04  # the share of a pass's error that goes to a knot that is well measured
@@ -181,6 +184,7 @@ class _DecodeCurve:
         self._steps = 0
         self._measured_at = [0] * len(self._KNOTS)
         self._measurements = [0.0] * len(self._KNOTS)
+        self._patience = [self._FIRST_PATIENCE] * len(self._KNOTS)
 
     def seconds(self, rows: int) -> float:
         knot, part = self._between_knots(rows)
@@ -202,12 +206,13 @@ class _DecodeCurve:
             change = -shift if self._measurements[knot] else 0.0
             if shares.get(knot):
                 self._measured_at[knot] = self._steps
+                self._patience[knot] = min(self._patience[knot] + self._FIRST_PATIENCE, self._MOST_PATIENCE)
                 self._measurements[knot] += shares[knot] * (1 if abs(error) < self._CLOSE else 0.1)
                 change = max(self._LEAST_GAIN, 1 / (1.5 + self._measurements[knot])) * shares[knot] * error
-            elif self._steps - self._measured_at[knot] > self._STALE_STEPS:
+            elif self._steps - self._measured_at[knot] > self._patience[knot]:
                 # A size that looked slow once would never be tried again, if its cost did not drift back.
                 self._measurements[knot] = 0
-                change = 0.002 * min(0, self._prior[knot] - self._curve[knot])
+                change = self._DRIFT / self._patience[knot] * min(0, self._prior[knot] - self._curve[knot])
             self._curve[knot] += change
         self._fill_gaps()
 
