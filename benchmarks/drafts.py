@@ -32,7 +32,8 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=256, help="the most of a reply")
     parser.add_argument("--turns", type=int, default=2, help="the most of a prompt")
-    parser.add_argument("--others-every", type=int, default=1, help="the other servers get every nth of each kind")
+    parser.add_argument("--time-every", type=int, default=1, help="time only every nth prompt of each kind")
+    parser.add_argument("--learners", type=int, default=1, help="how many of the servers also get the other prompts")
     arguments = parser.parse_args()
     servers: list[Server] = arguments.servers
     replies: dict[str, dict[str, list[Reply]]] = defaultdict(lambda: defaultdict(list))
@@ -41,8 +42,13 @@ def main() -> None:
         for case in map(json.loads, arguments.prompts.read_text().splitlines()):
             kind = case["kind"]
             seen[kind] += 1
-            for server in servers if seen[kind] % arguments.others_every == 0 else servers[:1]:
-                replies[kind][server.name] += converse(server, case["turns"][: arguments.turns], arguments.tokens)
+            turns = case["turns"][: arguments.turns]
+            if seen[kind] % arguments.time_every:
+                for server in servers[: arguments.learners]:
+                    converse(server, turns, arguments.tokens)
+                continue
+            for server in servers:
+                replies[kind][server.name] += converse(server, turns, arguments.tokens)
 
     speeds = {kind: [tokens_a_second(each[server.name]) for server in servers] for kind, each in replies.items()}
     speeds["geometric mean"] = [statistics.geometric_mean(column) for column in zip(*speeds.values(), strict=True)]
