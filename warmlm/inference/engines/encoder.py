@@ -15,6 +15,7 @@ from warmlm.inference.events import Embedding, Event, Score
 from warmlm.inference.job import Job, RequestT
 from warmlm.inference.request import EmbedRequest, ScoreRequest
 from warmlm.inference.runners.encoder import Sliced, Slicer
+from warmlm.inference.runners.encoder_plan import plan_for
 from warmlm.kernels.backend import Backend
 from warmlm.models.encoders.dense import Floats
 from warmlm.models.encoders.embedding import EmbeddingRecipe
@@ -48,6 +49,7 @@ class EncoderEngine(Engine, Generic[RequestT]):
         self._model = model
         self._queue = context.queue
         self._slicer = Slicer(model, backend, lambda: self._forward([sample]))
+        self._plan = plan_for(model, backend, self._slicer)
         self._max_rows = _GPU_ROWS if backend.on_gpu else _CPU_ROWS
         self._batch: list[_Input[RequestT]] = []
         self._slices: Sliced[None] = self._encode([])
@@ -97,11 +99,18 @@ class EncoderEngine(Engine, Generic[RequestT]):
     def _encode(self, batch: list[_Input[RequestT]]) -> Sliced[None]:
         inputs = [each.tokens for each in batch]
         is_short = sum(map(len, inputs)) <= _UNSLICED_ROWS
-        output = yield from self._slicer.run(lambda: self._forward(inputs), whole=is_short)
-        for each, event in zip(batch, self._events(batch, np.asarray(output)), strict=True):
+        if self._plan:
+            output = yield from self._plan.run(inputs, self._type_ids(inputs), whole=is_short)
+        else:
+            output = np.asarray((yield from self._slicer.run(lambda: self._forward(inputs), whole=is_short)))
+        for each, event in zip(batch, self._events(batch, output), strict=True):
             if not each.job.ended:
                 each.job.sink(event)
                 each.job.finish_choice()
+
+    def _type_ids(self, inputs: list[list[int]]) -> list[list[int]] | None:
+        """Return each token's segment, or None if all are in the first."""
+        return None
 
     @abstractmethod
     def _forward(self, inputs: list[list[int]]) -> mx.array:
@@ -131,10 +140,12 @@ class EmbeddingEngine(EncoderEngine[EmbedRequest]):
         return hidden.astype(mx.float32)
 
     def _events(self, batch: list[_Input[EmbedRequest]], output: Floats) -> list[Event]:
-        ends = list(accumulate(len(each.tokens) for each in batch))
+        ends = accumulate(len(each.tokens) for each in batch)
         return [
-            Embedding(each.index, self._recipe.vector_of(rows, each.job.request.dimensions))
-            for each, rows in zip(batch, np.split(output, ends[:-1]), strict=True)
+            Embedding(
+                each.index, self._recipe.vector_of(output[end - len(each.tokens) : end], each.job.request.dimensions)
+            )
+            for each, end in zip(batch, ends, strict=True)
         ]
 
 
@@ -146,8 +157,11 @@ class RerankEngine(EncoderEngine[ScoreRequest]):
         sample = recipe.chunks_of(recipe.read_query("a"), "b").inputs[0]
         super().__init__(model, backend, context, sample)
 
+    def _type_ids(self, inputs: list[list[int]]) -> list[list[int]]:
+        return [self._recipe.type_ids(tokens) for tokens in inputs]
+
     def _forward(self, inputs: list[list[int]]) -> mx.array:
-        type_ids = np.concatenate([self._recipe.type_ids(tokens) for tokens in inputs], dtype=np.int32)
+        type_ids = np.concatenate(self._type_ids(inputs), dtype=np.int32)
         logits: mx.array = self._model.score(*_end_to_end(inputs), type_ids)
         return logits.astype(mx.float32)
 

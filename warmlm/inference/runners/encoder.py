@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import mlx.core as mx
@@ -43,6 +44,10 @@ class Slicer:
             yield
         mx.eval(result)
         return result
+
+    def building(self) -> AbstractContextManager[None]:
+        """Return a context in which a graph gets the back end's kernels."""
+        return hooks.building(self._device, self._overrides)
 
     def _build(self, build: Callable[[], _T]) -> tuple[_T, deque[mx.array]]:
         """Return the result of `build`, and the queries of each attention layer."""

@@ -56,6 +56,11 @@ def record_attention(recorder: Recorder, node: Node) -> Addresses:
     return recorder.program.step(op, [joined], node.shape)
 
 
+def record_span_attention(recorder: Recorder, node: Node) -> Addresses:
+    op = native().plan.attend_within_spans(recorder.tier, node.shape[-1])
+    return recorder.program.step(op, recorder.operands(node), node.shape)
+
+
 def record_weighted_values(recorder: Recorder, node: Node) -> Addresses:
     """Record the last product of attention that a model writes out, as Gemma 2 does for its soft cap."""
     weights = _without_layout(node.inputs[0])

@@ -62,12 +62,13 @@ OPERATIONS: dict[str, Callable[[Recorder, Node], Addresses]] = {
     "Input": _record_input,
     "LinearAttention": recurrence.record_linear_attention,
     "NextState": recurrence.record_next_state,
+    "SpanAttention": attention.record_span_attention,
     "Store": attention.record_store,
     "Substitute": _record_substitute,
 }
 
-# These write to a sequence's caches, so they run for every token, and not only for those that need logits.
-_STATEFUL = {"Convolution", "ElementwiseScan", "LinearAttention", "Store"}
+# These write to a sequence's caches or read its other rows, so they run for every token, even if it needs no logits.
+_STATEFUL = {"Convolution", "ElementwiseScan", "LinearAttention", "SpanAttention", "Store"}
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,11 @@ def substitute(x: mx.array, start: int = 0) -> mx.array:
     return _placeholder("Substitute", [x], x.shape, [start])
 
 
+def attend_within_span(layer: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+    """Stand in for an encoder's attention, in which a token sees its whole input and nothing is cached."""
+    return _placeholder("SpanAttention", [queries, keys, values], values.shape)
+
+
 class TracedAttention:
     """Takes the place of one layer's KV cache."""
 

@@ -141,7 +141,10 @@ class BertCrossEncoder(Bert):
         *earlier, last = self.layers
         for index, layer in enumerate(earlier):
             x = layer(x, index, attend)
-        firsts = last.first_tokens(x, np.flatnonzero(positions == 0).tolist())
+        return self.score_of(last.first_tokens(x, np.flatnonzero(positions == 0).tolist()))
+
+    def score_of(self, firsts: mx.array) -> mx.array:
+        """Return the logits for the hidden states of first tokens."""
         logits: mx.array = self.classifier(mx.tanh(self.pooler(firsts)))
         return logits
 

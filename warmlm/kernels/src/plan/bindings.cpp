@@ -106,7 +106,9 @@ void construct_plan(Plan* plan,
   new (plan) Plan(std::move(schedule));
 }
 
-void run_plan(Plan& plan, const std::vector<Span>& spans, std::optional<Host<float, 2>> logits) {
+void run_plan(Plan& plan, const std::vector<Span>& spans, std::optional<Host<float, 2>> logits,
+              int part, int parts) {
+  require(0 <= part && part < parts, "there is no such part");
   size_t wanted = 0;
   for (const Span& span : spans) wanted += span.wanted;
   if (logits) {
@@ -114,7 +116,7 @@ void run_plan(Plan& plan, const std::vector<Span>& spans, std::optional<Host<flo
     require(fits, "the logits have the wrong shape");
   }
   nb::gil_scoped_release unlocked;
-  plan.run(spans, logits ? logits->data() : nullptr);
+  plan.run(spans, logits ? logits->data() : nullptr, part, parts);
 }
 
 // Binds a function that makes a `RowOp` of plain arguments.
@@ -133,6 +135,7 @@ void bind_ops(nb::module_& m) {
   bind_op(m, "reduce", reduce_op);
   bind_op(m, "softmax", softmax_op);
   bind_op(m, "store", store_op);
+  bind_op(m, "attend_within_spans", attend_within_spans_op);
   bind_op(m, "recurrent", recurrent_op);
   m.def("copy",
         [](const Tuples<int, int, int>& runs) { return Op{copy_op(structs<Columns>(runs))}; });
@@ -189,7 +192,7 @@ void bind_steps(nb::module_& m) {
         "recurrent"_a.noconvert());
   nb::class_<Plan>(m, "Plan")
       .def("__init__", construct_plan)
-      .def("run", run_plan, "spans"_a, "logits"_a.noconvert().none());
+      .def("run", run_plan, "spans"_a, "logits"_a.noconvert().none(), "part"_a = 0, "parts"_a = 1);
 }
 
 }  // namespace warmlm

@@ -1,4 +1,4 @@
-// The steps that write each sequence's KV cache and attend over it.
+// The steps that write each sequence's KV cache and attend over it, or over an encoder's rows.
 #include <algorithm>
 #include <cmath>
 #include <list>
@@ -115,6 +115,26 @@ RowOp attend_op(const Tier& tier, int layer, int window, Scoring scoring, bool l
       add_heads(heads, rows, tree, in, out, batch, layer, window, latent);
     }
     attention(tier, heads, scoring);
+  };
+}
+
+RowOp attend_within_spans_op(const Tier& tier, int head_size) {
+  return [=, &tier](Inputs in, Rows out, const Batch& batch) {
+    std::vector<Head> heads;
+    for (const SequenceRows& rows : sequences_in(batch)) {
+      for (int column = 0; column < out.width; column += head_size) {
+        const auto vectors = [&](const Rows& all) {
+          return HeadVectors{all[rows.first] + column, all.stride * sizeof(float), head_size};
+        };
+        Head& head = heads.emplace_back(Head{{vectors(in[1]), vectors(in[2]), Float::f32}, {}});
+        head.queries.reserve(rows.count);
+        for (int row = rows.first; row < rows.first + rows.count; ++row) {
+          head.queries.push_back(
+              {in[0][row] + column, out[row] + column, 0, rows.count, nullptr, nullptr, -INFINITY});
+        }
+      }
+    }
+    attention(tier, heads, {1 / std::sqrt(float(head_size))});
   };
 }
 

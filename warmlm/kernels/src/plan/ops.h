@@ -67,5 +67,7 @@ RowOp store_op(const Tier&, int layer);
 // A window of 0 is no window. In latent attention the cache's keys are also the values, and the
 // cache's values are the ends of the keys. Inputs: queries, [sinks].
 RowOp attend_op(const Tier&, int layer, int window, Scoring, bool latent);
+// An encoder's attention: each token sees its whole span. Inputs: queries, keys, values.
+RowOp attend_within_spans_op(const Tier&, int head_size);
 
 }  // namespace warmlm

@@ -11,6 +11,8 @@ namespace {
 
 // Scoring a prompt may need a vocabulary's width for every row. That much is not kept.
 constexpr size_t kLateFloatsKept = 8 << 20;
+// Nor is the memory for an encoder's long input, which has more rows than any prefill chunk.
+constexpr size_t kMostRowsKept = 2048;
 
 void write_inputs(const Token& token, float* row) {
   const Span& span = *token.span;
@@ -97,7 +99,7 @@ void Plan::run_steps(size_t first, size_t end, const std::vector<Rows>& buffers,
   }
 }
 
-void Plan::run(const std::vector<Span>& spans, float* logits) {
+void Plan::run(const std::vector<Span>& spans, float* logits, int part, int parts) {
   std::vector<Token> tokens;
   std::vector<int> wanted;
   for (const Span& span : spans) {
@@ -109,8 +111,11 @@ void Plan::run(const std::vector<Span>& spans, float* logits) {
     }
   }
   const std::vector<Rows> buffers = lay_out(tokens.size(), wanted.size(), logits);
-  for (size_t row = 0; row < tokens.size(); ++row) write_inputs(tokens[row], buffers[0][row]);
-  run_steps(0, schedule_.cache_steps, buffers, tokens);
+  const size_t rows = tokens.size();
+  for (size_t row = 0; row < rows && !part; ++row) write_inputs(tokens[row], buffers[0][row]);
+  const size_t early = schedule_.cache_steps;
+  run_steps(early * part / parts, early * (part + 1) / parts, buffers, tokens);
+  if (part + 1 < parts) return;
 
   for (size_t row = 0; row < wanted.size(); ++row) {
     if (wanted[row] == int(row)) continue;
@@ -124,6 +129,7 @@ void Plan::run(const std::vector<Span>& spans, float* logits) {
   const size_t end = logits ? schedule_.steps.size() : schedule_.group_steps;
   run_steps(schedule_.cache_steps, end, buffers, tokens);
   if (wanted.size() * late_width_ > kLateFloatsKept) late_arena_ = {};
+  if (rows > kMostRowsKept) early_arena_ = {};
 }
 
 }  // namespace warmlm

@@ -57,7 +57,8 @@ class Plan {
 
   int logits_width() const { return schedule_.buffers[logits_buffer_].width; }
   // If `logits` is null, it runs only the steps that the other ranks depend on.
-  void run(const std::vector<Span>& spans, float* logits);
+  // A pass may be run in several parts: in order, with the same spans, and no other pass between.
+  void run(const std::vector<Span>& spans, float* logits, int part, int parts);
 
  private:
   // Finds memory for every buffer.
