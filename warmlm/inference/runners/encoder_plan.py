@@ -23,7 +23,7 @@ class EncoderPlan:
         self._layers = len(model.layers)
         self._scores = isinstance(model, BertCrossEncoder)
         positions, type_ids, _ = trace.sections().reshape(3, 1)
-        output = model(trace.token().reshape(1), positions, trace.attend_within_span, type_ids)
+        output = model.encode(model.embed(trace.token().reshape(1), positions, type_ids), trace.attend_within_span)
         if isinstance(model, BertCrossEncoder):
             output = model.score_of(output)
         self._width = output.shape[-1]

@@ -90,12 +90,15 @@ class Bert(nn.Module):
         """Return the hidden states, as [token, size]. A model whose attention depends on positions uses its own."""
         if "positions" in self:
             attend = within_inputs(positions, self.positions.attention())
-        x = self._embed(tokens, positions, type_ids)
+        return self.encode(self.embed(tokens, positions, type_ids), attend)
+
+    def encode(self, x: mx.array, attend: Attend) -> mx.array:
+        """Take embeddings through the layers."""
         for index, layer in enumerate(self.layers):
             x = layer(x, index, attend)
         return x
 
-    def _embed(self, tokens: Ints, positions: Ints, type_ids: Ints | None) -> mx.array:
+    def embed(self, tokens: Ints | mx.array, positions: Ints | mx.array, type_ids: Ints | mx.array | None) -> mx.array:
         x = self.word_embeddings(mx.array(tokens))
         if "token_type_embeddings" in self:
             x = x + self.token_type_embeddings(mx.array([0] if type_ids is None else type_ids))
@@ -137,7 +140,7 @@ class BertCrossEncoder(Bert):
 
     def score(self, tokens: Ints, positions: Ints, attend: Attend, type_ids: Ints) -> mx.array:
         """Return one row of logits for each input."""
-        x = self._embed(tokens, positions, type_ids)
+        x = self.embed(tokens, positions, type_ids)
         *earlier, last = self.layers
         for index, layer in enumerate(earlier):
             x = layer(x, index, attend)
