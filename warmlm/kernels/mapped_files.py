@@ -2,11 +2,11 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from warmlm.origin import Origin
+from warmlm.recency import by_last_use
 
 HEADER_BYTES = 4096  # the magic, and the origin as JSON that is padded with spaces
 
@@ -32,9 +32,4 @@ def read_origin(path: Path) -> Origin | None:
 
 def list_files(folder: Path) -> list[Path]:
     """Return the files of packed weights in a folder, the one that was used last at the end."""
-    used = {}
-    for path in folder.glob("*"):
-        if _NAME.fullmatch(path.name):
-            with suppress(OSError):  # another process may be removing it
-                used[path] = path.stat().st_mtime_ns
-    return sorted(used, key=used.__getitem__)
+    return by_last_use(folder, _NAME)

@@ -25,6 +25,7 @@ from warmlm.errors import one_line
 from warmlm.json_types import JsonObject
 from warmlm.models.checkpoint.base import Checkpoint, files_digest
 from warmlm.origin import Origin
+from warmlm.recency import by_last_use
 from warmlm.settings import public_name
 from warmlm.version import VERSION
 
@@ -87,12 +88,7 @@ class PreparedFile:
 
 def list_files(folder: Path) -> list[Path]:
     """Return the prepared files in a folder, the one that was used last at the end."""
-    used = {}
-    for path in folder.glob("*"):
-        if _NAME.fullmatch(path.name):
-            with suppress(OSError):  # another process may be removing it
-                used[path] = path.stat().st_mtime_ns
-    return sorted(used, key=used.__getitem__)
+    return by_last_use(folder, _NAME)
 
 
 def read_origin(path: Path) -> Origin | None:
