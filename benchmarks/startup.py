@@ -1,7 +1,5 @@
 """Time from launch to /health and to the first answer, and memory once idle. Servers must be given as commands."""
 
-import subprocess
-import sys
 import time
 
 from harness import Server, interleave, parser_for
@@ -9,16 +7,16 @@ from harness import Server, interleave, parser_for
 
 def launch(server: Server, idle: float) -> dict[str, float]:
     started = time.perf_counter()
-    subprocess.run([sys.executable, "-c", "import mlx_lm"], check=True, capture_output=True)
-    figures, started = {"import mlx_lm, ms": 1000 * (time.perf_counter() - started)}, time.perf_counter()
     server.launch()
     try:
         server.wait_for_health(lambda status: True)
-        figures["launch to any answer from /health, ms"] = 1000 * (time.perf_counter() - started)
+        figures = {"launch to any answer from /health, ms": 1000 * (time.perf_counter() - started)}
+        server.wait_for_health()  # llama-server refuses a request while it loads
         server.chat([{"role": "user", "content": "Hello"}], 8)
         figures["launch to the end of a first answer, ms"] = 1000 * (time.perf_counter() - started)
         time.sleep(idle)
-        return figures | {"resident when idle, MB": server.proc_field("status", "VmRSS") * 1024 / 1e6}
+        fields = {"resident when idle, MB": "VmRSS", "anonymous memory, MB": "RssAnon"}
+        return figures | {label: server.proc_field("status", name) * 1024 / 1e6 for label, name in fields.items()}
     finally:
         server.stop()
 
