@@ -29,8 +29,7 @@ class Journal:
         """`kind` names the rows' format. Only the latest `capacity` rows are kept."""
         self.disk = disk
         self._capacity = capacity
-        origin = replace(disk.identity.origin, name=f"{disk.identity.origin.name} (drafter)")
-        self._identity = replace(disk.identity, origin=origin, backend=kind, arithmetic="", kv_bits=None, is_draft=True)
+        self._identity = replace(disk.identity, backend=kind, arithmetic="", kv_bits=None, is_draft=True)
         self._folder = folder.model_folder(disk.root, self._identity)
 
     def read(self, width: int, state_bytes: int) -> Future[tuple[Rows, Rows | None]]:

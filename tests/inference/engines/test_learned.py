@@ -15,6 +15,8 @@ from warmlm.inference.engines.decode.speculative.draft import Draft
 from warmlm.inference.engines.decode.speculative.learned.drafter import LearnedDrafter
 from warmlm.inference.engines.decode.speculative.learned.table import EXAMPLE, ExampleTable
 from warmlm.inference.request import Sampling
+from warmlm.models.store.inventory import disk_usage
+from warmlm.models.store.removal import remove
 
 STORY = random.Random(0).sample(range(10, 250), 40)  # no token comes twice, so prompt lookup has nothing to go by
 
@@ -84,7 +86,6 @@ def test_it_outlives_a_restart_until_the_cache_is_cleared(tiny, script, tmp_path
     driven = stored(tiny, tmp_path)
     accepted(driven, script)
     driven.close()
-    assert any(each.model.endswith("(drafter)") and each.origin for each in folder.summarise(tmp_path))
 
     driven = stored(tiny, tmp_path)
     assert accepted(driven, script) > 15
@@ -96,6 +97,16 @@ def test_it_outlives_a_restart_until_the_cache_is_cleared(tiny, script, tmp_path
     driven.run([1], 8)
     driven.close()  # which must not write back what it read at its start
     assert accepted(stored(tiny, tmp_path), script) < 4
+
+
+def test_it_is_listed_and_removed_with_a_model_that_is_in_the_users_own_folder(tiny, script, tmp_path):
+    driven = stored(tiny, tmp_path)
+    accepted(driven, script)
+    driven.close()
+    (model,) = [model for model in disk_usage(tmp_path) if model.source == "cache"]
+    assert list(tmp_path.glob("drafts/*/*"))
+    remove(model.name, tmp_path)
+    assert not list(tmp_path.glob("drafts/*/*"))
 
 
 def test_nothing_is_written_without_a_disk_cache(tiny, script, tmp_path):
