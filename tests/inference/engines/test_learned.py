@@ -134,6 +134,14 @@ def test_it_rests_where_it_saves_no_time(tiny, script, monkeypatch):
     assert 0 < len(learned) <= 14
 
 
+def test_it_does_not_rest_before_it_has_had_examples_to_learn_from(tiny):
+    driven = Driven(tiny(), draft="learned")
+    drafter = driven.engine._drafter._drafters[-1]
+    for _ in range(1000):  # steps in which it has saved nothing, and cost nothing
+        drafter.end_step(1, 0.0)
+    assert drafter.reads_logits
+
+
 def test_it_does_not_even_learn_where_rows_are_dear(tiny, monkeypatch):
     set_row_cost(monkeypatch, 0.6)
     driven = Driven(tiny(), draft="learned")

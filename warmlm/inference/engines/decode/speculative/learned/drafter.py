@@ -31,6 +31,8 @@ _GREATEST_BALANCE = 24.0
 _WAKING_BALANCE = 8.0
 _ALLOWANCE = 0.015  # for each step of rest, so this is the most that the drafter loses in the long run
 _LOOKUP_GAIN = 0.04  # what prompt lookup would have saved in a step
+# With fewer examples it guesses badly, and a rest would keep it so. It may then lose its allowance while awake too.
+_EXAMPLES_TO_JUDGE = 4096
 
 
 def memory_needed(capacity: int, width: int) -> int:
@@ -109,7 +111,8 @@ class LearnedDrafter(Drafter):
         elif self._rows_are_cheap:
             seconds = costs.step_seconds(sequences + self._drafted) + self._own_seconds + build_seconds
             saved = 1 + self._accepted / sequences - seconds / costs.step_seconds(sequences)
-            self._balance = min(self._balance + max(-1.0, saved) - _LOOKUP_GAIN, _GREATEST_BALANCE)
+            expected = _LOOKUP_GAIN if self._knowledge.table.added >= _EXAMPLES_TO_JUDGE else -_ALLOWANCE
+            self._balance = min(self._balance + max(-1.0, saved) - expected, _GREATEST_BALANCE)
             self._resting = self._balance <= 0
         self._rows_are_cheap = sequences <= _MOST_SEQUENCES and costs.least_chance(sequences, sequences) < _DEAREST_ROW
         self._sequences = sequences
