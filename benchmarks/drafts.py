@@ -2,6 +2,7 @@
 
 PROMPTS has a JSON object on each line, with a `kind` and a list of `turns`, as Spec-Bench's questions have. Start
 warmlm with an empty --cache-dir, since its drafter learns. The first server is compared with each of the others.
+All of them run at once and fill their prefix caches, so bound those to fit the machine.
 """
 
 import json
