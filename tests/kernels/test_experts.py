@@ -25,6 +25,7 @@ from warmlm.cli import main
 from warmlm.errors import StartupError
 from warmlm.inference import manager
 from warmlm.inference.engines import base
+from warmlm.inference.engines.decode.cost_model import CostModel
 from warmlm.inference.events import Failure
 from warmlm.inference.runners.base import Span
 from warmlm.kernels import mapped
@@ -140,6 +141,8 @@ def answers(model):
 @pytest.mark.parametrize("write", [hybrid, mlx_conversion, one_tensor_for_each_expert, gpt_oss_as_published, gguf_file])
 def test_the_answers_are_those_of_the_resident_model(write, way, tmp_path, start, short_of_memory, monkeypatch):
     kernels = "stock" if way == "graph" else BACKENDS[0]
+    if kernels == "stock":  # Its sums depend on the shapes, so the chunks must not depend on the clock.
+        monkeypatch.setattr(CostModel, "chunk_tokens", lambda *_, **__: 256)
     path = write(tmp_path)
     if way == "short disk":
         fill_the_disk(monkeypatch)
