@@ -34,7 +34,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="the most of a reply")
     parser.add_argument("--turns", type=int, default=2, help="the most of a prompt")
     parser.add_argument("--time-every", type=int, default=1, help="time only every nth prompt of each kind")
-    parser.add_argument("--learners", type=int, default=1, help="how many of the servers also get the other prompts")
     arguments = parser.parse_args()
     servers: list[Server] = arguments.servers
     replies: dict[str, dict[str, list[Reply]]] = defaultdict(lambda: defaultdict(list))
@@ -45,8 +44,7 @@ def main() -> None:
             seen[kind] += 1
             turns = case["turns"][: arguments.turns]
             if seen[kind] % arguments.time_every:
-                for server in servers[: arguments.learners]:
-                    converse(server, turns, arguments.tokens)
+                converse(servers[0], turns, arguments.tokens)  # untimed, for its drafter to learn from
                 continue
             for server in servers:
                 replies[kind][server.name] += converse(server, turns, arguments.tokens)
