@@ -82,3 +82,15 @@ def test_an_arrow_opens_the_branch_last_read_and_the_focus_follows_each_action(p
     expect(button(page, "New chat")).to_be_focused()  # what the drawer covers can't take the focus
     page.keyboard.press("Escape")
     expect(button(page, "Chats")).to_be_focused()
+
+
+def test_the_drawer_stays_open_until_the_screen_is_wide_again(page, several):
+    visit(page, several)
+    # The browser reports a changed media query after this event, and so after a quick press.
+    page.evaluate("addEventListener('resize', () => document.getElementById('menu').click(), { once: true })")
+    with page.expect_console_message(lambda line: line.text == "narrow"):
+        page.evaluate("void (matchMedia('(max-width: 400px)').onchange = () => console.log('narrow'))")
+        page.set_viewport_size({"width": 360, "height": 640})
+    expect(button(page, "New chat")).to_be_focused()
+    page.set_viewport_size({"width": 1280, "height": 640})
+    expect(page.locator("main")).to_have_js_property("inert", False)

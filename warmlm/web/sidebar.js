@@ -14,7 +14,9 @@ let actions = null;
 export function startSidebar(handlers) {
   actions = handlers;
   search.oninput = () => drawSidebar();
-  narrowScreen.onchange = () => setDrawerOpen(false);
+  narrowScreen.onchange = () => {
+    if (!narrowScreen.matches) setDrawerOpen(false);
+  };
   byId("export-all").onclick = exportAll;
   byId("menu").onclick = () => setDrawerOpen(true);
   byId("shade").onclick = () => setDrawerOpen(false);
