@@ -42,10 +42,9 @@ def engine(path, answer, delay=0):
             path.unlink()
 
 
-def saying(front, text):
-    return engine(
-        front.path, {"output": front.served.prompter.vocabulary.encode(text), "prefill_tps": 9, "decode_tps": 2.5}
-    )
+def saying(front, text, delay=0):
+    answer = {"output": front.served.prompter.vocabulary.encode(text), "prefill_tps": 9, "decode_tps": 2.5}
+    return engine(front.path, answer, delay)
 
 
 def test_every_dialect_is_served_and_stop_strings_apply(front):
@@ -59,7 +58,7 @@ def test_every_dialect_is_served_and_stop_strings_apply(front):
 
 
 def test_completions_are_as_the_protocols_clients_expect(front):
-    with saying(front, "xy") as asked:
+    with saying(front, "xy", delay=0.02) as asked:
         reply = front.post("/v1/completions", prompt="Hi", system="Help.")
     assert (asked[0]["tokens"], asked[0]["max_tokens"]) == (
         front.post("/tokenize", messages=[{"role": "system", "content": "Help."}, user("Hi")])["tokens"],
@@ -71,12 +70,8 @@ def test_completions_are_as_the_protocols_clients_expect(front):
         2,
         2,
     )
-    assert (reply["prompt_tokens"], reply["prefill_tps"], reply["decode_tps"], reply["elapsed_s"] > 0) == (
-        len(asked[0]["tokens"]),
-        9,
-        2.5,
-        True,
-    )
+    assert (reply["prompt_tokens"], reply["prefill_tps"], reply["decode_tps"]) == (len(asked[0]["tokens"]), 9, 2.5)
+    assert reply["elapsed_s"] >= 0.02
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,7 +1,7 @@
 import asyncio
 import http.client
+import select
 import socket
-import time
 from contextlib import asynccontextmanager, contextmanager
 
 import pytest
@@ -131,15 +131,17 @@ def test_an_idle_connection_is_closed_quietly():
 
 
 def test_too_many_connections_get_503_until_one_closes():
+    def is_admitted():
+        with app.connect() as sock:
+            return exchange(sock, post(b"c"))[0] == 200
+
     with serving(connections=1) as app:
         with app.connect() as first:
             exchange(first, post(b"a"))
             with app.connect() as second:
                 status, headers, _ = exchange(second, post(b"b"))
         assert (status, headers["Retry-After"]) == (503, "1")
-        time.sleep(0.2)
-        with app.connect() as third:
-            assert exchange(third, post(b"c"))[0] == 200
+        wait_until(is_admitted, 5)
 
 
 def test_a_stream_waits_for_its_reader_and_then_drops_it():
@@ -196,8 +198,9 @@ def test_bodies_are_limited_together_and_small_requests_still_pass():
     with serving(all_bodies_bytes=300_000) as server, server.connect() as first, server.connect() as second:
         request = post(b"x" * 250_000)
         first.sendall(request[:-1])
-        time.sleep(0.1)
-        assert exchange(second, request[:-1])[0] == 503
+        second.sendall(request[:-1])
+        [refused], _, _ = select.select([first, second], [], [], 10)  # the server may read them in either order
+        assert exchange(refused, b"")[0] == 503
         with server.connect() as third:
             assert exchange(third, post(b"small"))[0] == 200
-        assert exchange(first, request[-1:])[0] == 200
+        assert exchange(second if refused is first else first, request[-1:])[0] == 200

@@ -242,8 +242,8 @@ def test_quantising_is_done_once_and_again_if_its_result_is_damaged(tiny, tmp_pa
 
 
 def test_a_request_timeout_gives_504_and_stops_the_work(tiny, script):
-    with in_process(tiny(), request_timeout=0.2) as client:
-        script.delay = 0.02
+    with in_process(tiny(), request_timeout=0.6) as client:
+        script.delay = 0.06
         assert "--request-timeout" in client.chat(504, ignore_eos=True)["error"]["message"]
         assert "--request-timeout" in client.chunks(ignore_eos=True)[-1]["error"]["message"]
         wait_until(lambda: not client.catalog.stats()["running"], 2)
