@@ -4,7 +4,9 @@ import shutil
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from support.ggufs import write_gguf
 from support.loaded import change_json
 from support.stored import llama_gguf
 
@@ -87,6 +89,25 @@ def test_a_search_is_bounded_in_requests_and_in_time(hub, tmp_path, warmlm, monk
     monkeypatch.setattr(search, "_list", lambda *_: stalled.wait(10))
     assert "did not answer" in warmlm("search", "poet")
     stalled.set()
+
+
+def test_a_gguf_mixture_fits_with_its_experts_on_disk_and_no_dense_familys_header_is_read(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "room_beside", lambda nbytes, limit, loaded: limit - nbytes)
+    stack = np.zeros((8, 64, 64), np.float32)
+    experts = {f"blk.{layer}.ffn_up_exps.weight": stack for layer in range(2)}
+    for name, family, tensors in (("moe", "qwen3moe", experts), ("llama", "llama", {}), ("dense", "qwen3", {})):
+        tensors = {"token_embd.weight": np.zeros((32, 64, 64), np.float32), **tensors}
+        (tmp_path / name).mkdir()
+        write_gguf(tmp_path / name / f"{name}-Q4_K_M.gguf", family, {"expert_used_count": 2}, tensors)
+        hub.repos[f"a/poet-{name}"] = tmp_path / name
+        hub.listed[f"a/poet-{name}"] = {"gguf": {"architecture": family}, "tags": ["gguf"]}
+
+    def fits(limit):
+        return {each.name.split(":")[0]: each.fits for each in search.Search(backend(), limit).find("poet")}
+
+    assert fits(6 * stack.nbytes)["a/poet-moe"] == "with experts on disk"
+    assert fits(4 * stack.nbytes) == {"a/poet-moe": "no", "a/poet-llama": "no", "a/poet-dense": "no"}
+    assert {name for name, _ in hub.fetched} == {"moe-Q4_K_M.gguf", "llama-Q4_K_M.gguf"}
 
 
 def test_suggestions_follow_the_memory_and_need_no_network(hub, warmlm):

@@ -10,15 +10,16 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from huggingface_hub import HfApi, ModelInfo
+from huggingface_hub import HfApi, ModelInfo, hf_hub_url
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from warmlm.errors import StartupError, one_line
 from warmlm.kernels.backend import Backend
 from warmlm.models import fit
 from warmlm.models.checkpoint.config import ModelConfig
 from warmlm.models.checkpoint.gguf import names as gguf_names
+from warmlm.models.checkpoint.gguf import remote
 from warmlm.models.checkpoint.gguf.architectures import ARCHITECTURES
 from warmlm.models.store import hub
 from warmlm.models.store.download import check_config
@@ -111,16 +112,29 @@ class Search:
 
     def _describe_gguf(self, info: ModelInfo, sizes: dict[str, int]) -> Found | None:
         files = gguf_names.models_among(sizes)
-        choices = []
-        for tag in (*_GGUF_TAGS, *_SMALLER_GGUF_TAGS):
-            file = min(gguf_names.with_tag(files, tag), key=len, default=None)
-            if file:
-                nbytes = sum(sizes.get(part, 0) for part in gguf_names.parts_of(file))
-                # Without our kernels, the blocks are converted to MLX's formats, which take up to twice the room.
-                is_sure = self._fits(nbytes if self._backend.tier else 2 * nbytes)
-                fits = "yes" if is_sure else "maybe" if self._fits(nbytes) else "no"
-                choices.append(_found(info, f"{info.id}:{gguf_names.own_tag(file, files)}", "GGUF", nbytes, fits))
-        return min(choices, key=lambda each: each.fits == "no", default=None)
+        tagged = (gguf_names.with_tag(files, tag) for tag in (*_GGUF_TAGS, *_SMALLER_GGUF_TAGS))
+        choices = [min(matches, key=len) for matches in tagged if matches]
+        if not choices:
+            return None
+        parts = {file: {part: sizes.get(part, 0) for part in gguf_names.parts_of(file)} for file in choices}
+        file = next((each for each in choices if self._fits(sum(parts[each].values()))), choices[0])
+        nbytes = sum(parts[file].values())
+        if self._fits(nbytes):
+            # Without our kernels, the blocks are converted to MLX's formats, which take up to twice the room.
+            fits = "yes" if self._backend.tier or self._fits(2 * nbytes) else "maybe"
+        else:
+            fits = "with experts on disk" if self._fits_without_experts(info, parts[file]) else "no"
+        return _found(info, f"{info.id}:{gguf_names.own_tag(file, files)}", "GGUF", nbytes, fits)
+
+    def _fits_without_experts(self, info: ModelInfo, parts: dict[str, int]) -> bool:
+        """Read a GGUF model's headers, which alone give its experts' size. `parts` has the size of each file."""
+        if info.gated or not ARCHITECTURES[(info.gguf or {})["architecture"]].may_have_experts:
+            return False
+        authorisation = build_hf_headers()
+        headers = [remote.fetch_header(hf_hub_url(info.id, part), size, authorisation) for part, size in parts.items()]
+        source = remote.source_of(headers)
+        nbytes = sum(parts.values()) if self._backend.tier else remote.converted_bytes(source)
+        return self._fits(nbytes - remote.experts_of(source, nbytes).on_disk)
 
     def _describe_folder(self, info: ModelInfo, sizes: dict[str, int]) -> Found | None:
         nbytes = sum(size for path, size in sizes.items() if fnmatch(path, hub.WEIGHT_FILES))

@@ -36,6 +36,10 @@ class Architecture:
     layers: str = "model.layers"
     interleaves_rope: bool = False  # whether the rows of Q and K were reordered, for RoPE over adjacent pairs
 
+    @property
+    def may_have_experts(self) -> bool:
+        return "ffn_down_exps" in self.layer_names
+
     def mlx_name(self, name: str) -> str | None:
         """Return mlx-lm's name for a tensor, or None if the architecture has no such tensor."""
         match = _LAYER_TENSOR.fullmatch(name)
