@@ -130,18 +130,18 @@ def test_an_idle_connection_is_closed_quietly():
         assert sock.recv(1) == b""
 
 
-def test_too_many_connections_get_503_until_one_closes():
+def test_too_many_connections_get_503_until_one_closes_and_refused_ones_take_no_place():
     def is_admitted():
         with app.connect() as sock:
             return exchange(sock, post(b"c"))[0] == 200
 
-    with serving(connections=1) as app:
-        with app.connect() as first:
-            exchange(first, post(b"a"))
-            with app.connect() as second:
-                status, headers, _ = exchange(second, post(b"b"))
-        assert (status, headers["Retry-After"]) == (503, "1")
-        wait_until(is_admitted, 5)
+    with serving(connections=1, linger_seconds=60) as app, app.connect() as first:
+        exchange(first, post(b"a"))
+        with app.connect() as second:
+            status, headers, _ = exchange(second, post(b"b"))
+            assert (status, headers["Retry-After"]) == (503, "1")
+            first.close()
+            wait_until(is_admitted, 10)
 
 
 def test_a_stream_waits_for_its_reader_and_then_drops_it():

@@ -40,6 +40,7 @@ class Connection(asyncio.Protocol):
         self._writable.set()
         self._received = 0
         self._held = 0  # bytes that the current request keeps in memory
+        self._admitted = False  # it has one of the limited places
         self._closing = False  # further input is discarded
         self._last = False  # the current request is the last one
         self.idle_since: float | None = None
@@ -53,9 +54,10 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        crowded = len(self._peers) >= self._limits.connections
+        # Refused connections linger. If they counted, clients that retry could keep an idle server full.
+        self._admitted = sum(peer._admitted for peer in self._peers) < self._limits.connections
         self._peers.add(self)
-        self.task = asyncio.create_task(self._run(crowded))
+        self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda _: self._transport.abort())
 
     def data_received(self, data: bytes) -> None:
@@ -84,10 +86,10 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
 
-    async def _run(self, crowded: bool) -> None:
+    async def _run(self) -> None:
         with suppress(TimeoutError, OSError):
             try:
-                if crowded:
+                if not self._admitted:
                     message = f"there are more than {self._limits.connections} open connections"
                     raise HttpError(503, message, {"Retry-After": "1"})
                 while await self._serve_one():
