@@ -24,8 +24,8 @@ from warmlm.httpcore.limits import Limits
 from warmlm.httpcore.listener import Listener
 from warmlm.inference.catalog import Catalog
 from warmlm.inference.info import ModelInfo
-from warmlm.inference.threads import run_in_thread
 from warmlm.settings import Settings
+from warmlm.threads import run_in_thread
 
 log = logging.getLogger("warmlm")
 _T = TypeVar("_T")

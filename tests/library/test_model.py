@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -182,7 +183,15 @@ assert state() == before
     assert (result.returncode, result.stdout, written) == (0, "", ["prepared"]), result.stderr
 
 
-def test_closing_returns_the_threads_and_keeps_the_cache_if_asked(tiny, tmp_path):
+@pytest.mark.parametrize("slow", ["warmlm-disk-read", "warmlm-disk-write", "warmlm-loading"])
+def test_closing_returns_the_threads_and_keeps_the_cache_if_asked(tiny, tmp_path, monkeypatch, slow):
+    run = threading.Thread.run
+
+    def run_and_end_slowly(thread):
+        run(thread)
+        time.sleep(0.1 if thread.name.startswith(slow) else 0)
+
+    monkeypatch.setattr(threading.Thread, "run", run_and_end_slowly)
     before, cached = set(threading.enumerate()), []
     for _ in range(2):
         with warmlm.Model(tiny(), cache_dir=tmp_path) as model:

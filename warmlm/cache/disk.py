@@ -18,6 +18,7 @@ from warmlm.cache.identity import Identity
 from warmlm.cache.index import DiskNode, DiskSegment, DiskTree, File
 from warmlm.cache.quota import quota_of
 from warmlm.cache.rows import MemorySegment, Rows
+from warmlm.threads import note_ending
 
 log = logging.getLogger(__name__)
 
@@ -176,9 +177,11 @@ class DiskCache:
         return future
 
     def close(self, after: Future[None]) -> Future[None]:
-        """Return a future that is done when the writer has finished, and `after` is done too."""
+        """Return a future that is done when the readers and the writer have finished, and `after` is done too."""
         self._readers.shutdown(wait=False)
+        self.on_writer(self._readers.shutdown)  # this one waits for the readers to end
         self.on_writer(after.result)
+        self.on_writer(note_ending)
         flushed = self.flushed()
         self._writer.shutdown(wait=False)
         return flushed

@@ -19,12 +19,12 @@ from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.request import EmbedRequest, GenerateRequest, Request, ScoreRequest
 from warmlm.inference.spec import ModelSpec, found_specs, named_specs
-from warmlm.inference.threads import join_threads, run_in_thread, shared_future
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.kinds import Kind
 from warmlm.models.store.matching import match_name, meanings, nearest_names
 from warmlm.models.store.names import canonical_name
 from warmlm.settings import Settings
+from warmlm.threads import join_threads, run_in_thread, shared_future
 from warmlm.upstream import import_mlx_lm
 
 if TYPE_CHECKING:

@@ -17,9 +17,9 @@ from warmlm.inference.job_queue import QUEUE_LIMIT
 from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.spec import ModelSpec
-from warmlm.inference.threads import shared_future
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.settings import Settings
+from warmlm.threads import shared_future
 
 if TYPE_CHECKING:
     import mlx.core as mx

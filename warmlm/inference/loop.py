@@ -12,8 +12,8 @@ from typing import TypeVar
 import mlx.core as mx
 
 from warmlm.errors import RequestError
-from warmlm.inference.threads import join
 from warmlm.kernels.backend import own_stream
+from warmlm.threads import join
 
 _T = TypeVar("_T")
 

@@ -24,7 +24,6 @@ from warmlm.inference.loaders import open_loader
 from warmlm.inference.loop import InferenceLoop
 from warmlm.inference.metrics import Metrics
 from warmlm.inference.spec import ModelSpec
-from warmlm.inference.threads import run_in_thread
 from warmlm.inference.time_share import TimeShare
 from warmlm.kernels import hooks
 from warmlm.kernels.backend import worker_threads
@@ -32,6 +31,7 @@ from warmlm.models.adapters import selecting
 from warmlm.models.checkpoint.stamp import FilesChanged
 from warmlm.models.fit import too_large, usable_memory
 from warmlm.settings import Settings
+from warmlm.threads import run_in_thread
 
 log = logging.getLogger("warmlm")
 

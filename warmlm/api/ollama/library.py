@@ -14,8 +14,8 @@ from warmlm.api.pipeline.service import Service
 from warmlm.errors import RequestError, StartupError
 from warmlm.httpcore.json_body import json_response
 from warmlm.httpcore.messages import Request, Response
-from warmlm.inference.threads import shared_future
 from warmlm.models.store.matching import UnknownModel
+from warmlm.threads import shared_future
 
 _MAX_PULLS = 4
 _PROGRESS_SECONDS = 0.25

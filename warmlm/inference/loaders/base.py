@@ -18,11 +18,11 @@ from warmlm.inference.loaded import LoadedModel
 from warmlm.inference.request import Sampling
 from warmlm.inference.sampling.grammar import Grammars
 from warmlm.inference.spec import ModelSpec
-from warmlm.inference.threads import run_in_thread
 from warmlm.kernels.backend import choose_backend
 from warmlm.models.checkpoint.base import Checkpoint
 from warmlm.models.checkpoint.tokenizer import load_tokenizer
 from warmlm.models.fit import more_memory
+from warmlm.threads import run_in_thread
 
 log = logging.getLogger("warmlm")
 

@@ -18,7 +18,6 @@ from warmlm.inference.kv.open_store import open_store
 from warmlm.inference.request import GenerateRequest
 from warmlm.inference.runners.base import LocalRunner
 from warmlm.inference.runners.choose import choose_runner
-from warmlm.inference.threads import run_in_thread
 from warmlm.kernels.backend import WeightsKey, choose_backend
 from warmlm.models.checkpoint.base import Checkpoint, files_digest
 from warmlm.models.checkpoint.kinds import Kind
@@ -29,6 +28,7 @@ from warmlm.models.quantize.rounding import quantize
 from warmlm.models.store.inventory import list_models
 from warmlm.models.store.resolver import open_checkpoint
 from warmlm.origin import Origin
+from warmlm.threads import run_in_thread
 
 log = logging.getLogger("warmlm")
 

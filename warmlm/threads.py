@@ -36,8 +36,14 @@ def run_in_thread(work: Callable[[], _T]) -> Future[_T]:
     return result
 
 
+def note_ending() -> None:
+    """Have `join_threads` wait for the calling thread, which is about to end."""
+    with _lock:
+        _threads[:] = [*filter(_is_running, _threads), threading.current_thread()]
+
+
 def join_threads(seconds: float) -> None:
-    """Wait for the threads of `run_in_thread` to end, for this long in all."""
+    """Wait for the threads of `run_in_thread` and `note_ending` to end, for this long in all."""
     deadline = time.monotonic() + seconds
     for thread in list(_threads):
         if thread is not threading.current_thread():
