@@ -73,14 +73,13 @@ def check_gguf(name: str, parts: list[Blob], headers: dict[str, str], needs: Nee
     from warmlm.models.checkpoint.gguf.header import BadHeader
 
     try:
-        source = remote.source_of([remote.fetch_header(part.url, part.size, headers) for part in parts])
+        source = remote.fetch_source({part.url: part.size for part in parts}, headers)
     except BadHeader as error:
         raise StartupError(f"the GGUF file of {name} {error}.") from None
     refuse_unrunnable_gguf(name, source)
     if needs.memory_limit:
         backend = needs.backend()
-        # Our kernels read the blocks as they are. MLX's formats take up to twice the room.
-        nbytes = sum(part.size for part in parts) if backend.tier else remote.converted_bytes(source)
+        nbytes = remote.bytes_once_loaded(source, sum(part.size for part in parts), backend)
         experts = remote.experts_of(source, nbytes)
         largest = max(source.tensors.values(), key=lambda tensor: tensor.nbytes, default=None)
         bits = gguf_names.bits_of(largest.type) if largest else None

@@ -130,10 +130,9 @@ class Search:
         """Read a GGUF model's headers, which alone give its experts' size. `parts` has the size of each file."""
         if info.gated or not ARCHITECTURES[(info.gguf or {})["architecture"]].may_have_experts:
             return False
-        authorisation = build_hf_headers()
-        headers = [remote.fetch_header(hf_hub_url(info.id, part), size, authorisation) for part, size in parts.items()]
-        source = remote.source_of(headers)
-        nbytes = sum(parts.values()) if self._backend.tier else remote.converted_bytes(source)
+        sizes = {hf_hub_url(info.id, part): size for part, size in parts.items()}
+        source = remote.fetch_source(sizes, build_hf_headers())
+        nbytes = remote.bytes_once_loaded(source, sum(parts.values()), self._backend)
         return self._fits(nbytes - remote.experts_of(source, nbytes).on_disk)
 
     def _describe_folder(self, info: ModelInfo, sizes: dict[str, int]) -> Found | None:

@@ -1,12 +1,13 @@
 """Reads the header of a GGUF file on a server, so that a model is judged before it is downloaded."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from huggingface_hub import constants
 from huggingface_hub.utils import get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
+from warmlm.kernels.backend import Backend
 from warmlm.kernels.experts.size import NO_EXPERTS, Experts
 from warmlm.models.checkpoint.gguf.blocks import BLOCK_TYPES, mlx_bytes
 from warmlm.models.checkpoint.gguf.compat import standard_source
@@ -14,13 +15,16 @@ from warmlm.models.checkpoint.gguf.header import Header, parse_header
 from warmlm.models.checkpoint.gguf.metadata import Source
 
 
-def source_of(headers: list[Header]) -> Source:
-    """Return what the headers of a model's parts list."""
+def fetch_source(sizes: Mapping[str, int], http_headers: dict[str, str]) -> Source:
+    """Return what the headers of a model's parts list, or raise `BadHeader`. `sizes` has each part's, by its URL."""
+    headers = [_fetch_header(url, size, http_headers) for url, size in sizes.items()]
     return standard_source(headers[0].metadata, {each.name: each for header in headers for each in header.tensors})
 
 
-def converted_bytes(source: Source) -> int:
-    """Return the size of a model's tensors in MLX's formats."""
+def bytes_once_loaded(source: Source, file_bytes: int, backend: Backend) -> int:
+    """Our kernels read the blocks as they are. MLX's formats take up to twice the room."""
+    if backend.tier:
+        return file_bytes
     return sum(
         mlx_bytes(each.type, math.prod(each.shape)) if each.type in BLOCK_TYPES else each.nbytes
         for each in source.tensors.values()
@@ -38,8 +42,7 @@ def experts_of(source: Source, weight_bytes: int) -> Experts:
     return Experts(int(share * weight_bytes), len(blocks), max(1, chosen) / stacks[0].shape[0])
 
 
-def fetch_header(url: str, size: int, http_headers: dict[str, str]) -> Header:
-    """Raise `BadHeader` if the file is not a GGUF file that warmlm reads."""
+def _fetch_header(url: str, size: int, http_headers: dict[str, str]) -> Header:
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with get_session().stream("GET", url, headers=http_headers, timeout=timeout, follow_redirects=True) as reply:
         hf_raise_for_status(reply)
