@@ -30,16 +30,19 @@ def run_in_thread(work: Callable[[], _T]) -> Future[_T]:
             result.set_exception(error)
 
     thread = threading.Thread(target=run, name="warmlm-loading", daemon=True)
-    with _lock:
-        thread.start()
-        _threads[:] = [*filter(_is_running, _threads), thread]
+    thread.start()
+    _track(thread)
     return result
 
 
 def note_ending() -> None:
     """Have `join_threads` wait for the calling thread, which is about to end."""
+    _track(threading.current_thread())
+
+
+def _track(thread: threading.Thread) -> None:
     with _lock:
-        _threads[:] = [*filter(_is_running, _threads), threading.current_thread()]
+        _threads[:] = [*filter(_is_running, _threads), thread]
 
 
 def join_threads(seconds: float) -> None:
